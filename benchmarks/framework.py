@@ -1,0 +1,66 @@
+"""What the benchmark needs from a framework."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from benchmarks.cases import Call, Shape
+
+Array: TypeAlias = Any
+Arrays: TypeAlias = tuple[Array, ...]
+Contender: TypeAlias = Callable[[Arrays, dict[str, Array]], Any]
+"""From the differentiable inputs and the other arrays to a tuple of outputs: usually just the loss."""
+
+
+class Unavailable(Exception):
+    """A peer that cannot run here."""
+
+
+class Program(Protocol):
+    """A contender bound to its arguments."""
+
+    notes: dict[str, Any]
+
+    def run(self) -> tuple[Arrays, Arrays]:
+        """The outputs, and the inputs' gradients if there is a backward pass."""
+
+    def extra_bytes(self) -> int | None:
+        """Peak memory beyond the arguments, outputs and gradients included."""
+
+    def seconds_per_call(self, calls: int) -> float:
+        """Queues calls back to back, as a training loop does, and waits for the last."""
+
+
+class Framework(Protocol):
+    device: str
+    on_gpu: bool
+    versions: dict[str, str]
+
+    def rehearsal_shape(self, shape: Shape, call: Call) -> Shape:
+        """The cheapest shape that compiles the same code."""
+
+    def end_rehearsal(self) -> None:
+        """Until this call, other processes use the device too, and results mean nothing."""
+
+    def release(self) -> None: ...
+
+    def upload(self, value: np.ndarray) -> Array: ...
+
+    def download(self, value: Array) -> np.ndarray: ...
+
+    def random(
+        self, shape: tuple[int, ...], dtype: str, std: float, seed: int, around: Array = None
+    ) -> Array: ...
+
+    def add_spare_row(self, logits: Array) -> Array: ...
+
+    def score(self, inputs: Arrays, ids: Array, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+        """Log-probabilities and entropy by the plain float32 formula, a sequence at a time."""
+
+    def gradient_error(
+        self, inputs: Arrays, gradients: Arrays, ids: Array, slopes: Arrays, temperature: float
+    ) -> float:
+        """The largest relative distance from autodiff through `score`, whose outputs have these slopes."""
+
+    def program(self, shape: Shape, call: Call, inputs: Arrays, arrays: dict[str, Array]) -> Program: ...

@@ -1,0 +1,121 @@
+"""From a case to its rows: check each entry, then take its memory and its time."""
+
+import contextlib
+import gc
+import math
+import statistics
+import traceback
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from benchmarks.cases import MIB, Case, Entry, Shape
+from benchmarks.framework import Framework, Program, Unavailable
+from benchmarks.workload import Workload
+
+Row: TypeAlias = dict[str, Any]
+"""One entry's figures, as saved. Its `status` is "ok", "skipped", "failed" or "not run"."""
+
+BATCHES = 5
+
+
+def blank_row(framework: str, case: Case, entry: Entry) -> Row:
+    return {
+        "suite": case.suite,
+        "case": case.name,
+        "shape": case.shape._asdict(),
+        "framework": framework,
+        "label": entry.label,
+        "phase": "step" if entry.call.backward else "forward",
+        "role": "unit" if entry is case.entries[0] else "peer" if entry.is_peer else "ours",
+        "targets": [target._asdict() for target in entry.targets],
+        "status": "not run",
+    }
+
+
+def _checked(workload: Workload, entry: Entry) -> tuple[Program, dict[str, float]]:
+    """Runs an entry once, and says how far it is from the plain formula that all are held to."""
+    framework, call = workload.framework, entry.call
+    problem = workload.problem(entry)
+    program = framework.program(workload.shape, call, problem.inputs, problem.arrays)
+    outputs, gradients = program.run()
+    if call.method in ("copy", "matmuls"):
+        return program, {}
+    pairs = zip(outputs, problem.cotangents, strict=True)
+    loss = sum((framework.download(output) * cotangent).sum() for output, cotangent in pairs)
+    errors = {"loss_error": float(abs(loss / problem.loss - 1))}
+    if call.backward:
+        slopes = (framework.upload(problem.by_logp), framework.upload(problem.by_entropy))
+        errors["gradient_error"] = framework.gradient_error(
+            problem.inputs, gradients, workload.ids, slopes, call.temperature
+        )
+    return program, errors
+
+
+def _time(program: Program, seconds: float) -> Row:
+    """The median of several batches that take about `seconds` in all, or one batch of slow calls."""
+    once = program.seconds_per_call(1)
+    batches = BATCHES if once < seconds / 4 else 3 if once < seconds / 2 else 1
+    calls = math.ceil(seconds / BATCHES / once)
+    times = [1e3 * program.seconds_per_call(calls) for _ in range(batches)]
+    return {"ms": statistics.median(times), "batch_ms": times, "calls_per_batch": calls}
+
+
+def _tolerances(shape: Shape) -> dict[str, float]:
+    # A head may or may not round its logits. That moves each ratio by about 1%, which the loss averages.
+    loss, gradient = (2 / shape.rows**0.5, 3e-2) if shape.hidden else (1e-3, 1e-2)
+    return {"loss_error": loss, "gradient_error": gradient}
+
+
+def _figures(workload: Workload, entry: Entry, seconds: float) -> Row:
+    program, errors = _checked(workload, entry)
+    if not all(error <= _tolerances(workload.shape)[name] for name, error in errors.items()):
+        found = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+        return {"status": "failed", "reason": f"disagrees with the plain formula: {found}"}
+    extra = program.extra_bytes()
+    # A step in place destroys the logits, so a second one would not do the same work.
+    timing = {} if entry.call.inplace else _time(program, seconds)
+    return {
+        "status": "ok",
+        **errors,
+        "mib": None if extra is None else extra / MIB,
+        **timing,
+        **program.notes,
+    }
+
+
+def _free(framework: Framework) -> None:
+    gc.collect()
+    # After a fault on the device this fails too, and so will each later row, which says so.
+    with contextlib.suppress(RuntimeError):
+        framework.release()
+
+
+def rehearse(framework: Framework, case: Case) -> None:
+    """Compiles what `measure` will run. Whatever fails here fails again there, and is reported."""
+    for entry in case.entries:
+        with contextlib.suppress(Exception):
+            _checked(Workload(framework, framework.rehearsal_shape(case.shape, entry.call)), entry)
+    _free(framework)
+
+
+def measure(framework: Framework, name: str, case: Case, seconds: float) -> Iterator[Row]:
+    workload, unit_ms = None, None
+    # A head's step is long, and matmuls need a while to settle at the clock that the power limit allows.
+    seconds *= 3 if case.shape.hidden else 1
+    for entry in case.entries:
+        row = blank_row(name, case, entry)
+        try:
+            workload = workload or Workload(framework, case.shape)
+            row |= _figures(workload, entry, seconds)
+        except Unavailable as reason:
+            row |= {"status": "skipped", "reason": str(reason)}
+        except Exception as error:
+            reason = f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
+            row |= {"status": "failed", "reason": reason, "traceback": traceback.format_exc()}
+        if row["role"] == "unit":
+            unit_ms = row.get("ms")
+        if unit_ms and "ms" in row:
+            row["relative"] = row["ms"] / unit_ms
+        yield row
+    del workload
+    _free(framework)
