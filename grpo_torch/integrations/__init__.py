@@ -1,0 +1,1 @@
+"""Adapters for PyTorch trainers. Each module imports its trainer, so none is imported here."""

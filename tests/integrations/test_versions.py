@@ -1,0 +1,34 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from grpo_jax.semantics.versions import SUPPORTED, require_trainer
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("version", ["1.16", "1.16.0", "1.16.12", "1.16.1.dev0", "1.16.0+local"])
+def test_accepts_the_range(pretend_installed, version):
+    pretend_installed("trl", version)
+    assert require_trainer("trl") is None
+
+
+@pytest.mark.parametrize("version", ["1.15.9", "1.2.0", "1.17.0", "1.17.0.dev0", "1.160.0", "2.0", "unknown"])
+def test_refuses_other_versions(pretend_installed, version):
+    pretend_installed("trl", version)
+    with pytest.raises(ImportError, match=f"needs trl>=1.16,<1.17, but {version} is installed"):
+        require_trainer("trl")
+
+
+def test_says_what_to_install(pretend_installed):
+    pretend_installed("tunix", None)
+    with pytest.raises(ImportError, match=r"not installed\. Run: pip install 'google-tunix>="):
+        require_trainer("tunix")
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_extras_and_manual_state_the_same_range(name):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert str(SUPPORTED[name]) in extras[name]
+    assert f"`{SUPPORTED[name]}`" in (ROOT / "docs/trainers.md").read_text()
