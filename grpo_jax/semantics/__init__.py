@@ -1,0 +1,1 @@
+"""What the loss means, shared by both packages. Imports only the standard library and NumPy."""

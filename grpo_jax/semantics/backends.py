@@ -1,0 +1,29 @@
+"""The rule that picks a backend."""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+from grpo_jax.semantics.options import choice
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def choose(
+    backend: str | None, tuned: str, portable: str, on_gpu: bool, obstacle: Callable[[], str | None]
+) -> str:
+    """`obstacle` says why the tuned backend cannot run here, if it cannot."""
+    if backend is not None and choice("backend", backend, (tuned, portable)) == portable:
+        return portable
+    if backend is None and not on_gpu:
+        return portable
+    reason = obstacle()
+    if reason is None:
+        return tuned
+    if backend is not None:
+        raise ValueError(f"backend={tuned!r} cannot run: {reason}. Or pass backend={portable!r}.")
+    _warn_once(f"Using the slower {portable!r} backend on a GPU, because {tuned!r} cannot run: {reason}.")
+    return portable

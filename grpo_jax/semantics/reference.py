@@ -1,0 +1,218 @@
+"""The loss and its gradient in float64 NumPy, written for reading and apart from the code that it checks.
+
+It takes padded input that is already known to be valid, and loops over sequences.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from grpo_jax.semantics.options import Objective
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`GRPOLossResult`'s figures, and `grad`, the gradient of the loss in the policy logits."""
+
+    loss: float
+    policy_loss: float
+    kl: float
+    entropy: float
+    clip_fraction_low: float
+    clip_fraction_high: float
+    approx_kl: float
+    per_sequence_policy: Floats
+    per_sequence_kl: Floats
+    per_sequence_active_tokens: NDArray[np.int64]
+    advantages: Floats
+    logps: Floats
+    grad: Floats
+
+
+def _floats(values: ArrayLike) -> Floats:
+    return np.asarray(values).astype(np.float64)
+
+
+def group_advantages(
+    rewards: ArrayLike,
+    *,
+    samples_per_prompt: int | None = None,
+    group_boundaries: Sequence[int] | None = None,
+    group_ids: ArrayLike | None = None,
+    std: str | None = "group",
+    ddof: int = 0,
+    eps: float = 1e-6,
+    eps_mode: str = "floor",
+    leave_one_out: bool = False,
+    nan_policy: str = "propagate",
+) -> Floats:
+    values = _floats(rewards)
+    if samples_per_prompt is not None:
+        group_ids = np.arange(len(values)) // samples_per_prompt
+    elif group_boundaries is not None:
+        group_ids = np.repeat(np.arange(len(group_boundaries) - 1), np.diff(group_boundaries))
+    labels = np.asarray(group_ids)
+    kept = ~np.isnan(values) if nan_policy == "omit" else np.ones(len(values), bool)
+    advantages = np.zeros_like(values)
+    for label in np.unique(labels[kept]):
+        members = kept & (labels == label)
+        group = values[members] - values[members][0]
+        baseline = (group.sum() - group) / max(len(group) - 1, 1) if leave_one_out else group.mean()
+        divisor = 1.0
+        if std is not None:
+            sample = group if std == "group" else values[kept]
+            spread = np.sqrt(((sample - sample.mean()) ** 2).sum() / max(len(sample) - ddof, 1))
+            divisor = spread + eps if eps_mode == "add" else np.maximum(spread, eps)
+        advantages[members] = (group - baseline) / (divisor or 1.0)
+    return advantages
+
+
+class Distribution:
+    """The policy at each of `[..., V]` logits."""
+
+    def __init__(
+        self,
+        logits: ArrayLike,
+        temperature: float = 1.0,
+        softcap: float | None = None,
+        vocab_size: int | None = None,
+    ) -> None:
+        x = _floats(logits)
+        self.allowed = (x != -np.inf) & (np.arange(x.shape[-1]) < (vocab_size or x.shape[-1]))
+        x = np.where(self.allowed, x, 0.0)
+        with np.errstate(over="ignore"):
+            self.chain = (1.0 if softcap is None else np.cosh(x / softcap) ** -2) / temperature
+        z = np.where(
+            self.allowed, (x if softcap is None else softcap * np.tanh(x / softcap)) / temperature, -np.inf
+        )
+        z = z - z.max(-1, keepdims=True)
+        self.log_p = z - np.log(np.exp(z).sum(-1, keepdims=True))
+        self.p = np.exp(self.log_p)
+        self.p_log_p = self.p * np.where(self.allowed, self.log_p, 0.0)
+        self.entropy = -self.p_log_p.sum(-1)
+
+    def logps(self, actions: ArrayLike) -> Floats:
+        return np.take_along_axis(self.log_p, np.asarray(actions, np.int64)[..., None], -1)[..., 0]
+
+    def pullback(self, actions: ArrayLike, by_logp: ArrayLike, by_entropy: ArrayLike = 0.0) -> Floats:
+        """The gradient of Σ by_logp·logp + by_entropy·entropy in the logits."""
+        one_hot = np.arange(self.p.shape[-1]) == np.asarray(actions)[..., None]
+        of_logp = np.where(self.logps(actions) == -np.inf, 0.0, by_logp)[..., None] * (one_hot - self.p)
+        of_entropy = -_floats(by_entropy)[..., None] * (self.p_log_p + self.p * self.entropy[..., None])
+        return (of_logp + of_entropy) * self.chain
+
+
+def _surrogate(
+    o: Objective, low: float, high: float, r: Floats, logp: Floats, a: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """f, df/dr, and df/dlogp at a fixed r."""
+    zero = np.zeros_like(r)
+    if o.surrogate == "cispo":
+        return np.clip(r, low, high) * logp, zero, np.clip(r, low, high)
+    if o.surrogate == "sapo":
+        tau = np.where(a > 0, *o.sapo_tau)
+        sigmoid = (1 + np.tanh(tau * (r - 1) / 2)) / 2
+        return 4 / tau * sigmoid, 4 * sigmoid * (1 - sigmoid), zero
+    f = np.where(a >= 0, np.minimum(r, high), np.clip(r, low, o.dual_clip or np.inf))
+    return f, _floats(f == r), zero
+
+
+def _kl(o: Objective, d: Floats) -> tuple[Floats, Floats]:
+    """The estimate, clamped, and its derivative in d."""
+    value, slope = {
+        "k1": (-d, -np.ones_like(d)),
+        "k2": (d**2 / 2, d),
+        "k3": (np.expm1(d) - d, np.expm1(d)),
+    }[o.kl_estimator.removesuffix("+")]
+    bound = o.kl_clamp or np.inf
+    return np.clip(value, -bound, bound), d if o.kl_estimator.endswith("+") else slope * (abs(value) <= bound)
+
+
+def grpo_loss(
+    policy_logits: ArrayLike,
+    ref_logits: ArrayLike | None = None,
+    action_ids: ArrayLike | None = None,
+    old_logps: ArrayLike | None = None,
+    rewards: ArrayLike | None = None,
+    completion_mask: ArrayLike | None = None,
+    *,
+    samples_per_prompt: int | None = None,
+    group_boundaries: Sequence[int] | None = None,
+    advantages: ArrayLike | None = None,
+    ref_logps: ArrayLike | None = None,
+    token_weights: ArrayLike | None = None,
+    logits_offset: int | None = None,
+    **options: Any,
+) -> Reference:
+    o = Objective(**options)
+    eps_low, eps_high = o.clip_eps if isinstance(o.clip_eps, tuple) else (o.clip_eps, o.clip_eps)
+    low, high = 1 - eps_low, 1 + eps_high
+    logits, actions = np.asarray(policy_logits), np.asarray(action_ids)
+    mask = np.ones(actions.shape, bool) if completion_mask is None else np.asarray(completion_mask) != 0
+    if rewards is not None:
+        advantages = group_advantages(
+            rewards, samples_per_prompt=samples_per_prompt, group_boundaries=group_boundaries
+        )
+    used_advantages = _floats(np.asarray(advantages))
+
+    lengths = mask.sum(1)
+    tokens = max(lengths.sum(), 1)
+    share = np.full(len(mask), 1 / (o.denominator or tokens))
+    if o.normalizer == "per_sequence_then_mean":
+        share = 1 / np.maximum(lengths, 1) / (o.denominator or max((lengths > 0).sum(), 1))
+
+    totals = np.zeros((6, len(mask)))
+    logps, grad = np.zeros(mask.shape), np.zeros(logits.shape)
+    for b in np.flatnonzero(lengths):
+        at = np.flatnonzero(mask[b])
+        rows, chosen = at + (logits_offset or 0), actions[b, at]
+        policy = Distribution(logits[b, rows], o.temperature, o.softcap, o.vocab_size)
+        logp = logps[b, at] = policy.logps(chosen)
+        a = np.broadcast_to(used_advantages[b], mask.shape[1])[at]
+        w = 1.0 if token_weights is None else np.broadcast_to(_floats(token_weights)[b], mask.shape[1])[at]
+        log_r = np.zeros_like(logp) if old_logps is None else logp - _floats(old_logps)[b, at]
+        r = np.exp(log_r if o.ratio_level == "token" else np.full_like(logp, log_r.mean()))
+
+        f, f_by_r, f_by_logp = _surrogate(o, low, high, r, logp, a)
+        by_r, by_logp = -w * a * f_by_r, -w * a * f_by_logp
+        kl = np.zeros_like(logp)
+        if ref_logits is not None or ref_logps is not None:
+            if ref_logps is None:
+                frozen = np.asarray(ref_logits)[b, rows]
+                ref = Distribution(frozen, o.temperature, o.softcap, o.vocab_size).logps(chosen)
+            else:
+                ref = _floats(ref_logps)[b, at]
+            kl, kl_by_d = _kl(o, ref - logp)
+            if o.beta:
+                by_logp = by_logp - o.beta * kl_by_d * (r if o.kl_times_ratio else 1.0)
+                by_r = by_r + (o.beta * kl if o.kl_times_ratio else 0.0)
+            kl = kl * r if o.kl_times_ratio else kl
+
+        by_logp = by_logp + ((by_r * r).mean() if o.ratio_level == "sequence" else by_r * r)
+        grad[b, rows] = share[b] * policy.pullback(chosen, by_logp, -o.entropy_coef)
+        columns = (-w * a * f, kl, policy.entropy, (r < low) & (a < 0), (r > high) & (a > 0), -log_r)
+        totals[:, b] = [column.sum() for column in columns]
+
+    policy_loss, kl_loss, entropy = (totals[:3] * share).sum(1)
+    clip_fraction_low, clip_fraction_high, approx_kl = totals[3:].sum(1) / tokens
+    loss = policy_loss + (o.beta * kl_loss if o.beta else 0.0) - o.entropy_coef * entropy
+    return Reference(
+        loss=loss,
+        policy_loss=policy_loss,
+        kl=kl_loss,
+        entropy=entropy,
+        clip_fraction_low=clip_fraction_low,
+        clip_fraction_high=clip_fraction_high,
+        approx_kl=approx_kl,
+        per_sequence_policy=totals[0],
+        per_sequence_kl=totals[1],
+        per_sequence_active_tokens=lengths,
+        advantages=used_advantages,
+        logps=logps,
+        grad=grad,
+    )

@@ -1,0 +1,75 @@
+"""Sums whose order is spelled out.
+
+A library sum picks its order from the whole array's shape, so a row's bits would depend on the
+batch, or the shard, that it came in. Here they depend on the row alone.
+"""
+
+from collections.abc import Callable
+from operator import add
+
+from grpo_jax.semantics.records import Array, Ops
+
+
+def tree_sum(xp: Ops, x: Array) -> Array:
+    """Sums the last axis by folding it in half."""
+    if x.shape[-1] == 0:
+        return x.sum(-1)
+    x = xp.materialize(x)
+    leftovers = []
+    while (size := x.shape[-1]) > 1:
+        half = size // 2
+        if size % 2:
+            leftovers.append(x[..., -1])
+        x = x[..., :half] + x[..., half : 2 * half]
+    return xp.materialize(sum(leftovers, x[..., 0]))
+
+
+class Rows:
+    """Segments of equal length: the rows of a 2-D array."""
+
+    def __init__(self, xp: Ops) -> None:
+        self.xp = xp
+
+    def total(self, x: Array) -> Array:
+        return tree_sum(self.xp, x)
+
+    def largest(self, x: Array) -> Array:
+        return self.xp.amax(x, -1)
+
+    def spread(self, per_segment: Array) -> Array:
+        return per_segment[:, None]
+
+
+class Ragged:
+    """Segments of a `[1, N]` array between ascending offsets, which may be traced."""
+
+    def __init__(self, xp: Ops, offsets: Array, size: int) -> None:
+        self.xp = xp
+        self.offsets = offsets
+        self.index = xp.arange(size, offsets)
+        self.segment = xp.searchsorted(offsets[1:-1], self.index, "right")
+
+    def total(self, x: Array) -> Array:
+        return self._reduce(x, add)
+
+    def largest(self, x: Array) -> Array:
+        return self._reduce(x, self.xp.maximum)
+
+    def spread(self, per_segment: Array) -> Array:
+        return per_segment[self.segment][None]
+
+    def _reduce(self, x: Array, combine: Callable[[Array, Array], Array]) -> Array:
+        """A doubling scan that stops at each segment's start. An empty segment gives 0."""
+        xp, starts, ends = self.xp, self.offsets[:-1], self.offsets[1:]
+        if x.shape[-1] == 0:
+            return xp.broadcast_to(x.sum(-1), (*x.shape[:-2], starts.shape[0]))
+        x = xp.materialize(x[..., 0, :])
+        position = self.index - starts[self.segment]
+        reach = 1
+        while reach < x.shape[-1]:
+            x = xp.where(position >= reach, combine(x, xp.roll(x, reach, -1)), x)
+            reach *= 2
+        return xp.where(ends > starts, x[..., xp.maximum(ends - 1, 0)], 0)
+
+
+Segments = Rows | Ragged

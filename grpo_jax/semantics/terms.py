@@ -1,0 +1,153 @@
+"""The objective per token: each variant once, with its value and its slope.
+
+Triton and Mosaic GPU compile these very functions, so they use only arithmetic, comparisons,
+positional arguments and `xp`'s elementwise functions. They select instead of multiplying by zero,
+because a ratio or a KL term may be infinite.
+"""
+
+from collections.abc import Callable
+
+from grpo_jax.semantics.records import Array, Coefficients, Ops, Variant
+
+INFINITY = float("inf")
+
+
+def times(xp: Ops, a: Array, b: Array) -> Array:
+    """a·b, where zero times infinity is zero and NaN stays NaN."""
+    return xp.where(((a == 0) & (b == b)) | ((b == 0) & (a == a)), 0.0, a * b)
+
+
+def clamp(xp: Ops, x: Array, low: Array, high: Array) -> Array:
+    return xp.where(x < low, low, xp.where(x > high, high, x))
+
+
+# A surrogate returns f, its slope in log(ratio), and its slope in logp at a fixed ratio.
+
+
+def clip(xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients) -> tuple[Array, Array, Array]:
+    low = xp.where(advantage >= 0, 0.0, 1.0 - c.clip_low)
+    high = xp.where(advantage >= 0, 1.0 + c.clip_high, c.dual_clip)
+    flat = (ratio < low) | (ratio > high)
+    return clamp(xp, ratio, low, high), xp.where(flat, 0.0, ratio), xp.zeros_like(ratio)
+
+
+def cispo(
+    xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients
+) -> tuple[Array, Array, Array]:
+    weight = clamp(xp, ratio, 1.0 - c.clip_low, 1.0 + c.clip_high)
+    return times(xp, weight, logp), xp.zeros_like(ratio), weight
+
+
+def sapo(xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients) -> tuple[Array, Array, Array]:
+    tau = xp.where(advantage > 0, c.tau_positive, c.tau_negative)
+    decay = xp.exp(-tau * xp.abs(ratio - 1.0))
+    larger = 1.0 / (1.0 + decay)  # of sigmoid and 1 - sigmoid; the smaller is decay times this
+    gate = xp.where(ratio >= 1.0, larger, decay * larger)
+    return 4.0 / tau * gate, times(xp, 4.0 * decay * larger * larger, ratio), xp.zeros_like(ratio)
+
+
+# An estimator takes gap = ref - logp and returns the KL term and its slope in logp.
+
+
+def k1(xp: Ops, gap: Array) -> tuple[Array, Array]:
+    return -gap, xp.zeros_like(gap) + 1.0
+
+
+def k2(xp: Ops, gap: Array) -> tuple[Array, Array]:
+    return 0.5 * gap * gap, -gap
+
+
+def k3(xp: Ops, gap: Array) -> tuple[Array, Array]:
+    # exp(gap) - gap - 1 cancels near zero, so its Taylor series stands in there.
+    small = xp.abs(gap) < 0.5
+    cubic = 1 / 6 + gap * (1 / 24 + gap * (1 / 120 + gap * (1 / 720 + gap * (1 / 5040 + gap * (1 / 40320)))))
+    series = gap * gap * (0.5 + gap * cubic)
+    expm1 = xp.where(small, gap + series, xp.exp(gap) - 1.0)
+    return xp.where(small, series, xp.where(expm1 == INFINITY, expm1, expm1 - gap)), -expm1
+
+
+Formula = Callable[..., tuple[Array, ...]]
+SURROGATES: dict[str, Formula] = {"clip": clip, "cispo": cispo, "sapo": sapo}
+KL_ESTIMATORS: dict[str, Formula] = {"k1": k1, "k2": k2, "k3": k3}
+
+
+def log_ratio_of(xp: Ops, logp: Array, old_logp: Array | None) -> Array:
+    """logp - old. On-policy it is exactly 0, even where logp is -inf."""
+    return xp.where(logp == logp, 0.0, logp) if old_logp is None else logp - old_logp
+
+
+def token_terms(
+    xp: Ops,
+    surrogate: Formula,
+    estimator: Formula,
+    variant: Variant,
+    c: Coefficients,
+    logp: Array,
+    log_ratio: Array,
+    ref_logp: Array | None,
+    advantage: Array,
+    weight: Array | None,
+) -> tuple[Array, Array, Array, Array, Array, Array]:
+    """The policy and KL terms, their joint slopes in `log_ratio` and in `logp`, and the two clip flags."""
+    ratio = xp.exp(log_ratio)
+    pull = -advantage if weight is None else -advantage * weight
+    gain, gain_by_ratio, gain_by_logp = surrogate(xp, ratio, logp, advantage, c)
+    by_ratio = times(xp, pull, gain_by_ratio)
+    by_logp = times(xp, pull, gain_by_logp)
+    kl = xp.zeros_like(ratio)
+    if ref_logp is not None:
+        kl, kl_slope = estimator(xp, ref_logp - logp)
+        kl_slope = xp.where(xp.abs(kl) > c.kl_clamp, 0.0, kl_slope)
+        kl = clamp(xp, kl, -c.kl_clamp, c.kl_clamp)
+        if variant.kl_straight_through:
+            kl_slope = logp - ref_logp
+        if variant.kl_times_ratio:
+            kl = times(xp, kl, ratio)
+            kl_slope = times(xp, kl_slope, ratio)
+            by_ratio = by_ratio + xp.where(c.beta == 0, 0.0, c.beta * kl)
+        by_logp = by_logp + xp.where(c.beta == 0, 0.0, c.beta * kl_slope)
+    clipped_low = (ratio < 1.0 - c.clip_low) & (advantage < 0)
+    clipped_high = (ratio > 1.0 + c.clip_high) & (advantage > 0)
+    return times(xp, pull, gain), kl, by_ratio, by_logp, clipped_low, clipped_high
+
+
+def token_slopes(
+    xp: Ops, c: Coefficients, logp: Array, slope: Array, length: Array | None
+) -> tuple[Array, Array]:
+    """A token's final slopes in logp and in entropy; `length` is given under a per-sequence mean."""
+    by_logp = xp.where(logp == -INFINITY, 0.0, slope)  # no finite change of the logits moves -inf
+    by_entropy = xp.zeros_like(logp) - c.entropy_coef
+    if length is not None:
+        by_logp = by_logp / length
+        by_entropy = by_entropy / length
+    return by_logp, by_entropy
+
+
+def lone_token_slopes(
+    xp: Ops,
+    surrogate: Formula,
+    estimator: Formula,
+    variant: Variant,
+    c: Coefficients,
+    logp: Array,
+    old_logp: Array | None,
+    ref_logp: Array | None,
+    advantage: Array,
+    weight: Array | None,
+    length: Array | None,
+) -> tuple[Array, Array]:
+    """`token_slopes` under a token-level ratio, where no other token matters."""
+    log_ratio = log_ratio_of(xp, logp, old_logp)
+    terms = token_terms(xp, surrogate, estimator, variant, c, logp, log_ratio, ref_logp, advantage, weight)
+    return token_slopes(xp, c, logp, terms[2] + terms[3], length)
+
+
+def total_loss(xp: Ops, c: Coefficients, policy: Array, kl: Array, entropy: Array) -> Array:
+    penalty = xp.where(c.beta == 0, 0.0, c.beta * kl)
+    return policy + penalty - xp.where(c.entropy_coef == 0, 0.0, c.entropy_coef * entropy)
+
+
+def ratio_and_kl(xp: Ops, logp: Array, old_logp: Array | None, ref_logp: Array) -> tuple[Array, Array, Array]:
+    """The ratio, which is its own slope in logp, then k3 and its slope."""
+    kl, kl_slope = k3(xp, ref_logp - logp)
+    return xp.exp(log_ratio_of(xp, logp, old_logp)), kl, kl_slope

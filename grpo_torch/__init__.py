@@ -1,0 +1,34 @@
+"""The GRPO loss for PyTorch, on Triton kernels."""
+
+from grpo_jax.semantics.contracts import GRPOLossContract, LogprobContract, LossContractError, ShardingSpec
+from grpo_jax.semantics.options import Objective, TokenNormalizer
+from grpo_jax.semantics.result import GRPOLossResult
+from grpo_torch.advantages import group_advantages
+from grpo_torch.distributed import distributed_grpo_loss, distributed_token_logps
+from grpo_torch.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
+from grpo_torch.logps import ratio_kl, token_logps, token_logps_and_entropy
+from grpo_torch.loss import grpo_loss
+from grpo_torch.objective import grpo_loss_from_logps
+from grpo_torch.registry import kernel_registry
+
+__all__ = [
+    "GRPOLossContract",
+    "GRPOLossResult",
+    "LogprobContract",
+    "LossContractError",
+    "Objective",
+    "ShardingSpec",
+    "TokenNormalizer",
+    "distributed_grpo_loss",
+    "distributed_token_logps",
+    "group_advantages",
+    "grpo_loss",
+    "grpo_loss_from_logps",
+    "kernel_registry",
+    "linear_grpo_loss",
+    "linear_token_logps",
+    "linear_token_logps_and_entropy",
+    "ratio_kl",
+    "token_logps",
+    "token_logps_and_entropy",
+]

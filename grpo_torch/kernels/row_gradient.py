@@ -1,0 +1,200 @@
+"""The gradient of the logits: one read and one write. A row whose gradient is zero is only written."""
+
+import dataclasses
+import functools
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from grpo_jax.semantics.records import RowStats, Slopes, Softmax
+from grpo_torch.kernels.device import EXCLUDED, XP, Value, aligned, dense, launch, softmax, unit_stride
+
+BLOCK = 4096
+THREADS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Spans:
+    """How a row is written: `block` columns at a time, with padding from column `limit` on."""
+
+    width: int
+    limit: int
+    block: int
+    in_phase: bool  # each source row is as far from a 16-byte boundary as its target row
+
+    @property
+    def count(self) -> int:
+        return -(-self.width // self.block)
+
+
+_spans = functools.cache(Spans)
+
+
+def spans_for(source: Tensor, target: Tensor, limit: int, block: int) -> Spans:
+    width, size = source.shape[2], source.element_size()
+    drifts = [(source.stride(axis) - target.stride(axis)) * size for axis in (0, 1) if source.shape[axis] > 1]
+    in_phase = all(drift % 16 == 0 for drift in (source.data_ptr() - target.data_ptr(), *drifts))
+    return _spans(
+        width, max(min(limit, width), 0), min(block, max(1 << (width - 1).bit_length(), 128)), in_phase
+    )
+
+
+@triton.jit
+def _write(
+    source: Value,
+    target: Value,
+    at: Value,
+    inside: Value,
+    first: Value,
+    row: Value,
+    softcap: Value,
+    S: tl.constexpr,
+) -> None:
+    """Writes `target + at`, which is column `first + at`."""
+    action, top, log2_total, factors, inverse_temperature = row
+    if (factors[0] != 0) | (factors[2] != 0):
+        x = tl.load(source + at, inside, eviction_policy="evict_first").to(tl.float32)
+        if S.limit < S.width:
+            x = tl.where(at < S.limit - first, x, EXCLUDED)
+        gradient = softmax.logit_gradient(
+            XP, x, at == action - first, top, log2_total, factors, inverse_temperature, softcap
+        )
+        tl.store(target + at, gradient, inside, eviction_policy="evict_first")
+    else:
+        tl.store(target + at, tl.zeros(at.shape, tl.float32), inside, eviction_policy="evict_first")
+
+
+@triton.jit
+def write_row(
+    source: Value,
+    target: Value,
+    row: Value,
+    softcap: Value,
+    part: Value,
+    PARTS: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    """This part's share of a row, from its end, which a single pass has read most recently.
+
+    `row` is (action, top, log2_total, `row_factors`, inverse temperature).
+    """
+    # Peeling to a 16-byte boundary keeps wide accesses at any vocabulary size.
+    size: tl.constexpr = target.dtype.element_ty.primitive_bitwidth // 8
+    head = tl.minimum(((-target.to(tl.int64)) & 15).to(tl.int32) // size, S.width)
+    body = (S.width - head) // 8 * 8
+    body_source, body_target = aligned(source + head, 16 if S.in_phase else size), aligned(target + head, 16)
+    at = tl.arange(0, S.block)
+    for step in range((S.count + PARTS - 1) // PARTS):
+        start = (S.count - PARTS + part - step * PARTS) * S.block
+        _write(body_source + start, body_target + start, at, at < body - start, head + start, row, softcap, S)
+    if (part == 0) & (body < S.width):
+        edge = tl.arange(0, 16)
+        edge = tl.where(edge < head, edge, edge + body)
+        _write(source, target, edge, edge < S.width, 0, row, softcap, S)
+
+
+@triton.jit
+def narrowed(column: Value, S: tl.constexpr) -> Value:
+    return tl.where((column >= 0) & (column < S.limit), column, -1).to(tl.int32)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("source", "source_b", "source_t", "target", "target_b", "target_t"),
+        *("rows", "length", "offset", "first_column"),
+    ]
+)
+def row_gradient_kernel(
+    source: Value,
+    source_b: tl.int64,
+    source_t: tl.int64,
+    target: Value,
+    target_b: tl.int64,
+    target_t: tl.int64,
+    rows: tl.int32,
+    length: tl.int32,
+    offset: tl.int32,
+    first_column: tl.int32,
+    actions: Value,
+    stats: Value,
+    slopes: Value,
+    inverse_temperature: Value,
+    softcap: Value,
+    S: tl.constexpr,
+    PARTS: tl.constexpr,
+    SETTLE: tl.constexpr,
+) -> None:
+    if SETTLE:  # noqa: SIM102 (only the outer test is known at compile time)
+        if tl.load(slopes.upstream) == 1.0:
+            return
+    index, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    b, t = (index // rows).to(tl.int64), (index % rows).to(tl.int64)
+    token, scored = b * length + t - offset, (t >= offset) & (t < offset + length)
+    scale, by_entropy, entropy = 1.0, 0.0, 0.0
+    if slopes.upstream is not None:
+        scale = tl.load(slopes.upstream) / tl.load(slopes.denominator)
+    if slopes.entropy is not None:
+        by_entropy, entropy = (
+            tl.load(slopes.entropy + token, scored, 0.0),
+            tl.load(stats.entropy + token, scored, 0.0),
+        )
+    by_logp = tl.load(slopes.logp + token, scored, 0.0)
+    row = (
+        narrowed(tl.load(actions + token, scored, 0) - first_column, S),
+        tl.load(stats.top + token, scored, 0.0),
+        tl.load(stats.log2_total + token, scored, 0.0),
+        softmax.row_factors(XP, by_logp, by_entropy, entropy, scale, inverse_temperature),
+        inverse_temperature,
+    )
+    write_row(
+        source + b * source_b + t * source_t,
+        target + b * target_b + t * target_t,
+        row,
+        softcap,
+        part,
+        PARTS,
+        S,
+    )
+
+
+def row_gradient(
+    logits: Tensor,
+    actions: Tensor,
+    stats: RowStats,
+    slopes: Slopes,
+    spec: Softmax,
+    first_column: int = 0,
+    overwrite: bool = False,
+    early: Tensor | None = None,
+) -> Tensor:
+    """Given `early`, rewrites it unless the upstream gradient is 1, which only the device knows."""
+    source = unit_stride(logits)
+    target = early if early is not None else source if overwrite else source.new_empty(source.shape)
+    spans = spans_for(source, target, spec.vocab_size - first_column, BLOCK)
+    parts = spans.count if early is None else 1  # few programs, as they usually all return at once
+    launch(
+        row_gradient_kernel,
+        source.shape[0] * source.shape[1] * parts,
+        source,
+        source,
+        source.stride(0),
+        source.stride(1),
+        target,
+        target.stride(0),
+        target.stride(1),
+        source.shape[1],
+        actions.shape[1],
+        spec.offset,
+        first_column,
+        dense(actions),
+        stats,
+        Slopes(*map(dense, slopes)),
+        1 / spec.temperature,
+        spec.softcap,
+        S=spans,
+        PARTS=parts,
+        SETTLE=early is not None,
+        threads=min(THREADS, spans.block // 4),
+    )
+    return target
