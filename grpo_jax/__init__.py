@@ -1,0 +1,64 @@
+"""The GRPO loss for JAX, on Pallas kernels.
+
+Names load on first use, so that `grpo_jax.semantics`, which `grpo_torch` shares, imports without jax.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from grpo_jax.semantics.contracts import (
+        GRPOLossContract,
+        LogprobContract,
+        LossContractError,
+        ShardingSpec,
+    )
+    from grpo_jax.semantics.options import Objective, TokenNormalizer
+    from grpo_jax.semantics.result import GRPOLossResult
+    from grpo_jax.advantages import group_advantages
+    from grpo_jax.distributed import distributed_grpo_loss, distributed_token_logps
+    from grpo_jax.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
+    from grpo_jax.logps import ratio_kl, token_logps, token_logps_and_entropy
+    from grpo_jax.loss import grpo_loss
+    from grpo_jax.objective import grpo_loss_from_logps
+    from grpo_jax.registry import kernel_registry
+
+__all__ = [
+    "GRPOLossContract",
+    "GRPOLossResult",
+    "LogprobContract",
+    "LossContractError",
+    "Objective",
+    "ShardingSpec",
+    "TokenNormalizer",
+    "distributed_grpo_loss",
+    "distributed_token_logps",
+    "group_advantages",
+    "grpo_loss",
+    "grpo_loss_from_logps",
+    "kernel_registry",
+    "linear_grpo_loss",
+    "linear_token_logps",
+    "linear_token_logps_and_entropy",
+    "ratio_kl",
+    "token_logps",
+    "token_logps_and_entropy",
+]
+
+_MODULES = (
+    *("semantics.contracts", "semantics.options", "semantics.result"),
+    *("advantages", "logps", "loss", "objective", "linear", "distributed", "registry"),
+)
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for module in _MODULES:
+            if (value := getattr(importlib.import_module(f"{__name__}.{module}"), name, None)) is not None:
+                globals()[name] = value
+                return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

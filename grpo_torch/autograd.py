@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from grpo_jax.semantics.arguments import Request, Scoring
 from grpo_jax.semantics.options import flag
-from grpo_jax.semantics.pipeline import Evaluation, Inputs
+from grpo_jax.semantics.pipeline import Evaluation, Inputs, chain
 from grpo_jax.semantics.records import RowStats, Slopes, Softmax
 from grpo_jax.semantics.result import GRPOLossResult, flatten, make_result, unflatten
 from grpo_torch import arrays
@@ -92,10 +92,7 @@ class RatioKL(torch.autograd.Function):
 
     @_first_order
     def backward(ctx: Any, by_ratio: Tensor, by_kl: Tensor) -> tuple[None, Tensor]:
-        ratio, kl_slope = ctx.saved_tensors
-        return None, torch.where(by_ratio == 0, 0.0, by_ratio * ratio) + torch.where(
-            by_kl == 0, 0.0, by_kl * kl_slope
-        )
+        return None, chain(arrays, ctx.saved_tensors, (by_ratio, by_kl))
 
 
 def _constants(inputs: Inputs) -> Inputs:

@@ -1,5 +1,6 @@
 """The order of a loss's steps, the same for every backend and every source of log-probabilities."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from grpo_jax.semantics.advantages import DEFAULT_SCALING
@@ -108,3 +109,8 @@ def evaluate(
     return Evaluation(
         summary, batch.advantages, stats, slopes._replace(denominator=summary.denominator), early
     )
+
+
+def chain(xp: Ops, slopes: Sequence[Array], upstream: Sequence[Array]) -> Array:
+    """Σ slope·upstream over a function's outputs. An unused output adds nothing, even with an infinite slope."""
+    return sum(xp.where(seed == 0, 0.0, seed * slope) for slope, seed in zip(slopes, upstream, strict=True))

@@ -1,0 +1,82 @@
+"""The GRPO loss from logits."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from jax import Array
+
+from grpo_jax import arrays
+from grpo_jax.autodiff import differentiable_loss, engine_for
+from grpo_jax.semantics.arguments import logits_source, parse_loss
+from grpo_jax.semantics.options import Options
+from grpo_jax.semantics.result import GRPOLossResult
+
+
+def grpo_loss(
+    policy_logits: Array,
+    ref_logits: Array | None = None,
+    action_ids: Array | None = None,
+    old_logps: Array | None = None,
+    rewards: Array | None = None,
+    completion_mask: Array | None = None,
+    *,
+    samples_per_prompt: int | None = None,
+    group_boundaries: Sequence[int] | Array | None = None,
+    advantages: Array | None = None,
+    ref_logps: Array | None = None,
+    token_weights: Array | None = None,
+    cu_seqlens: Sequence[int] | Array | None = None,
+    logits_offset: int | None = None,
+    backend: str | None = None,
+    check: bool | None = None,
+    single_pass: bool = False,
+    **options: Unpack[Options],
+) -> GRPOLossResult[Array]:
+    """The mean over active tokens of -w·A·f(ratio) + beta·KL - entropy_coef·H.
+
+    Args:
+        policy_logits: `[B, T, V]` in float16, bfloat16 or float32; the only input with a gradient.
+        ref_logits: The reference policy, shaped like `policy_logits`. Or pass `ref_logps`, `[B, T]`.
+        action_ids: `[B, T]`, required.
+        old_logps: `[B, T]`. None is on-policy: the ratio is exactly 1 and keeps its gradient.
+        rewards: `[B]`, grouped by `samples_per_prompt` or the offsets in `group_boundaries`.
+            Or pass `advantages`, `[B]` or `[B, T]`.
+        completion_mask: `[B, T]`, 0 or 1. Nothing at a masked position matters.
+        token_weights: `[B]`, `[B, 1]` or `[B, T]`, on the policy term only.
+        cu_seqlens: `[B + 1]` offsets for packed input: logits `[N, V]`, per-token arguments `[N]`, and
+            per-sequence advantages or weights `[B, 1]`.
+        logits_offset: Logits are `[B, L, V]`, and row `logits_offset + t` scores `action_ids[:, t]`.
+        backend: `"pallas"` or `"xla"`; by default the faster one that can run.
+        check: Whether to read ids, masks and offsets to validate them; by default only on a CPU,
+            untraced.
+        single_pass: Compute the gradient during the forward pass, while each row is on chip.
+        **options: The fields of `Objective`.
+
+    >>> import jax, jax.numpy as jnp
+    >>> ids, rewards = jnp.array([[0], [1]]), jnp.array([1.0, 0.0])
+    >>> loss = lambda logits: grpo_loss(logits, None, ids, None, rewards, samples_per_prompt=2).loss
+    >>> jax.grad(loss)(jnp.zeros((2, 1, 2)))[:, 0].round(4).tolist()
+    [[-0.25, 0.25], [-0.25, 0.25]]
+    """
+    given = {
+        "action_ids": action_ids,
+        "old_logps": old_logps,
+        "rewards": rewards,
+        "completion_mask": completion_mask,
+        "samples_per_prompt": samples_per_prompt,
+        "group_boundaries": group_boundaries,
+        "advantages": advantages,
+        "ref_logps": ref_logps,
+        "token_weights": token_weights,
+        "cu_seqlens": cu_seqlens,
+        "logits_offset": logits_offset,
+        "check": check,
+        "single_pass": single_pass,
+        **options,
+    }
+    request = parse_loss(arrays, logits_source(arrays, "policy_logits", policy_logits), given, ref_logits)
+    inputs = (request.scores,)
+    engine = engine_for(backend, "logits", inputs)
+    single_pass = request.plan.single_pass and (engine.layout is None or engine.layout.degree("v") == 1)
+    single_pass = single_pass and engine.kernels.gains_from_single_pass(request.scores, request.plan.softmax)
+    return differentiable_loss(engine, inputs, request, single_pass)
