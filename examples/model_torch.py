@@ -1,0 +1,66 @@
+"""Language models for the PyTorch examples, and sampling from them.
+
+A model maps tokens [B, L] to logits [B, L, V], or to the last position's [B, 1, V] with `last_only`.
+"""
+
+from collections.abc import Callable
+
+import torch
+from counting import COMPLETION_LENGTH, PROMPT_LENGTH
+from torch import Tensor, nn
+
+WIDTH, HEADS, LAYERS = 64, 4, 2
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
+        self.project = nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.project(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class SmallTransformer(nn.Module):
+    """A causal transformer with random weights, just large enough to learn to count."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocab_size, WIDTH)
+        self.positions = nn.Parameter(0.3 * torch.randn(PROMPT_LENGTH + COMPLETION_LENGTH, WIDTH))
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        self.head = nn.Linear(WIDTH, vocab_size, bias=False)
+
+    def forward(self, tokens: Tensor, last_only: bool = False) -> Tensor:
+        hidden = self.blocks(self.embedding(tokens) + self.positions[: tokens.shape[1]])
+        return self.head(hidden[:, -1:] if last_only else hidden)
+
+
+class Pretrained(nn.Module):
+    """A causal language model from the Hugging Face Hub."""
+
+    def __init__(self, name: str) -> None:
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.eval()  # Dropout would move the ratio away from 1 before any update.
+
+    def forward(self, tokens: Tensor, last_only: bool = False) -> Tensor:
+        return self.model(tokens, use_cache=False, logits_to_keep=1 if last_only else 0).logits
+
+
+@torch.no_grad()
+def sample(model: Callable[..., Tensor], tokens: Tensor) -> Tensor:
+    """Prompts followed by sampled completions. Sequences this short need no key-value cache."""
+    for _ in range(COMPLETION_LENGTH):
+        probabilities = model(tokens, last_only=True)[:, 0].softmax(-1)
+        tokens = torch.cat([tokens, torch.multinomial(probabilities, 1)], dim=1)
+    return tokens
