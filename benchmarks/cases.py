@@ -93,13 +93,15 @@ class Entry(NamedTuple):
     uneven: bool = False
 
     @property
-    def is_peer(self) -> bool:
-        return self.call.method not in (OURS, "sliced", "shard", "copy", "matmuls")
+    def role(self) -> str:
+        if self.call.method in ("copy", "matmuls"):
+            return "unit"
+        return "ours" if self.call.method in (OURS, "sliced", "shard") else "peer"
 
 
 @dataclass(frozen=True)
 class Case:
-    """Entries that share their inputs. The first is the unit: a copy, or the three matmuls."""
+    """Entries that share their inputs. The unit of time, a copy or the three matmuls, comes first."""
 
     suite: str
     shape: Shape
@@ -226,7 +228,9 @@ def _linear(selection: Selection) -> Iterator[Case]:
     # What has to grow: the hidden states' gradient, and a few numbers for each token.
     base = shapes[0]
     growth = Target("mib", 9 * (base.mib + 64 * base.rows / MIB), (base.title, OURS))
-    yield _case("linear", base._replace(prompts=10 * base.prompts), [Entry(OURS, Call(), (growth,))])
+    # No bare matmuls beside this one: their logits would take 46 GiB.
+    tenfold = base._replace(prompts=10 * base.prompts)
+    yield Case("linear", tenfold, (Entry(OURS, Call(), (growth,)),), tenfold.title)
 
 
 def _ratio_kl(selection: Selection) -> Iterator[Case]:
@@ -248,7 +252,7 @@ _BUILDERS = {
 
 def select_cases(selection: Selection, framework: str, on_gpu: bool) -> list[Case]:
     def wanted(entry: Entry, shape: Shape) -> bool:
-        if entry.is_peer and shape.dtype not in selection.peer_dtypes:
+        if entry.role == "peer" and shape.dtype not in selection.peer_dtypes:
             return False
         home = "torch" if entry.call.inplace else PEERS.get(entry.call.method, (framework,))[0]
         return home == framework

@@ -26,7 +26,7 @@ def blank_row(framework: str, case: Case, entry: Entry) -> Row:
         "framework": framework,
         "label": entry.label,
         "phase": "step" if entry.call.backward else "forward",
-        "role": "unit" if entry is case.entries[0] else "peer" if entry.is_peer else "ours",
+        "role": entry.role,
         "targets": [target._asdict() for target in entry.targets],
         "status": "not run",
     }
@@ -38,7 +38,7 @@ def _checked(workload: Workload, entry: Entry) -> tuple[Program, dict[str, float
     problem = workload.problem(entry)
     program = framework.program(workload.shape, call, problem.inputs, problem.arrays)
     outputs, gradients = program.run()
-    if call.method in ("copy", "matmuls"):
+    if entry.role == "unit":
         return program, {}
     pairs = zip(outputs, problem.cotangents, strict=True)
     loss = sum((framework.download(output) * cotangent).sum() for output, cotangent in pairs)

@@ -81,7 +81,8 @@ def _add_spare_row(logits: Array) -> Array:
 
 def _score(inputs: Arrays, ids: Array, temperature: Array) -> tuple[Array, Array]:
     logits = inputs[0][: len(ids)] if len(inputs) == 1 else inputs[0] @ inputs[1].T
-    logps = jax.nn.log_softmax(logits.astype(jnp.float32) / temperature)
+    # Barriers keep a rounding to 16 bits, which XLA may otherwise drop.
+    logps = jax.nn.log_softmax(jax.lax.optimization_barrier(logits).astype(jnp.float32) / temperature)
     return jnp.take_along_axis(logps, ids[:, None], -1)[:, 0], -(jnp.exp(logps) * logps).sum(-1)
 
 
@@ -100,7 +101,6 @@ def _gradient_error(
     def one_sequence(head_totals: list[Array], each: Arrays) -> tuple[list[Array], Array]:
         rows, got, own_ids, own_slopes = each
         _, pull_back = jax.vjp(lambda *leaves: _score(leaves, own_ids, temperature), rows, *inputs[1:])
-        # The barrier keeps the rounding to the gradient's dtype, which XLA may otherwise drop.
         want, *parts = jax.lax.optimization_barrier(pull_back(own_slopes))
         return list(map(jnp.add, head_totals, parts)), _squares(got, want)
 
@@ -224,7 +224,7 @@ class Framework:
             )
         executable, notes = self.programs[shape, call]
         # XLA tunes its own large kernels by timing them, so those wait until the device is ours alone.
-        if call.method in (OURS, "shard") and not shape.hidden:
+        if call.method in (OURS, "shard", "copy") and not shape.hidden:
             executable.compiled()
         program = Program(executable, (inputs, arrays), dict(notes), self.rehearsing)
         if call.method == "copy" and not self.rehearsing:

@@ -131,7 +131,7 @@ def _table(results: Results, suite: Sequence[Row]) -> Iterator[str]:
             f"{row['framework']} {_number(row, 'ms', 3)} ms {_remarks(results, [row])}".rstrip()
             for row in units
         )
-        lines.append(f"{Shape(**case[0]['shape']).title}; {units[0]['label']}: {times}")
+        lines.append(Shape(**case[0]["shape"]).title + (f"; {units[0]['label']}: {times}" if units else ""))
         for rows in _grouped((row for row in case if row["role"] != "unit"), "framework", "label"):
             by_phase = {row["phase"]: row for row in rows}
             figures = [

@@ -1,0 +1,142 @@
+"""The benchmark runs, notices a wrong answer and judges its targets. Nothing here depends on a time."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import chart, contenders
+from benchmarks.cases import OURS, SUITES, Selection, Shape, select_cases
+from benchmarks.measure import blank_row, measure, rehearse
+from benchmarks.report import Results, render
+from benchmarks.workers import share_out
+from benchmarks.workload import uneven_lengths
+
+SCRIPT = Path(__file__).parents[1] / "benchmarks" / "benchmark_grpo_loss.py"
+
+
+@pytest.fixture
+def one_thread():
+    """On tiny tensors and a busy machine, PyTorch's threads mostly wait for each other."""
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def command(*arguments):
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
+    environment.pop("TRITON_INTERPRET", None)
+    line = [sys.executable, SCRIPT, *arguments]
+    return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=300, check=False)
+
+
+def small_rows(name, suites):
+    pytest.importorskip(name)
+    framework = import_module(f"benchmarks.on_{name}").Framework()
+    cases = select_cases(Selection(suites, [Shape()], ["bfloat16"], ()), name, on_gpu=False)
+    rehearse(framework, cases[0])
+    framework.end_rehearsal()
+    return [row for case in cases for row in measure(framework, name, case, seconds=1e-4)]
+
+
+def made_up_results():
+    """Every row of a full run, each taking one unit of time and 1 MiB."""
+    results = Results({name: {"device": "H100", "on_gpu": True, name: "1"} for name in ("torch", "jax")})
+    figures = {"status": "ok", "ms": 1.0, "relative": 1.0, "mib": 1.0}
+    for name in results.machines:
+        for case in select_cases(Selection(), name, on_gpu=True):
+            results.add(blank_row(name, case, entry) | figures for entry in case.entries)
+    return results
+
+
+def test_the_command_prints_and_saves_its_results(tmp_path):
+    output = tmp_path / "results.json"
+    done = command(
+        "--configs", "4,8,256,50257", "--dtypes", "bfloat16", "--seconds", "1e-4", "--output", output
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "small shapes" in done.stdout
+    rows = json.loads(output.read_text())["rows"]
+    assert {row["status"] for row in rows} <= {"ok", "skipped"}
+    timed = {(row["framework"], row["label"]) for row in rows if "gradient_error" in row and "ms" in row}
+    expected = {("torch", OURS), ("torch", "eager PyTorch"), ("jax", OURS), ("jax", "plain JAX")}
+    assert timed == {pair for pair in expected if find_spec(pair[0])}
+    assert command("--from-json", output).stdout == done.stdout
+
+
+def test_the_other_suites_match_the_plain_formula(one_thread):
+    assert [row for row in small_rows("torch", (*SUITES[1:], "ratio_kl")) if row["status"] != "ok"] == []
+
+
+def test_a_jax_rehearsal_leads_to_the_same_checks():
+    # One suite only: they are written once, and each JAX program costs a compilation.
+    assert [row for row in small_rows("jax", ["single_pass"]) if row["status"] != "ok"] == []
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda loss: loss + 1e-3,
+        lambda loss: loss.detach() + 1.05 * (loss - loss.detach()),
+        lambda loss: loss * float("nan"),
+    ],
+    ids=["loss", "gradient", "nan"],
+)
+def test_a_wrong_answer_is_not_timed(monkeypatch, one_thread, spoil):
+    ours = contenders.ours
+    monkeypatch.setattr(contenders, "ours", lambda *a: lambda *b: (spoil(ours(*a)(*b)[0]),))
+    results = Results()
+    results.add(small_rows("torch", ["single_pass"]))
+    _, *rows = results.rows.values()
+    assert all("disagrees" in row["reason"] and "ms" not in row for row in rows)
+    assert results.failed()
+
+
+def test_every_target_finds_its_figures():
+    text = render(made_up_results())
+    assert "≤1.04 met" in text
+    assert "1.000≤0.6x MISSED" in text
+    assert " 0 not measured" in text
+
+
+def test_only_our_failures_fail_the_run():
+    results = made_up_results()
+    for role, failed in [("peer", False), ("ours", True)]:
+        row = next(row for row in results.rows.values() if row["role"] == role)
+        results.add([row | {"status": "failed", "reason": f"{role} broke"}])
+        assert f"FAILED: {role} broke" in render(results)
+        assert results.failed() == failed
+
+
+@pytest.mark.parametrize("workers", [1, 5, 40])
+def test_workers_share_every_case_once(workers):
+    cases = select_cases(Selection(), "jax", on_gpu=True)
+    shared = [case for share in share_out(cases, workers) for case in share]
+    assert sorted(shared, key=cases.index) == cases
+
+
+def test_uneven_lengths_span_the_stated_range():
+    lengths = uneven_lengths(Shape(tokens=1152))
+    np.testing.assert_equal(
+        (len(lengths), lengths.min(), lengths.max(), lengths.sum()), (32, 1, 32768, 36864)
+    )
+
+
+def test_bad_configs_are_refused():
+    done = command("--configs", "4,1,256,32768")
+    assert done.returncode == 2
+    assert "prompts,samples,tokens,vocabulary" in done.stderr
+
+
+def test_the_chart_is_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    chart.draw(made_up_results(), tmp_path / "chart.svg")
+    assert "grpo_jax" in (tmp_path / "chart.svg").read_text()
