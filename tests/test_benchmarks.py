@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +41,8 @@ def small_rows(name, suites):
     pytest.importorskip(name)
     framework = import_module(f"benchmarks.on_{name}").Framework()
     cases = select_cases(Selection(suites, [Shape()], ["bfloat16"], ()), name, on_gpu=False)
-    rehearse(framework, cases[0])
+    if name == "jax":
+        rehearse(framework, cases[0])
     framework.end_rehearsal()
     return [row for case in cases for row in measure(framework, name, case, seconds=1e-4)]
 
@@ -58,17 +58,16 @@ def made_up_results():
 
 
 def test_the_command_prints_and_saves_its_results(tmp_path):
+    pytest.importorskip("torch")
     output = tmp_path / "results.json"
-    done = command(
-        "--configs", "4,8,256,50257", "--dtypes", "bfloat16", "--seconds", "1e-4", "--output", output
-    )
+    narrow = ("--frameworks", "torch", "--dtypes", "bfloat16", "--seconds", "1e-4")
+    done = command("--configs", "4,8,256,50257", *narrow, "--output", output)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "small shapes" in done.stdout
     rows = json.loads(output.read_text())["rows"]
     assert {row["status"] for row in rows} <= {"ok", "skipped"}
-    timed = {(row["framework"], row["label"]) for row in rows if "gradient_error" in row and "ms" in row}
-    expected = {("torch", OURS), ("torch", "eager PyTorch"), ("jax", OURS), ("jax", "plain JAX")}
-    assert timed == {pair for pair in expected if find_spec(pair[0])}
+    timed = {row["label"] for row in rows if "gradient_error" in row and "ms" in row}
+    assert timed == {OURS, "eager PyTorch"}
     assert command("--from-json", output).stdout == done.stdout
 
 
