@@ -1,0 +1,9 @@
+"""TRL's `GRPOTrainer` on this library's loss: `from grpo_torch.integrations.trl import GRPOTrainer`."""
+
+from grpo_jax.semantics.versions import require_trainer
+
+require_trainer("trl")
+
+from grpo_torch.integrations.trl.trainer import GRPOTrainer  # noqa: E402
+
+__all__ = ["GRPOTrainer"]

@@ -1,0 +1,48 @@
+"""The loss's metrics under TRL's names, over all ranks."""
+
+from typing import Any
+
+import torch
+
+from grpo_torch.integrations.trl.settings import CLIPPED_LOSSES
+
+
+def _clip_flags(
+    trainer: Any, inputs: dict[str, Any], logps: torch.Tensor, mask: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Whether the ratio is clipped from below and from above: `[B, T]`, or `[B, 1]` per sequence."""
+    old_logps = inputs.get("old_per_token_logps")
+    log_ratio = torch.zeros_like(logps) if old_logps is None else torch.where(mask, logps - old_logps, 0.0)
+    if trainer.importance_sampling_level == "sequence":
+        log_ratio = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+    ratio, advantages = log_ratio.exp(), inputs["advantages"].reshape(len(mask), -1)
+    cap = trainer.epsilon_high if trainer.loss_type == "cispo" else 1 + trainer.epsilon_high
+    return (ratio < 1 - trainer.epsilon_low) & (advantages < 0), (ratio > cap) & (advantages > 0)
+
+
+def loss_metrics(
+    trainer: Any, inputs: dict[str, Any], outputs: dict[str, torch.Tensor], mask: torch.Tensor
+) -> dict[str, float]:
+    """`outputs` holds the log-probabilities and each sequence's totals of KL and entropy."""
+    below, above = _clip_flags(trainer, inputs, outputs["logps"], mask)
+    counted = mask if below.shape[1] > 1 else torch.ones_like(below)
+    counts = [flags.sum(1).float() for flags in (mask, counted, below & counted, above & counted)]
+    table = torch.stack([outputs["kl"], outputs["entropy"], *counts], dim=1)
+    kl, entropy, tokens, ratios, low, high = trainer.accelerator.gather(table).cpu().T
+
+    def mean(totals: torch.Tensor, count: torch.Tensor) -> float:
+        return (totals.sum() / count.sum().clamp(min=1)).item()
+
+    metrics = {"entropy": mean(entropy, tokens)}
+    if trainer.beta != 0:
+        metrics["kl"] = mean(kl, tokens)
+    if trainer.loss_type == "cispo":
+        metrics["cispo_clip_ratio"] = mean(high, ratios)
+    elif trainer.loss_type in CLIPPED_LOSSES:
+        metrics["clip_ratio/low_mean"] = mean(low, ratios)
+        metrics["clip_ratio/high_mean"] = mean(high, ratios)
+        metrics["clip_ratio/region_mean"] = mean(low + high, ratios)
+        # An empty sequence has no share, and TRL's logger skips NaN.
+        metrics["clip_ratio/low_min"] = min((low / ratios)[ratios > 0].tolist(), default=torch.nan)
+        metrics["clip_ratio/high_max"] = max((high / ratios)[ratios > 0].tolist(), default=torch.nan)
+    return metrics

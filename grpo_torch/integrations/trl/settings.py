@@ -1,0 +1,100 @@
+"""A TRL trainer's settings as keywords of the loss, and the ones that stay with TRL's own code."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+CLIPPED_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
+_LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
+
+
+def _in_use(settings: dict[str, bool]) -> list[str]:
+    return [name for name, used in settings.items() if used]
+
+
+def needs_trl_head(trainer: Any) -> list[str]:
+    """The settings under which the log-probabilities, and so the whole loss, are TRL's."""
+    config = trainer.model.config.get_text_config()
+    multimodal, old_transformers = (
+        config is not trainer.model.config,
+        transformers.__version__.startswith("4."),
+    )
+    devices = set(getattr(trainer.model, "hf_device_map", {}).values())
+    return _in_use(
+        {
+            "DeepSpeed ZeRO-3": is_deepspeed_zero3_enabled(),
+            "router_aux_loss_coef": trainer.aux_loss_enabled,
+            "torch_compile": trainer.args.torch_compile,
+            "a device_map over several devices": len(devices) > 1,
+            "a vision-language model under transformers 4": multimodal and old_transformers,
+            **{f"the model's {name}": getattr(config, name, None) not in (None, 1) for name in _LOGIT_SCALES},
+        }
+    )
+
+
+def needs_trl_objective(trainer: Any) -> list[str]:
+    """The settings under which TRL's objective runs, on this library's log-probabilities."""
+    loss, delta, high = trainer.loss_type, trainer.args.delta, trainer.epsilon_high
+    level = trainer.importance_sampling_level
+    return _in_use(
+        {
+            f"loss_type={loss!r}": loss not in (*CLIPPED_LOSSES, "cispo", "sapo"),
+            f"importance_sampling_level={level!r}": level not in ("token", "sequence"),
+            "top_entropy_quantile": trainer.top_entropy_quantile < 1,
+            "off_policy_mask_threshold": trainer.off_policy_mask_threshold is not None,
+            # TRL's bonus is a token mean whatever the loss type, and its controller keeps state.
+            "entropy_coef": trainer.entropy_coef != 0,
+            "use_adaptive_entropy": trainer.use_adaptive_entropy,
+            "delta <= 1 + epsilon_high": loss in CLIPPED_LOSSES and delta is not None and delta <= 1 + high,
+            "cispo with epsilon_high < 1": loss == "cispo" and high < 1,
+        }
+    )
+
+
+def _surrogate(trainer: Any) -> dict[str, Any]:
+    args = trainer.args
+    if trainer.loss_type == "cispo":  # there, epsilon_high is the cap on the ratio itself
+        return {"surrogate": "cispo", "clip_eps": (1.0, trainer.epsilon_high - 1)}
+    if trainer.loss_type == "sapo":
+        return {"surrogate": "sapo", "sapo_tau": (args.sapo_temperature_pos, args.sapo_temperature_neg)}
+    return {"clip_eps": (trainer.epsilon_low, trainer.epsilon_high), "dual_clip": args.delta}
+
+
+def _normalization(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
+    """TRL scales each micro-batch for accumulation itself, which here is part of the denominator."""
+    training = trainer.model.training
+    steps = trainer.current_gradient_accumulation_steps if training else 1
+    match trainer.loss_type:
+        case "grpo" | "sapo":
+            return {"normalizer": "per_sequence_then_mean", "denominator": len(mask) * steps}
+        case "luspo":
+            return {"denominator": len(mask) * steps}
+        case "dr_grpo":
+            return {"denominator": len(mask) * trainer.max_completion_length * steps}
+        case "bnpo":
+            return {"denominator": mask.sum().clamp(min=1) * steps}
+    # The count covers every rank's tokens for all the steps that one generation feeds.
+    shares = trainer.accelerator.num_processes * (trainer.args.steps_per_generation if training else 1)
+    return {"denominator": inputs["num_items_in_batch"].clamp(min=1) * steps / shares}
+
+
+def loss_keywords(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
+    """Everything that `linear_grpo_loss` takes for this micro-batch, but for the head and the mask."""
+    keywords = {
+        "action_ids": inputs["completion_ids"],
+        "advantages": inputs["advantages"],
+        "old_logps": inputs.get("old_per_token_logps"),
+        "ratio_level": trainer.importance_sampling_level,
+        "return_entropy": True,
+        **_surrogate(trainer),
+        **_normalization(trainer, inputs, mask),
+    }
+    if trainer.beta != 0:
+        keywords["beta"] = trainer.beta
+        keywords["ref_logps"] = inputs["ref_per_token_logps"]
+        keywords["kl_times_ratio"] = trainer.args.use_bias_correction_kl
+    if trainer.use_vllm and trainer.vllm_importance_sampling_correction:
+        keywords["token_weights"] = inputs["importance_sampling_ratio"]
+    return keywords

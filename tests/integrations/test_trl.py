@@ -1,0 +1,309 @@
+"""The adapter against TRL's own trainer: real training runs, then each setting on one micro-batch."""
+
+import copy
+import importlib
+import json
+import math
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from peft import LoraConfig, PromptTuningConfig
+from torch.distributed.tensor import DTensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from trl.trainer import utils as trl_utils
+
+from grpo_torch.integrations.trl import GRPOTrainer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = Dataset.from_dict({"prompt": ["The capital of France is", "2 + 2 =", "Once upon a time", "Cats"]})
+B, PROMPT, T, V = 8, 5, 9, 97
+
+
+def reward(completions, **_):
+    return [float(sum(text.encode()) % 17) for text in completions]
+
+
+def config(folder, **settings):
+    small = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 12}
+    run = {"use_cpu": True, "bf16": False, "max_steps": 2, "logging_steps": 1, "save_strategy": "no"}
+    return trl.GRPOConfig(str(folder), **{**small, **run, "learning_rate": 1e-5, **settings})
+
+
+def forbid(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail(f"TRL's {name} ran"))
+
+
+def assert_same_logs(ours, stock, rel=2e-3, abs=2e-6):
+    assert len(ours) == len(stock) == 2
+    for mine, theirs in zip(ours, stock, strict=True):
+        assert mine.keys() == theirs.keys()
+        assert theirs["grad_norm"] > 1e-3
+        for name in theirs.keys() - {"step_time"}:
+            assert mine[name] == pytest.approx(theirs[name], rel=rel, abs=abs), name
+
+
+def train(cls, *args, **kwargs):
+    trainer = cls(*args, **kwargs)
+    trainer.train()
+    return [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+
+
+@pytest.mark.parametrize(
+    ("settings", "lora"),
+    [
+        ({}, False),
+        ({"beta": 0.04, "gradient_accumulation_steps": 2}, False),
+        ({"beta": 0.04, "num_iterations": 2, "learning_rate": 1e-3, "loss_type": "grpo"}, True),
+    ],
+    ids=["default", "kl_and_accumulation", "lora_off_policy"],
+)
+def test_two_steps_log_the_same(tmp_path, monkeypatch, settings, lora):
+    def run(cls):
+        peft_config = LoraConfig(task_type="CAUSAL_LM") if lora else None
+        return train(cls, MODEL, reward, config(tmp_path, **settings), PROMPTS, peft_config=peft_config)
+
+    stock = run(trl.GRPOTrainer)
+    forbid(monkeypatch, trl.GRPOTrainer, "_compute_loss")
+    forbid(monkeypatch, trl_utils._ChunkedLogProbFunction, "apply")
+    assert_same_logs(run(GRPOTrainer), stock)
+    assert "beta" not in settings or stock[1]["kl"] > 1e-5
+
+
+def tiny_model(kind="llama", **settings):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": V}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(kind, initializer_range=0.2, pad_token_id=0, **{**sizes, **heads, **settings})
+    )
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture
+def pair(tmp_path, tokenizer):
+    """Builds TRL's trainer and ours on copies of one model, in the middle of an accumulation window."""
+
+    def build(model=None, peft_config=None, warning=None, beta=0.1, **settings):
+        model = model or tiny_model()
+        arguments = {"train_dataset": PROMPTS, "processing_class": tokenizer, "peft_config": peft_config}
+        settings = {"steps_per_generation": 6, "temperature": 0.8, **settings}
+        stock = trl.GRPOTrainer(copy.deepcopy(model), reward, config(tmp_path, **settings), **arguments)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ours = GRPOTrainer(model, reward, config(tmp_path, **settings), **arguments)
+        messages = [str(w.message) for w in caught if "TRL's own" in str(w.message)]
+        assert [warning in message for message in messages] == ([True] if warning else [])
+        for trainer in (stock, ours):
+            trainer.beta = beta  # set late, as the batch brings its reference
+            trainer.current_gradient_accumulation_steps = 3
+            trainer.model.train()
+        return stock, ours
+
+    return build
+
+
+def micro_batch(stock):
+    """Left-padded prompts; ragged completions, one of them empty; ratios on both sides of the clip."""
+    torch.manual_seed(1)
+    prompt_mask = (torch.arange(PROMPT) >= torch.arange(B)[:, None] % 3).long()
+    mask = (torch.arange(T) < torch.tensor([9, 1, 4, 0, 7, 9, 2, 5])[:, None]).long()
+    ids = torch.randint(V, (B, PROMPT + T))
+    with torch.no_grad():
+        logps = stock._get_per_token_logps_and_entropies(
+            stock.model, ids, torch.cat([prompt_mask, mask], 1), T
+        )[0]
+    return {
+        "prompt_ids": ids[:, :PROMPT],
+        "prompt_mask": prompt_mask,
+        "completion_ids": ids[:, PROMPT:],
+        "completion_mask": mask,
+        "advantages": torch.tensor([1.0, -0.5, 2.0, 1.0, -1.5, -0.3, 0.7, 0.0]),
+        "old_per_token_logps": logps + 0.6 * torch.randn(B, T) + 0.4 * torch.randn(B, 1),
+        "ref_per_token_logps": logps + 0.5 * torch.randn(B, T),
+        "num_items_in_batch": torch.tensor(211),
+    }
+
+
+def step(trainer, inputs):
+    loss = trainer.compute_loss(trainer.model, inputs)
+    loss.backward()
+    gradients = [p.grad for p in trainer.model.parameters() if p.grad is not None]
+    gradient = torch.cat(
+        [(g.full_tensor() if isinstance(g, DTensor) else g).flatten().float() for g in gradients]
+    )
+    metrics = trainer._metrics["train" if trainer.model.training else "eval"]
+    return loss.item(), gradient, {name: value for name, (value,) in metrics.items()}
+
+
+def assert_same_step(stock, ours, inputs=None, tolerance=1e-4):
+    inputs = inputs or micro_batch(stock)
+    (loss, gradient, metrics), (our_loss, our_gradient, our_metrics) = step(stock, inputs), step(ours, inputs)
+    assert our_loss == pytest.approx(loss, rel=tolerance)
+    assert (our_gradient - gradient).norm() < tolerance * gradient.norm()
+    assert our_metrics == pytest.approx(metrics, rel=tolerance)
+
+
+def label(value):
+    return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
+
+
+LOSSES = [{"loss_type": name} for name in ("dapo", "grpo", "bnpo", "dr_grpo", "luspo", "sapo")]
+LOSSES.append({"loss_type": "cispo", "epsilon_high": 1.5})
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("settings", LOSSES, ids=label)
+def test_loss_types(pair, settings, level, training):
+    stock, ours = pair(importance_sampling_level=level, **settings)
+    stock.model.train(training)
+    ours.model.train(training)
+    assert_same_step(stock, ours)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"beta": 0.0},
+        {"use_bias_correction_kl": False},
+        {"epsilon": 0.1, "epsilon_high": 0.28, "delta": 1.5},
+        {"loss_type": "sapo", "sapo_temperature_pos": 0.5, "sapo_temperature_neg": 2.0, "delta": 1.1},
+    ],
+    ids=label,
+)
+def test_options(pair, settings):
+    assert_same_step(*pair(**settings))
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("old_per_token_logps", lambda: None),
+        ("tool_mask", lambda: torch.randint(2, (B, T))),
+        ("advantages", lambda: torch.randn(B, T)),
+        ("importance_sampling_ratio", lambda: 2 * torch.rand(B, T)),
+        ("importance_sampling_ratio", lambda: 2 * torch.rand(B, 1)),
+    ],
+)
+def test_inputs(pair, name, make, level):
+    stock, ours = pair(importance_sampling_level=level)
+    stock.use_vllm = ours.use_vllm = name == "importance_sampling_ratio"
+    assert_same_step(stock, ours, {**micro_batch(stock), name: make()})
+
+
+def test_a_fully_masked_micro_batch_still_reaches_every_parameter(pair):
+    """DDP waits for every parameter's gradient, whatever `mask_truncated_completions` left."""
+    stock, ours = pair()
+    inputs = {**micro_batch(stock), "completion_mask": torch.zeros(B, T, dtype=torch.long)}
+    (_, gradient, metrics), (loss, our_gradient, our_metrics) = step(stock, inputs), step(ours, inputs)
+    assert loss == 0
+    assert torch.equal(our_gradient, gradient)
+    assert our_metrics == pytest.approx(metrics, nan_ok=True)
+    assert math.isnan(our_metrics["clip_ratio/low_min"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("gemma2", {"final_logit_softcapping": 2.0}), ("phi", {}), ("qwen2", {"tie_word_embeddings": True})],
+    ids=["softcap", "bias", "tied"],
+)
+def test_heads(pair, kind, settings):
+    assert_same_step(*pair(tiny_model(kind, **settings)))
+
+
+def test_prompt_tuning_lengthens_the_sequence(pair):
+    assert_same_step(*pair(peft_config=PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("float32_head", [False, True])
+def test_mixed_precision(pair, dtype, float32_head):
+    stock, ours = pair(tiny_model().to(dtype), bf16=True, cast_lm_head_to_fp32=float32_head)
+    assert_same_step(stock, ours, tolerance=2e-2)
+
+
+def test_images_reach_the_model(pair):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = AutoConfig.for_model("clip_vision_model", image_size=8, patch_size=8, **sizes)
+    llava = AutoConfig.for_model(
+        "llava", vision_config=vision, text_config=tiny_model().config, image_token_index=V - 1
+    )
+    stock, ours = pair(AutoModelForImageTextToText.from_config(llava))
+    inputs = micro_batch(stock)
+    inputs["prompt_ids"].clamp_(max=V - 2)[:, -1] = V - 1
+    inputs["completion_ids"].clamp_(max=V - 2)
+    assert_same_step(stock, ours, {**inputs, "pixel_values": torch.randn(B, 3, 8, 8), "num_images": [1] * B})
+    assert ours.model.model.multi_modal_projector.linear_1.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("warning", "settings"),
+    [
+        ("vespo", {"loss_type": "vespo"}),
+        ("top_entropy_quantile", {"top_entropy_quantile": 0.5}),
+        ("off_policy_mask_threshold", {"off_policy_mask_threshold": 0.01}),
+        ("entropy_coef", {"entropy_coef": 0.3}),
+        ("use_adaptive_entropy", {"use_adaptive_entropy": True}),
+        ("delta", {"delta": 1.1}),
+        ("epsilon_high", {"loss_type": "cispo"}),
+    ],
+    ids=label,
+)
+def test_other_objectives_run_in_trl_on_our_logps(pair, monkeypatch, warning, settings):
+    stock, ours = pair(warning=warning, **settings)
+    inputs = micro_batch(stock)
+    assert_same_step(stock, ours, inputs)
+    forbid(monkeypatch, trl_utils._ChunkedLogProbFunction, "apply")
+    assert ours.compute_loss(ours.model, inputs).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("warning", "kind", "settings"),
+    [
+        ("logit_scale", "cohere", {"logit_scale": 0.5}),
+        ("logits_scaling", "granite", {"logits_scaling": 2.0}),
+        ("router_aux_loss_coef", "mixtral", {"router_aux_loss_coef": 0.1}),
+    ],
+)
+def test_other_heads_run_in_trl(pair, warning, kind, settings):
+    assert_same_step(*pair(tiny_model(kind, **settings), warning=warning))
+
+
+def test_an_error_leaves_the_model_as_it_was(pair):
+    stock, ours = pair()
+    inputs, forward = micro_batch(stock), ours.model.forward
+    with pytest.raises(ValueError, match="advantages must have shape"):
+        ours.compute_loss(ours.model, {**inputs, "advantages": torch.ones(B + 1)})
+    assert ours.model.forward == forward
+
+
+def test_two_ranks(tmp_path, tokenizer, python):
+    tiny_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    done = python(Path(__file__).with_name("trl_two_ranks.py"), tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert_same_logs(*json.loads((tmp_path / "logs.json").read_text()))
+
+
+def test_the_manual(tmp_path, documented):
+    names = {"model": MODEL, "reward": reward, "dataset": PROMPTS, "config": config(tmp_path, max_steps=1)}
+    for block in documented("trl"):
+        exec(block, names)
+    assert type(names["trainer"]) is GRPOTrainer
+    assert names["trainer"].state.log_history[0]["grad_norm"] > 0
+
+
+def test_another_version_is_refused_on_import(pretend_installed):
+    pretend_installed("trl", "99.0")
+    with pytest.raises(ImportError, match="The trl adapter needs"):
+        importlib.reload(sys.modules["grpo_torch.integrations.trl"])
