@@ -1,0 +1,1 @@
+"""Adapters for JAX trainers. Each module imports its trainer, so none is imported here."""
