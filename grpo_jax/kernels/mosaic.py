@@ -37,7 +37,10 @@ class Blocks:
 
     @property
     def layout(self) -> Any:
-        return plgpu.Layout.WG_STRIDED((self.size,), vec_size=self.vector)
+        # WG_STRIDED spelled as a tiling, whose accesses state their alignment. WG_STRIDED's leave the
+        # compiler to infer it, and where that fails they fall apart into one access for each element.
+        tiling = plgpu.Tiling(((WARPGROUP * self.vector,), (32 * self.vector,), (self.vector,)))
+        return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
     def load(self, row: Ref, start: Any) -> Array:
         return plgpu.load(row.at[pl.ds(start, self.size)], layout=self.layout, optimized=False)
@@ -52,8 +55,7 @@ class Blocks:
         return plgpu.broadcasted_iota(jnp.int32, (self.size,), 0, layout=self.layout)
 
     def before(self, block: Array, start: Any, limit: Any) -> Array:
-        """The block in float32, with the columns from `limit` on excluded. A limit of None excludes none."""
-        block = block.astype(jnp.float32)
+        """The block with the columns from `limit` on excluded. A limit of None excludes none."""
         if limit is None or (
             isinstance(start, int) and isinstance(limit, int) and start + self.size <= limit
         ):
@@ -61,10 +63,7 @@ class Blocks:
         return jnp.where(self.lanes() < limit - start, block, EXCLUDED)
 
     def starts(self, first: int, end: int) -> list[int]:
-        """Blocks that cover these columns. The last may overlap its neighbour, so as not to leave the row.
-
-        The offsets are static: ones clamped at run time hide their alignment, and cost the wide accesses.
-        """
+        """Blocks that cover these columns. The last may overlap its neighbour, so as not to leave the row."""
         return [min(start, self.width - self.size) for start in range(first, end, self.size)]
 
 

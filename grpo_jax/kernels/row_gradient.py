@@ -28,7 +28,7 @@ def write_blocks(
     """`loaded` pairs blocks of logits with their starts; `row` is (top, log2_total, *row_factors)."""
     top, log2_total, hit, base, tilt = row
     for block, start in loaded:
-        x, is_action = blocks.before(block, start, limit), blocks.lanes() == action - start
+        x, is_action = xp.float32(blocks.before(block, start, limit)), blocks.lanes() == action - start
         gradient = logit_gradient(
             xp, x, is_action, top, log2_total, (hit, base, tilt), 1 / softmax.temperature, softmax.softcap
         )

@@ -22,8 +22,8 @@ from grpo_jax.semantics.records import Softmax
 Lanes = tuple[Array, ...]
 """Each lane's top and total and, for entropy, its weighted total."""
 
-# (least width, parts, blocks in a step). A single pass needs several warpgroups to keep a wide row moving.
-SHAPES = ((65536, 4, 8), (24576, 2, 4), (0, 1, 4))
+# (least width, parts). A single pass needs several warpgroups to keep a wide row moving.
+PARTS = ((81920, 4), (24576, 2), (0, 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,19 +33,24 @@ class Scan:
     blocks: Blocks
     limit: int
     parts: int
-    depth: int
     softmax: Softmax
 
     @classmethod
     def of(cls, width: int, limit: int, softmax: Softmax) -> "Scan":
-        parts, depth = next(shape[1:] for shape in SHAPES if width >= shape[0])
-        return cls(Blocks.of(width), limit, parts, depth, softmax)
+        return cls(Blocks.of(width), limit, next(parts for least, parts in PARTS if width >= least), softmax)
 
     @property
     def part_blocks(self) -> int:
         # An overlapping last block must lie within the remainder, or writing in place would race.
         width, size = self.blocks.width, self.blocks.size
         return min(self.limit // size, width // size - bool(width % size)) // self.parts
+
+    @property
+    def depth(self) -> int:
+        """Blocks loaded together: as many as the registers hold, and if possible with no short step."""
+        if self.parts == 1 or self.blocks.vector < 8:
+            return 4
+        return next((depth for depth in (9, 7) if self.part_blocks % depth == 0), 8)
 
     @property
     def remainder(self) -> int:
@@ -71,14 +76,17 @@ class Scan:
             : len(lanes) - 1
         ]
 
+    def _capped(self, logits: Array) -> Array:
+        return sm.capped(xp, logits.astype(jnp.float32), self.softmax.softcap)
+
     def absorb(self, lanes: Lanes, blocks: Sequence[Array]) -> Lanes:
         if not blocks:
             return lanes
-        capped = [sm.capped(xp, block, self.softmax.softcap) for block in blocks]
-        top = functools.reduce(jnp.maximum, capped, lanes[0])
+        # The maximum is exact in the logits' own dtype, where it takes half the instructions and registers.
+        top = jnp.maximum(lanes[0], self._capped(functools.reduce(jnp.maximum, blocks)))
         sums = self._rebased(lanes, top)
-        for z in capped:
-            exponent = sm.exponents(xp, z, top, 1 / self.softmax.temperature)
+        for block in blocks:
+            exponent = sm.exponents(xp, self._capped(block), top, 1 / self.softmax.temperature)
             power = jnp.exp2(exponent)
             terms = (power, sm.entropy_terms(xp, exponent, power)) if self.softmax.entropy else (power,)
             sums = tuple(map(add, sums, terms))
@@ -131,7 +139,7 @@ class Scan:
         return self.finish(lanes, self.load_remainder(row, self.limit), limit)
 
     def picked(self, row: Ref, action: Array) -> Array:
-        return sm.capped(xp, row[jnp.maximum(action, 0)].astype(jnp.float32), self.softmax.softcap)
+        return self._capped(row[jnp.maximum(action, 0)])
 
     def token_stats(self, picked: Array, action: Array, scanned: Lanes) -> tuple[Array, ...]:
         """A row's fields of `RowStats`."""

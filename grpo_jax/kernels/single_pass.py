@@ -20,16 +20,13 @@ from grpo_jax.semantics import terms
 from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats
 from grpo_jax.semantics.softmax import row_factors
 
-SHARED_BYTES = 192 * 1024  # of 227 KiB; loads in flight need the rest, as L1
+SHARED_BYTES_PER_PART = 48 * 1024  # four parts share 227 KiB, and loads in flight need the rest as L1
 MAX_PADDING = 4096  # one warpgroup holds the padded columns in registers
 
 
 def _kept_steps(scan: Scan, itemsize: int) -> int:
-    per_lane = scan.parts * scan.blocks.size
-    return min(
-        scan.steps,
-        (SHARED_BYTES - per_lane * 4 * (2 + scan.softmax.entropy)) // (per_lane * scan.depth * itemsize),
-    )
+    free = SHARED_BYTES_PER_PART // scan.blocks.size - 4 * (2 + scan.softmax.entropy)
+    return min(scan.steps, free // (scan.depth * itemsize))
 
 
 def single_pass(

@@ -7,6 +7,7 @@ from grpo_jax.kernels.row_stats import row_stats
 from grpo_jax.kernels.single_pass import MAX_PADDING, single_pass
 from grpo_jax.kernels.tile_stats import tile_stats
 from grpo_jax.kernels.xla import XlaKernels
+from grpo_jax.semantics.backends import row_stays_on_chip
 from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Slopes, Softmax
 
 
@@ -53,7 +54,9 @@ class PallasKernels(XlaKernels):
         return row_gradient(logits, actions, stats, factors, softmax, first_column, self.interpreted)
 
     def gains_from_single_pass(self, logits: Array, softmax: Softmax) -> bool:
-        return logits.size > 0 and logits.shape[-1] - softmax.vocab_size <= MAX_PADDING
+        width = logits.shape[-1]
+        fits = row_stays_on_chip(width, logits.dtype.itemsize)
+        return fits and logits.size > 0 and width - softmax.vocab_size <= MAX_PADDING
 
     def single_pass(
         self, logits: Array, batch: Batch, c: Coefficients, plan: Plan, overwrite: bool = False

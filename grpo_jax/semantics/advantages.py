@@ -91,13 +91,16 @@ def poisoned(xp: Ops, values: Array, valid: Array | None) -> Array:
     return values if valid is None else xp.where(valid, values, nan)
 
 
-def _deviations(xp: Ops, rewards: Array, keep: Array, groups: Segments) -> tuple[Array, Array]:
+def _deviations(xp: Ops, rewards: Array, groups: Segments, omit_nan: bool) -> tuple[Array, Array]:
     """Each reward minus its group's mean, and the group's size."""
     # Measuring from one of the group's own rewards makes equal rewards cancel exactly.
-    anchor = groups.spread(groups.largest(xp.where(keep, rewards, -inf)))
-    shifted = xp.where(keep, xp.float32(rewards - anchor), 0.0)
-    count = groups.spread(groups.total(xp.float32(keep)))
-    return xp.where(keep, shifted - groups.spread(groups.total(shifted)) / count, 0.0), count
+    keep = (rewards == rewards) | (not omit_nan)
+    if omit_nan:
+        anchor, count = groups.largest(xp.where(keep, rewards, -inf)), groups.total(xp.float32(keep))
+    else:
+        anchor, count = groups.first_and_size(rewards)
+    shifted = xp.where(keep, xp.float32(rewards - groups.spread(anchor)), 0.0)
+    return xp.where(keep, shifted - groups.spread(groups.total(shifted) / count), 0.0), groups.spread(count)
 
 
 def _std(xp: Ops, deviations: Array, count: Array, groups: Segments, ddof: int) -> Array:
@@ -110,17 +113,17 @@ def normalize(xp: Ops, rewards: Array, size: int, boundaries: Array | None, scal
         return xp.float32(rewards)
     groups: Segments = Rows(xp) if boundaries is None else Ragged(xp, boundaries, rewards.shape[0])
     grouped = rewards.reshape(-1, size) if boundaries is None else rewards[None]
-    keep = (grouped == grouped) | (scaling.nan_policy == "propagate")
-    deviations, count = _deviations(xp, grouped, keep, groups)
+    omit_nan = scaling.nan_policy == "omit"
+    deviations, count = _deviations(xp, grouped, groups, omit_nan)
     advantages = deviations * count / xp.maximum(count - 1, 1.0) if scaling.leave_one_out else deviations
     if scaling.std is not None:
         if scaling.std == "batch":
             groups = Rows(xp)
-            deviations, count = _deviations(xp, rewards[None], keep.reshape(1, -1), groups)
+            deviations, count = _deviations(xp, rewards[None], groups, omit_nan)
         std = _std(xp, deviations, count, groups, scaling.ddof)
         divisor = std + scaling.eps if scaling.eps_mode == "add" else xp.maximum(std, scaling.eps)
         advantages = xp.where((advantages == 0) & (divisor == 0), 0.0, advantages / divisor)
-    return xp.where(keep, advantages, 0.0).reshape(-1)
+    return (xp.where(grouped == grouped, advantages, 0.0) if omit_nan else advantages).reshape(-1)
 
 
 def _sorted_by_label(xp: Ops, group_ids: Any, rewards: Array) -> tuple[Array, Array]:

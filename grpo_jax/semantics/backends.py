@@ -27,3 +27,11 @@ def choose(
         raise ValueError(f"backend={tuned!r} cannot run: {reason}. Or pass backend={portable!r}.")
     _warn_once(f"Using the slower {portable!r} backend on a GPU, because {tuned!r} cannot run: {reason}.")
     return portable
+
+
+def row_stays_on_chip(width: int, itemsize: int) -> bool:
+    """Whether enough of a row survives in cache for a single pass to beat two, on an H100.
+
+    Rows that do not start on 16 bytes load slowly, so more of them are in flight at once.
+    """
+    return width * itemsize <= (640 if width % 8 == 0 else 256) * 1024

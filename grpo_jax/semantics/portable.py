@@ -20,7 +20,7 @@ from grpo_jax.semantics.records import (
     Summary,
     Totals,
 )
-from grpo_jax.semantics.sums import Ragged, Rows, Segments, tree_sum
+from grpo_jax.semantics.sums import Ragged, Rows, Segments, fold, tree_sum
 
 
 def sequences_of(xp: Ops, batch: Batch, shape: tuple[int, ...]) -> Segments:
@@ -232,8 +232,8 @@ class Kernels:
             denominator = xp.maximum(xp.float32((lengths > 0).sum()), 1.0)
         if c.denominator is not None:
             denominator = xp.where(counts[0] > 0, c.denominator, 1.0)
-        sums = tree_sum(xp, sums)
-        means = xp.materialize(sums[:3] / denominator)
+        sums = fold(sums)
+        means = sums[:3] / denominator
         metrics = xp.concatenate([means, sums[3:] / tokens, xp.float32(counts[1:3]) / tokens])
         loss = terms.total_loss(xp, c, means[0], means[1], means[2])
         return Summary(loss, metrics, counts[3], denominator, totals)

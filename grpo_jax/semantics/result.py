@@ -29,6 +29,7 @@ class GRPOLossResult(Generic[ArrayT]):
     """Mean of old - logp over active tokens."""
     per_sequence_policy: ArrayT
     per_sequence_kl: ArrayT
+    per_sequence_entropy: ArrayT | None
     per_sequence_active_tokens: ArrayT
     advantages: ArrayT
     logps: ArrayT
@@ -79,6 +80,7 @@ def make_result(
         approx_kl=approx_kl,
         per_sequence_policy=summary.totals.sums[0],
         per_sequence_kl=summary.totals.sums[1],
+        per_sequence_entropy=summary.totals.sums[2] if request.plan.softmax.entropy else None,
         per_sequence_active_tokens=summary.totals.counts[0],
         advantages=advantages.reshape(request.advantages_shape),
         logps=logps.reshape(request.token_shape),

@@ -10,18 +10,22 @@ from operator import add
 from grpo_jax.semantics.records import Array, Ops
 
 
-def tree_sum(xp: Ops, x: Array) -> Array:
+def fold(x: Array) -> Array:
     """Sums the last axis by folding it in half."""
     if x.shape[-1] == 0:
         return x.sum(-1)
-    x = xp.materialize(x)
     leftovers = []
     while (size := x.shape[-1]) > 1:
         half = size // 2
         if size % 2:
             leftovers.append(x[..., -1])
         x = x[..., :half] + x[..., half : 2 * half]
-    return xp.materialize(sum(leftovers, x[..., 0]))
+    return sum(leftovers, x[..., 0])
+
+
+def tree_sum(xp: Ops, x: Array) -> Array:
+    """`fold`, held apart from its neighbours so that a compiler cannot fuse them into it."""
+    return xp.materialize(fold(xp.materialize(x)))
 
 
 class Rows:
@@ -35,6 +39,9 @@ class Rows:
 
     def largest(self, x: Array) -> Array:
         return self.xp.amax(x, -1)
+
+    def first_and_size(self, x: Array) -> tuple[Array, Array]:
+        return x[:, 0], self.xp.zeros_like(self.xp.float32(x[:, 0])) + x.shape[1]
 
     def spread(self, per_segment: Array) -> Array:
         return per_segment[:, None]
@@ -54,6 +61,10 @@ class Ragged:
 
     def largest(self, x: Array) -> Array:
         return self._reduce(x, self.xp.maximum)
+
+    def first_and_size(self, x: Array) -> tuple[Array, Array]:
+        starts, sizes = self.offsets[:-1], self.offsets[1:] - self.offsets[:-1]
+        return x[0, self.xp.where(sizes > 0, starts, 0)], self.xp.float32(sizes)
 
     def spread(self, per_segment: Array) -> Array:
         return per_segment[self.segment][None]

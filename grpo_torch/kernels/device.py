@@ -115,6 +115,11 @@ def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, threads: i
         )
 
 
+def register_limit(count: int) -> dict[str, int]:
+    """The launch option that keeps several programs resident, which only NVIDIA's backend has."""
+    return {"maxnreg": count} if warp_size() == 32 else {}
+
+
 def warp_size() -> int:
     return 32 if torch.version.hip is None else 64
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import RowStats, Slopes, Softmax
-from grpo_torch.kernels.device import EXCLUDED, XP, Value, aligned, dense, launch, softmax, unit_stride
+from grpo_torch.kernels.device import XP, Value, aligned, dense, launch, row_alignment, softmax, unit_stride
 
 BLOCK = 4096
 THREADS = 256
@@ -21,7 +21,8 @@ class Spans:
     width: int
     limit: int
     block: int
-    in_phase: bool  # each source row is as far from a 16-byte boundary as its target row
+    peel: bool  # target rows may start off a 16-byte boundary
+    in_phase: bool  # each source row is as far from one as its target row
 
     @property
     def count(self) -> int:
@@ -35,34 +36,43 @@ def spans_for(source: Tensor, target: Tensor, limit: int, block: int) -> Spans:
     width, size = source.shape[2], source.element_size()
     drifts = [(source.stride(axis) - target.stride(axis)) * size for axis in (0, 1) if source.shape[axis] > 1]
     in_phase = all(drift % 16 == 0 for drift in (source.data_ptr() - target.data_ptr(), *drifts))
-    return _spans(
-        width, max(min(limit, width), 0), min(block, max(1 << (width - 1).bit_length(), 128)), in_phase
+    block = min(block, max(1 << (width - 1).bit_length(), 128))
+    return _spans(width, max(min(limit, width), 0), block, row_alignment(target, width) < 16, in_phase)
+
+
+@triton.jit
+def _gradient(x: Value, is_action: Value, row: Value, softcap: Value) -> Value:
+    _, top, log2_total, factors, inverse_temperature = row
+    return softmax.logit_gradient(
+        XP, x.to(tl.float32), is_action, top, log2_total, factors, inverse_temperature, softcap
     )
 
 
 @triton.jit
-def _write(
+def _write_spans(
     source: Value,
     target: Value,
-    at: Value,
-    inside: Value,
-    first: Value,
+    head: Value,
+    body: Value,
     row: Value,
     softcap: Value,
+    part: Value,
+    PARTS: tl.constexpr,
     S: tl.constexpr,
+    ZERO: tl.constexpr,
 ) -> None:
-    """Writes `target + at`, which is column `first + at`."""
-    action, top, log2_total, factors, inverse_temperature = row
-    if (factors[0] != 0) | (factors[2] != 0):
-        x = tl.load(source + at, inside, eviction_policy="evict_first").to(tl.float32)
-        if S.limit < S.width:
-            x = tl.where(at < S.limit - first, x, EXCLUDED)
-        gradient = softmax.logit_gradient(
-            XP, x, at == action - first, top, log2_total, factors, inverse_temperature, softcap
-        )
-        tl.store(target + at, gradient, inside, eviction_policy="evict_first")
-    else:
-        tl.store(target + at, tl.zeros(at.shape, tl.float32), inside, eviction_policy="evict_first")
+    """Columns `head` to `head + body`, from the end, which a single pass has read most recently."""
+    at = tl.arange(0, S.block)
+    for step in range((S.count + PARTS - 1) // PARTS):
+        start = (S.count - PARTS + part - step * PARTS) * S.block
+        gradient = tl.zeros(at.shape, tl.float32)
+        if not ZERO:
+            x = tl.load(source + start + at, at < body - start, eviction_policy="evict_first")
+            gradient = _gradient(x, False, row, softcap)
+            if S.limit < S.width:  # noqa: SIM102 (only the outer test is known at compile time)
+                if head + start + S.block > S.limit:
+                    gradient = tl.where(at < S.limit - head - start, gradient, 0.0)
+        tl.store(target + start + at, gradient, at < body - start, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -75,23 +85,36 @@ def write_row(
     PARTS: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """This part's share of a row, from its end, which a single pass has read most recently.
+    """One of a row's `PARTS`, which is 1 or `S.count`. The target may be the source.
 
     `row` is (action, top, log2_total, `row_factors`, inverse temperature).
     """
-    # Peeling to a 16-byte boundary keeps wide accesses at any vocabulary size.
     size: tl.constexpr = target.dtype.element_ty.primitive_bitwidth // 8
-    head = tl.minimum(((-target.to(tl.int64)) & 15).to(tl.int32) // size, S.width)
-    body = (S.width - head) // 8 * 8
+    head, body = 0, S.width
+    if S.peel:  # to a 16-byte boundary, which keeps wide accesses at any vocabulary size
+        head = tl.minimum(((-target.to(tl.int64)) & 15).to(tl.int32) // size, S.width)
+        body = (S.width - head) // 8 * 8
     body_source, body_target = aligned(source + head, 16 if S.in_phase else size), aligned(target + head, 16)
-    at = tl.arange(0, S.block)
-    for step in range((S.count + PARTS - 1) // PARTS):
-        start = (S.count - PARTS + part - step * PARTS) * S.block
-        _write(body_source + start, body_target + start, at, at < body - start, head + start, row, softcap, S)
-    if (part == 0) & (body < S.width):
+    action, factors = row[0], row[3]
+    live = (factors[0] != 0) | (factors[2] != 0)
+    if live:
+        # The action's column is rewritten afterwards, which spares every other column a comparison.
+        owned = (action >= head) & (action < head + body) & ((action - head) // S.block % PARTS == part)
+        picked = tl.load(source + action, owned)
+        if owned:
+            tl.debug_barrier()
+        _write_spans(body_source, body_target, head, body, row, softcap, part, PARTS, S, False)
+        if owned:
+            tl.debug_barrier()
+            tl.store(target + action, _gradient(picked, True, row, softcap))
+    else:
+        _write_spans(body_source, body_target, head, body, row, softcap, part, PARTS, S, True)
+    if S.peel and part == 0:
         edge = tl.arange(0, 16)
         edge = tl.where(edge < head, edge, edge + body)
-        _write(source, target, edge, edge < S.width, 0, row, softcap, S)
+        kept = edge < tl.where(live, S.limit, 0)
+        gradient = _gradient(tl.load(source + edge, kept), edge == action, row, softcap)
+        tl.store(target + edge, tl.where(kept, gradient, 0.0), edge < S.width)
 
 
 @triton.jit

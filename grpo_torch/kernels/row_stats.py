@@ -23,7 +23,6 @@ def row_stats_kernel(
     inverse_temperature: Value,
     softcap: Value,
     entropy: tl.int32,
-    VOCAB: tl.constexpr,
     G: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> None:
@@ -33,9 +32,7 @@ def row_stats_kernel(
     )
     action = tl.load(actions + token)
     if load_active(mask, token, token >= 0):
-        values = score_row(
-            aligned(row, ALIGNMENT), action, inverse_temperature, softcap, entropy, VOCAB, G, ""
-        )
+        values = score_row(aligned(row, ALIGNMENT), action, inverse_temperature, softcap, entropy, G, "")
         store_stats(stats, token, values, None)
     else:
         store_stats(stats, token, (0.0, 0.0, 0.0, 0.0), None)
@@ -46,7 +43,11 @@ def empty_stats(actions: Tensor) -> RowStats:
 
 
 def row_stats(logits: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats:
-    logits, stats, shape = unit_stride(logits), empty_stats(actions), geometry(logits.shape[2])
+    logits, stats, shape = (
+        unit_stride(logits),
+        empty_stats(actions),
+        geometry(logits.shape[2], softmax.vocab_size),
+    )
     launch(
         row_stats_kernel,
         actions.numel(),
@@ -62,7 +63,6 @@ def row_stats(logits: Tensor, actions: Tensor, mask: Tensor | None, softmax: Sof
         1 / softmax.temperature,
         softmax.softcap,
         int(softmax.entropy),
-        VOCAB=softmax.vocab_size,
         G=shape,
         ALIGNMENT=row_alignment(logits, shape.width),
         threads=shape.slots,

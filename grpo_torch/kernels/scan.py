@@ -20,6 +20,7 @@ class Geometry:
     """A step reads `depth` vectors of `vector` columns for each of `slots` threads."""
 
     width: int
+    vocab_size: int
     slots: int
     depth: int
     vector: int
@@ -35,15 +36,17 @@ class Geometry:
 
 
 # (least width, slots). Wide rows take a whole multiprocessor, so that a single pass finds them in L2.
-SLOTS = ((65536, 1024), (24576, 512), (12288, 128), (4096, 64), (0, 32))
+SLOTS = ((81920, 1024), (24576, 512), (12288, 256), (0, 32))
+NARROW_SLOTS = 256  # at most, for narrow vectors, whose many loads need the registers
 COLUMNS_PER_STEP = 32
 
 
 @functools.cache
-def geometry(width: int) -> Geometry:
+def geometry(width: int, vocab_size: int) -> Geometry:
     vector = math.gcd(width, 8)
     slots = next(slots for least, slots in SLOTS if width >= least)
-    return Geometry(width, slots, COLUMNS_PER_STEP // vector, vector)
+    slots = slots if vector == 8 else min(slots, NARROW_SLOTS)
+    return Geometry(width, vocab_size, slots, COLUMNS_PER_STEP // vector, vector)
 
 
 @triton.jit
@@ -95,10 +98,11 @@ def _scan(
     zeros = tl.zeros_like(tl.arange(0, G.slots)).to(tl.float32)
     state = (zeros + LOWEST, zeros, zeros)
     step = 0
-    while (step + 1) * G.span <= limit:
-        x = tl.load(row + step * G.span + columns, eviction_policy=EVICTION).to(tl.float32)
-        state = _absorb(state, x, inverse_temperature, softcap, ENTROPY)
-        step += 1
+    if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
+        while (step + 1) * G.span <= limit:
+            x = tl.load(row + step * G.span + columns, eviction_policy=EVICTION).to(tl.float32)
+            state = _absorb(state, x, inverse_temperature, softcap, ENTROPY)
+            step += 1
     if step * G.span < limit:
         # The load's mask is the width, which keeps whole vectors; `limit` may cut through one.
         tail = tl.load(
@@ -147,13 +151,12 @@ def score_row(
     inverse_temperature: Value,
     softcap: Value,
     entropy: Value,
-    VOCAB: tl.constexpr,
     G: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> Value:
     """A whole row's fields of `RowStats`."""
-    picked, valid = load_picked(row, action, VOCAB, softcap)
-    top, total, weighted = scan_row(row, VOCAB, inverse_temperature, softcap, entropy, G, EVICTION)
+    picked, valid = load_picked(row, action, G.vocab_size, softcap)
+    top, total, weighted = scan_row(row, G.vocab_size, inverse_temperature, softcap, entropy, G, EVICTION)
     logp, row_entropy, log2_total = softmax.token_stats(
         XP, picked, valid, top, total, weighted, inverse_temperature
     )

@@ -1,5 +1,8 @@
 """Statistics, slope and gradient of a row in one program, whose second read of the row comes from L2."""
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,6 +20,7 @@ from grpo_torch.kernels.device import (
     load_coefficients,
     load_either,
     load_scalar,
+    register_limit,
     row_alignment,
     softmax,
     terms,
@@ -27,10 +31,17 @@ from grpo_torch.kernels.row_stats import empty_stats
 from grpo_torch.kernels.scan import geometry, score_row, store_stats
 
 
+@triton.jit
+def _locate(index: Value, all_rows: Value, rows: Value, length: Value, offset: Value) -> Value:
+    """A row's sequence and position, the token that it scores, and whether there is one."""
+    b, t = index // rows, index % rows
+    return b, t, b * length + t - offset, (index < all_rows) & (t >= offset) & (t < offset + length)
+
+
 @triton.jit(
     do_not_specialize=[
         *("source", "source_b", "source_t", "target", "target_b", "target_t"),
-        *("rows", "length", "offset", "entropy"),
+        *("all_rows", "rows", "length", "offset", "entropy"),
     ]
 )
 def single_pass_kernel(
@@ -40,6 +51,7 @@ def single_pass_kernel(
     target: Value,
     target_b: tl.int64,
     target_t: tl.int64,
+    all_rows: tl.int32,
     rows: tl.int32,
     length: tl.int32,
     offset: tl.int32,
@@ -56,45 +68,63 @@ def single_pass_kernel(
     ESTIMATOR: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
-    b, t = (tl.program_id(0) // rows).to(tl.int64), (tl.program_id(0) % rows).to(tl.int64)
-    token, scored = b * length + t - offset, (t >= offset) & (t < offset + length)
-    source_row = aligned(source + b * source_b + t * source_t, ALIGNMENT)
-    # Loaded ahead of the row, so that they have arrived when its statistics are ready.
-    action = tl.load(batch.actions + token, scored, 0)
-    old_logp = None if batch.old_logps is None else tl.load(batch.old_logps + token, scored, 0.0)
-    ref_logp = None if batch.ref_logps is None else tl.load(batch.ref_logps + token, scored, 0.0)
-    advantage, weight = (
-        load_either(batch.advantages, b, token, scored),
-        load_either(batch.weights, b, token, scored),
-    )
-    active_length = load_either(batch.lengths, b, token, scored) if VARIANT.sequence_mean else None
     c, scale = load_coefficients(coefficients), 1.0 / load_scalar(coefficients.denominator)
+    index = tl.program_id(0)
+    _, _, token, scored = _locate(index, all_rows, rows, length, offset)
+    active = load_active(batch.mask, token, scored)
+    while index < all_rows:
+        b, t, token, scored = _locate(index, all_rows, rows, length, offset)
+        source_row = aligned(source + b.to(tl.int64) * source_b + t.to(tl.int64) * source_t, ALIGNMENT)
+        # Small loads go out early, the next row's flag among them, so that nothing waits for one.
+        index += tl.num_programs(0)
+        _, _, next_token, next_scored = _locate(index, all_rows, rows, length, offset)
+        next_active = load_active(batch.mask, next_token, next_scored)
+        action = tl.load(batch.actions + token, scored, 0)
+        old_logp = None if batch.old_logps is None else tl.load(batch.old_logps + token, scored, 0.0)
+        ref_logp = None if batch.ref_logps is None else tl.load(batch.ref_logps + token, scored, 0.0)
+        advantage = load_either(batch.advantages, b, token, scored)
+        weight = load_either(batch.weights, b, token, scored)
+        tokens = load_either(batch.lengths, b, token, scored) if VARIANT.sequence_mean else None
 
-    logp, row_entropy, top, log2_total, hit, base, tilt = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
-    if load_active(batch.mask, token, scored):
-        logp, row_entropy, top, log2_total = score_row(
-            source_row, action, inverse_temperature, softcap, entropy, S.limit, G, "evict_last"
-        )
-        by_logp, by_entropy = terms.lone_token_slopes(
-            XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, active_length
-        )
-        hit, base, tilt = softmax.row_factors(
-            XP, by_logp, by_entropy, row_entropy, scale, inverse_temperature
-        )
-    store_stats(stats, token, (logp, row_entropy, top, log2_total), scored)
-    tl.debug_barrier()  # the target may be the source: no thread writes until all have read
-    row = (narrowed(action, S), top, log2_total, (hit, base, tilt), inverse_temperature)
-    write_row(source_row, target + b * target_b + t * target_t, row, softcap, 0, 1, S)
+        logp, row_entropy, top, log2_total, hit, base, tilt = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+        if active:
+            logp, row_entropy, top, log2_total = score_row(
+                source_row, action, inverse_temperature, softcap, entropy, G, "evict_last"
+            )
+            by_logp, by_entropy = terms.lone_token_slopes(
+                XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens
+            )
+            hit, base, tilt = softmax.row_factors(
+                XP, by_logp, by_entropy, row_entropy, scale, inverse_temperature
+            )
+        store_stats(stats, token, (logp, row_entropy, top, log2_total), scored)
+        tl.debug_barrier()  # the target may be the source: no thread writes until all have read
+        row = (narrowed(action, S), top, log2_total, (hit, base, tilt), inverse_temperature)
+        target_row = target + b.to(tl.int64) * target_b + t.to(tl.int64) * target_t
+        write_row(source_row, target_row, row, softcap, 0, 1, S)
+        active = next_active
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
 def single_pass(
     logits: Tensor, batch: Batch, c: Coefficients, plan: Plan, overwrite: bool = False
 ) -> tuple[RowStats, Tensor]:
-    source, spec, shape = unit_stride(logits), plan.softmax, geometry(logits.shape[2])
+    source, spec, shape = (
+        unit_stride(logits),
+        plan.softmax,
+        geometry(logits.shape[2], plan.softmax.vocab_size),
+    )
     target, stats = source if overwrite else source.new_empty(source.shape), empty_stats(batch.actions)
+    all_rows = source.shape[0] * source.shape[1]
+    # A program that fills a multiprocessor stays for many rows: nothing else could hide its start and end.
+    programs = min(all_rows, _multiprocessors(source.device)) if shape.slots == 1024 else all_rows
     launch(
         single_pass_kernel,
-        source.shape[0] * source.shape[1],
+        programs,
         source,
         source,
         source.stride(0),
@@ -102,6 +132,7 @@ def single_pass(
         target,
         target.stride(0),
         target.stride(1),
+        all_rows,
         source.shape[1],
         batch.actions.shape[1],
         spec.offset,
@@ -116,5 +147,6 @@ def single_pass(
         ALIGNMENT=row_alignment(source, shape.width),
         **formulas(plan.variant),
         threads=shape.slots,
+        **register_limit(64 if shape.vector == 8 else 128),
     )
     return stats, target

@@ -50,7 +50,6 @@ def tile_stats_kernel(
     inverse_temperature: Value,
     softcap: Value,
     entropy: tl.int32,
-    VOCAB: tl.constexpr,
     G: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> None:
@@ -63,7 +62,7 @@ def tile_stats_kernel(
     column = tl.load(actions + token) - start
     top, total, picked, weighted = 0.0, 0.0, 0.0, 0.0
     if load_active(mask, token, token >= 0):
-        source, limit = aligned(row + tile * G.width, ALIGNMENT), tl.minimum(VOCAB - start, G.width)
+        source, limit = aligned(row + tile * G.width, ALIGNMENT), tl.minimum(G.vocab_size - start, G.width)
         picked = load_picked(source, column, limit, softcap)[0]
         top, total, weighted = scan_row(source, limit, inverse_temperature, softcap, entropy, G, "")
     fields = out + tile * (3 + entropy) * tokens + token
@@ -119,7 +118,7 @@ def merge_tiles_kernel(
 def tile_stats(
     logits: Tensor, actions: Tensor, mask: Tensor | None, spec: Softmax, first_column: int, tiles: int
 ) -> Tensor:
-    logits, shape = unit_stride(logits), geometry(logits.shape[2] // tiles)
+    logits, shape = unit_stride(logits), geometry(logits.shape[2] // tiles, spec.vocab_size)
     out = actions.new_empty((tiles, 3 + spec.entropy, *actions.shape), dtype=torch.float32)
     launch(
         tile_stats_kernel,
@@ -138,7 +137,6 @@ def tile_stats(
         1 / spec.temperature,
         spec.softcap,
         int(spec.entropy),
-        VOCAB=spec.vocab_size,
         G=shape,
         ALIGNMENT=row_alignment(logits, shape.width),
         threads=shape.slots,

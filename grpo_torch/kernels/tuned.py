@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from grpo_jax.semantics.advantages import DEFAULT_SCALING, Scaling
+from grpo_jax.semantics.backends import row_stays_on_chip
 from grpo_jax.semantics.portable import Kernels
 from grpo_jax.semantics.records import RowStats, Slopes, Softmax
 from grpo_torch import arrays
@@ -30,7 +31,7 @@ class TritonKernels(Kernels):
         return group_norm.group_norm(rewards, size, boundaries, scaling.eps)
 
     def gains_from_single_pass(self, logits: Tensor, softmax: Softmax) -> bool:
-        return True
+        return row_stays_on_chip(logits.shape[2], logits.element_size())
 
     def settle_gradient(
         self,
