@@ -236,15 +236,11 @@ def jax_rows(s: Shape, gpu: bool, repeats: int) -> Iterator[Row]:
     def attend(qkv: Any, implementation: Any) -> Any:
         q, k, v = jnp.split(qkv.reshape(s.batch, length, -1, size), [s.heads, s.heads + s.kv_heads], 2)
         # The padding is on the right, where a causal mask already hides it.
-        out = jax.nn.dot_product_attention(
-            rotate(q), rotate(k), v, is_causal=True, implementation=implementation
-        )
+        out = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True, implementation=implementation)
         return out.reshape(s.batch, length, s.hidden)
 
     def try_cudnn() -> Row:
-        gradient = jax.jit(
-            jax.grad(lambda qkv: jax.checkpoint(partial(attend, implementation="cudnn"))(qkv).sum())
-        )
+        gradient = jax.jit(jax.grad(lambda qkv: jax.checkpoint(partial(attend, implementation="cudnn"))(qkv).sum()))
         gradient(np.zeros((s.batch, length, width), dtype)).block_until_ready()
         return {}
 
@@ -291,14 +287,10 @@ def jax_rows(s: Shape, gpu: bool, repeats: int) -> Iterator[Row]:
         row["step_ms"] = median_ms(lambda: jax.block_until_ready(step(weights, tokens, batch)), repeats)
         # JAX's peak counter cannot be reset, so this is what the compiler allocates for the step.
         m = step.memory_analysis()
-        total = (
-            m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes - m.alias_size_in_bytes
-        )
+        total = m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes - m.alias_size_in_bytes
         return {**row, "peak_mib": total / 2**20}
 
-    gradient_norm = jax.jit(
-        lambda tree: sum(jnp.sum(jnp.float32(g) ** 2) for g in jax.tree.leaves(tree)) ** 0.5
-    )
+    gradient_norm = jax.jit(lambda tree: sum(jnp.sum(jnp.float32(g) ** 2) for g in jax.tree.leaves(tree)) ** 0.5)
     batch = jax.device_put(make_batch(s))
     tokens, tracing = batch.pop("tokens"), threading.Lock()
     with ThreadPoolExecutor() as pool:  # compiling takes longer than all the timing

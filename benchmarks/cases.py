@@ -209,9 +209,7 @@ def _single_pass(selection: Selection) -> Iterator[Case]:
 def _shards(selection: Selection) -> Iterator[Case]:
     for tp, limit in SHARD_TARGETS.items():
         shape = Shape(vocab=Shape().vocab // tp, dtype=selection.dtypes[0])
-        entry = Entry(
-            f"one rank of TP={tp}", Call("shard", ref_logits=True, tp=tp), (Target("relative", limit),)
-        )
+        entry = Entry(f"one rank of TP={tp}", Call("shard", ref_logits=True, tp=tp), (Target("relative", limit),))
         yield _case("shards", shape, [entry])
 
 

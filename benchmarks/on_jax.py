@@ -95,9 +95,7 @@ def _squares(got: Array, want: Array) -> Array:
     return jnp.stack([jnp.square(got - want).sum(), jnp.square(want).sum()])
 
 
-def _gradient_error(
-    inputs: Arrays, gradients: Arrays, ids: Array, slopes: Arrays, temperature: Array
-) -> Array:
+def _gradient_error(inputs: Arrays, gradients: Arrays, ids: Array, slopes: Arrays, temperature: Array) -> Array:
     def one_sequence(head_totals: list[Array], each: Arrays) -> tuple[list[Array], Array]:
         rows, got, own_ids, own_slopes = each
         _, pull_back = jax.vjp(lambda *leaves: _score(leaves, own_ids, temperature), rows, *inputs[1:])
@@ -127,9 +125,7 @@ class Executable:
 
 
 class Program:
-    def __init__(
-        self, executable: Executable, arguments: Any, notes: dict[str, Any], rehearsing: bool
-    ) -> None:
+    def __init__(self, executable: Executable, arguments: Any, notes: dict[str, Any], rehearsing: bool) -> None:
         self.executable, self.arguments, self.notes, self.rehearsing = (
             executable,
             arguments,
@@ -138,11 +134,7 @@ class Program:
         )
 
     def run(self) -> tuple[Arrays, Arrays]:
-        return (
-            self.executable.output_shapes()
-            if self.rehearsing
-            else self.executable.compiled()(*self.arguments)
-        )
+        return self.executable.output_shapes() if self.rehearsing else self.executable.compiled()(*self.arguments)
 
     def extra_bytes(self) -> int:
         memory = self.executable.compiled().memory_analysis()
@@ -196,9 +188,7 @@ class Framework:
     def download(self, value: Array) -> np.ndarray:
         return np.zeros(value.shape) if self.rehearsing else np.asarray(value, np.float64)
 
-    def random(
-        self, shape: tuple[int, ...], dtype: str, std: float, seed: int, around: Array = None
-    ) -> Array:
+    def random(self, shape: tuple[int, ...], dtype: str, std: float, seed: int, around: Array = None) -> Array:
         return self._helper(_random, np.float32(std), np.int32(seed), around, static=(shape, dtype))
 
     def add_spare_row(self, logits: Array) -> Array:

@@ -121,16 +121,12 @@ class Framework:
             torch.cuda.empty_cache()
 
     def upload(self, value: np.ndarray) -> Tensor:
-        return torch.tensor(
-            value, dtype=torch.float32 if value.dtype.kind == "f" else None, device=self.place
-        )
+        return torch.tensor(value, dtype=torch.float32 if value.dtype.kind == "f" else None, device=self.place)
 
     def download(self, value: Tensor) -> np.ndarray:
         return value.detach().cpu().double().numpy()
 
-    def random(
-        self, shape: tuple[int, ...], dtype: str, std: float, seed: int, around: Tensor | None = None
-    ) -> Tensor:
+    def random(self, shape: tuple[int, ...], dtype: str, std: float, seed: int, around: Tensor | None = None) -> Tensor:
         generator = torch.Generator(self.place).manual_seed(seed)
         values = torch.empty(shape, dtype=getattr(torch, dtype), device=self.place)
         values.normal_(0, std, generator=generator)

@@ -57,9 +57,7 @@ class Results:
 
     def failed(self) -> bool:
         """Whether anything but a peer went wrong. A missed target is a finding, not a failure."""
-        return bool(self.crashes) or any(
-            r["status"] != "ok" for r in self.rows.values() if r["role"] != "peer"
-        )
+        return bool(self.crashes) or any(r["status"] != "ok" for r in self.rows.values() if r["role"] != "peer")
 
     def verdicts(self, row: Row) -> Iterator[tuple[str, bool]]:
         """Each of a row's targets that has its figures, in words, and whether it is met."""
@@ -67,9 +65,7 @@ class Results:
             figure, limit, versus = target["figure"], target["limit"], target["versus"]
             value, unit = row.get(figure), " MiB" if figure == "mib" else ""
             if versus and value is not None:
-                other = self.rows.get(
-                    (row["suite"], versus[0], row["framework"], versus[1], row["phase"]), {}
-                )
+                other = self.rows.get((row["suite"], versus[0], row["framework"], versus[1], row["phase"]), {})
                 if other.get(figure) is None:
                     continue
                 value, unit = (value - other[figure], " MiB more") if unit else (value / other[figure], "x")
@@ -81,9 +77,7 @@ class Results:
 
 def _aligned(lines: Sequence[Sequence[str] | str]) -> Iterator[str]:
     """Lists are a name, figures and remarks. Strings stand as they are."""
-    widths = [
-        max(map(len, column)) for column in zip(*(x for x in lines if not isinstance(x, str)), strict=True)
-    ]
+    widths = [max(map(len, column)) for column in zip(*(x for x in lines if not isinstance(x, str)), strict=True)]
     for line in lines:
         if isinstance(line, str):
             yield line
@@ -101,9 +95,7 @@ def _remarks(results: Results, rows: Sequence[Row]) -> str:
     remarks = [", ".join(text for text, _ in results.verdicts(row)) for row in rows]
     for row in rows:
         if row["status"] != "ok":
-            remarks.append(
-                ": ".join(filter(None, [row["status"].replace("failed", "FAILED"), row.get("reason")]))
-            )
+            remarks.append(": ".join(filter(None, [row["status"].replace("failed", "FAILED"), row.get("reason")])))
         if row.get("backend") in ("xla", "native") and results.machines[row["framework"]]["on_gpu"]:
             remarks.append(f"on {row['backend']}")
         if row["label"] == "single_pass" and row.get("passes") == 2:
@@ -121,15 +113,12 @@ def _grouped(rows: Iterable[Row], *names: str) -> list[list[Row]]:
 def _table(results: Results, suite: Sequence[Row]) -> Iterator[str]:
     phases = [phase for phase in ("forward", "step") if any(row["phase"] == phase for row in suite)]
     unit = "units" if suite[0]["suite"] == "linear" else "copies"
-    columns = [
-        title for phase in phases for title in ("fwd ms" if phase == "forward" else "step ms", unit, "MiB")
-    ]
+    columns = [title for phase in phases for title in ("fwd ms" if phase == "forward" else "step ms", unit, "MiB")]
     lines: list[Sequence[str] | str] = [f"\n{HEADINGS[suite[0]['suite']]}", ["", *columns, "host", "targets"]]
     for case in _grouped(suite, "case"):
         units = [row for row in case if row["role"] == "unit"]
         times = ", ".join(
-            f"{row['framework']} {_number(row, 'ms', 3)} ms {_remarks(results, [row])}".rstrip()
-            for row in units
+            f"{row['framework']} {_number(row, 'ms', 3)} ms {_remarks(results, [row])}".rstrip() for row in units
         )
         lines.append(Shape(**case[0]["shape"]).title + (f"; {units[0]['label']}: {times}" if units else ""))
         for rows in _grouped((row for row in case if row["role"] != "unit"), "framework", "label"):
@@ -140,9 +129,7 @@ def _table(results: Results, suite: Sequence[Row]) -> Iterator[str]:
                 for name, digits in (("ms", 3), ("relative", 3), ("mib", 1))
             ]
             host = _number(by_phase.get("step", {}), "host_ms", 2)
-            lines.append(
-                [f" {rows[0]['framework']} {rows[0]['label']}", *figures, host, _remarks(results, rows)]
-            )
+            lines.append([f" {rows[0]['framework']} {rows[0]['label']}", *figures, host, _remarks(results, rows)])
     return _aligned(lines)
 
 
@@ -158,24 +145,14 @@ def render(results: Results) -> str:
     lines.append("")
     for name, machine in results.machines.items():
         if not machine["on_gpu"]:
-            lines.append(
-                f"No GPU for {name}: these are small shapes, and say nothing about the kernels' speed."
-            )
+            lines.append(f"No GPU for {name}: these are small shapes, and say nothing about the kernels' speed.")
     if checked := [row for row in rows if "loss_error" in row]:
-        loss, gradient = (
-            max(row.get(f"{name}_error", 0) for row in checked) for name in ("loss", "gradient")
-        )
-        lines.append(
-            f"{len(checked)} results match the plain formula: loss {loss:.0e}, gradient {gradient:.0e}."
-        )
+        loss, gradient = (max(row.get(f"{name}_error", 0) for row in checked) for name in ("loss", "gradient"))
+        lines.append(f"{len(checked)} results match the plain formula: loss {loss:.0e}, gradient {gradient:.0e}.")
     if targets := sum(len(row["targets"]) for row in rows):
         met = [met for row in rows for _, met in results.verdicts(row)]
-        lines.append(
-            f"H100 targets: {sum(met)} met, {len(met) - sum(met)} missed, {targets - len(met)} not measured."
-        )
+        lines.append(f"H100 targets: {sum(met)} met, {len(met) - sum(met)} missed, {targets - len(met)} not measured.")
     if broken := [row for row in rows if row["status"] in ("failed", "not run")]:
         ours = sum(row["role"] != "peer" for row in broken)
-        lines.append(
-            f"Failed or not run: {ours} of ours, {len(broken) - ours} of the peers'. The JSON has tracebacks."
-        )
+        lines.append(f"Failed or not run: {ours} of ours, {len(broken) - ours} of the peers'. The JSON has tracebacks.")
     return "\n".join([*lines, *results.crashes])

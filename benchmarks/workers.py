@@ -87,9 +87,7 @@ def run(
         for name, count in counts.items():
             for index in range(count):
                 pipe, far_end = context.Pipe()
-                process = context.Process(
-                    target=_work, args=(far_end, name, index, count, selection, seconds)
-                )
+                process = context.Process(target=_work, args=(far_end, name, index, count, selection, seconds))
                 process.start()
                 far_end.close()
                 workers.append((name, pipe, process))

@@ -76,9 +76,7 @@ def pretrained(name: str) -> Transformer:
 
     config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
     if (kind := config.get("model_type")) != "gpt2":
-        raise SystemExit(
-            f"This example runs GPT-2 models, such as distilbert/distilgpt2; {name} is {kind!r}."
-        )
+        raise SystemExit(f"This example runs GPT-2 models, such as distilbert/distilgpt2; {name} is {kind!r}.")
     weights = {
         key.removeprefix("transformer."): jnp.asarray(value, jnp.float32)
         for key, value in load_file(hf_hub_download(name, "model.safetensors")).items()
@@ -87,9 +85,7 @@ def pretrained(name: str) -> Transformer:
     return Transformer(weights, config["n_layer"], config["n_head"])
 
 
-def sample(
-    model: Transformer, prompts: jax.Array, key: jax.Array, vocab_size: int | None = None
-) -> jax.Array:
+def sample(model: Transformer, prompts: jax.Array, key: jax.Array, vocab_size: int | None = None) -> jax.Array:
     """Prompts followed by sampled completions. Ids from `vocab_size` on are padding and never drawn.
 
     Sequences this short need no key-value cache.

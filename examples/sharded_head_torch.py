@@ -178,9 +178,7 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpus else "gloo")
     try:
-        mesh = init_device_mesh(
-            "cuda" if on_gpus else "cpu", (world_size // tp, tp), mesh_dim_names=("dp", "tp")
-        )
+        mesh = init_device_mesh("cuda" if on_gpus else "cpu", (world_size // tp, tp), mesh_dim_names=("dp", "tp"))
         train(mesh, counting.read_settings(args), args.fsdp)
     finally:
         dist.destroy_process_group()

@@ -7,6 +7,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from grpo_jax.advantages import group_advantages
+    from grpo_jax.distributed import distributed_grpo_loss, distributed_token_logps
+    from grpo_jax.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
+    from grpo_jax.logps import ratio_kl, token_logps, token_logps_and_entropy
+    from grpo_jax.loss import grpo_loss
+    from grpo_jax.objective import grpo_loss_from_logps
+    from grpo_jax.registry import kernel_registry
     from grpo_jax.semantics.contracts import (
         GRPOLossContract,
         LogprobContract,
@@ -15,13 +22,6 @@ if TYPE_CHECKING:
     )
     from grpo_jax.semantics.options import Objective, TokenNormalizer
     from grpo_jax.semantics.result import GRPOLossResult
-    from grpo_jax.advantages import group_advantages
-    from grpo_jax.distributed import distributed_grpo_loss, distributed_token_logps
-    from grpo_jax.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
-    from grpo_jax.logps import ratio_kl, token_logps, token_logps_and_entropy
-    from grpo_jax.loss import grpo_loss
-    from grpo_jax.objective import grpo_loss_from_logps
-    from grpo_jax.registry import kernel_registry
 
 __all__ = [
     "GRPOLossContract",

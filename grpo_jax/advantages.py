@@ -40,6 +40,4 @@ def group_advantages(
     """
     scaling = shared.Scaling(std, ddof, eps, eps_mode, leave_one_out, nan_policy)
     rewards, group_ids = spmd.replicated(rewards), spmd.replicated(group_ids)
-    return shared.group_advantages(
-        arrays, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling
-    )
+    return shared.group_advantages(arrays, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling)

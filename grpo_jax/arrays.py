@@ -123,6 +123,8 @@ def platform(x: Any) -> str:
     """Where `x` is or, if it is traced or a NumPy array, where it will be."""
     if is_concrete(x):
         return next(iter(x.sharding.device_set)).platform
+    if getattr(jax.typeof(x).sharding.mesh.abstract_device, "device_kind", None) == "cpu":
+        return "cpu"
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.default_backend() if default is None else getattr(default, "platform", default)
 

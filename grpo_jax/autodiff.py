@@ -86,8 +86,7 @@ class Engine:
         }
         gradients = self._run(local, inputs, others, dims)
         return tuple(
-            _typed_like(g, x) if keep else None
-            for g, x, keep in zip(gradients, inputs, self.wanted, strict=True)
+            _typed_like(g, x) if keep else None for g, x, keep in zip(gradients, inputs, self.wanted, strict=True)
         )
 
 
@@ -151,9 +150,7 @@ def _loss_backward(_: Engine, plan: Plan, saved: Any, cotangents: Any) -> Any:
     (engine, inputs, actions, stats, slopes, early), upstream = saved, cotangents[0].loss
     if isinstance(upstream, SymbolicZero):
         return None, None
-    return engine.gradient(
-        inputs, actions, stats, slopes._replace(upstream=upstream), plan.softmax, early
-    ), None
+    return engine.gradient(inputs, actions, stats, slopes._replace(upstream=upstream), plan.softmax, early), None
 
 
 _loss.defvjp(_loss_forward, _loss_backward, symbolic_zeros=True)
@@ -173,12 +170,8 @@ def _logps_forward(engine: Engine, softmax: Softmax, inputs: Any, tokens: Any) -
 def _logps_backward(_: Engine, softmax: Softmax, saved: Any, cotangents: Any) -> Any:
     engine, inputs, (actions, mask), stats = saved
     active = True if mask is None else mask
-    by_logp, by_entropy = (
-        None if isinstance(x, SymbolicZero) else jnp.where(active, x, 0.0) for x in cotangents
-    )
-    by_logp = jnp.where(
-        stats.logps == -jnp.inf, 0.0, jnp.zeros_like(stats.logps) if by_logp is None else by_logp
-    )
+    by_logp, by_entropy = (None if isinstance(x, SymbolicZero) else jnp.where(active, x, 0.0) for x in cotangents)
+    by_logp = jnp.where(stats.logps == -jnp.inf, 0.0, jnp.zeros_like(stats.logps) if by_logp is None else by_logp)
     return engine.gradient(inputs, actions, stats, Slopes(by_logp, by_entropy), softmax, None), None
 
 
@@ -186,9 +179,7 @@ _logps.defvjp(_logps_forward, _logps_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled_loss(
-    engine: Engine, plan: Plan, inputs: Inputs, constants: Any
-) -> tuple[Summary, Array, Array]:
+def _compiled_loss(engine: Engine, plan: Plan, inputs: Inputs, constants: Any) -> tuple[Summary, Array, Array]:
     outputs = _loss(engine, plan, inputs, constants)
     summary, advantages, logps = lax.stop_gradient(outputs)
     return summary._replace(loss=outputs[0].loss), advantages, logps

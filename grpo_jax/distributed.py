@@ -79,9 +79,7 @@ class _Placed(NamedTuple):
     logits_spec: Any
     num_vocab_tiles: int
 
-    def engine(
-        self, logits: Array, scores: Array, vocab_size: int, backend: str | None
-    ) -> tuple[Engine, Report]:
+    def engine(self, logits: Array, scores: Array, vocab_size: int, backend: str | None) -> tuple[Engine, Report]:
         layout = _layout(self.mesh, self.logits_spec, "btv"[-logits.ndim :])
         for letter, size, what in zip("btv", scores.shape, ("sequences", "rows", "columns"), strict=True):
             if size % layout.degree(letter):
@@ -92,7 +90,7 @@ class _Placed(NamedTuple):
                 )
         shards = bounds_of([scores.shape[2] // layout.degree("v")] * layout.degree("v"))
         sharding = ShardingSpec(vocab_size, shards, 0, self.num_vocab_tiles)
-        engine = Engine(kernels.select(backend, logits), "logits", layout, sharding.num_vocab_tiles)
+        engine = Engine(kernels.select(backend, logits, self.mesh), "logits", layout, sharding.num_vocab_tiles)
         return engine, {
             **sharding.identity(),
             "backend": engine.kernels.name,
@@ -109,13 +107,9 @@ def _parse_loss(
     placed: _Placed, logits: Array, ref_logits: Array | None, given: Mapping[str, Any]
 ) -> tuple[_Parsed, Report]:
     request = parse_loss(arrays, logits_source(arrays, "policy_logits", logits), given, ref_logits)
-    engine, identity = placed.engine(
-        logits, request.scores, request.plan.softmax.vocab_size, given.get("backend")
-    )
+    engine, identity = placed.engine(logits, request.scores, request.plan.softmax.vocab_size, given.get("backend"))
     identity.update(parallel.loss_identity(request), logits_offset=request.plan.softmax.offset)
-    shapes = {
-        f"the shape of {name}": np.shape(x) for name, x in request.batch._asdict().items() if x is not None
-    }
+    shapes = {f"the shape of {name}": np.shape(x) for name, x in request.batch._asdict().items() if x is not None}
     return (engine, request, identity), {**identity, **shapes}
 
 
@@ -163,9 +157,7 @@ def distributed_grpo_loss(
         "rewards": rewards,
         "completion_mask": completion_mask,
     }
-    return _loss(
-        *_agreed(lambda: _parse_loss(placed, policy_logits, ref_logits, {**given, **keywords}), preflight)
-    )
+    return _loss(*_agreed(lambda: _parse_loss(placed, policy_logits, ref_logits, {**given, **keywords}), preflight))
 
 
 def distributed_token_logps(
@@ -184,9 +176,7 @@ def distributed_token_logps(
     def parse() -> tuple[tuple[Engine, Scoring], Report]:
         scoring = parse_scoring(arrays, logits_source(arrays, "logits", logits), action_ids, mask, keywords)
         placed = _Placed(mesh, logits_spec, num_vocab_tiles)
-        engine, identity = placed.engine(
-            logits, scoring.scores, scoring.softmax.vocab_size, keywords.get("backend")
-        )
+        engine, identity = placed.engine(logits, scoring.scores, scoring.softmax.vocab_size, keywords.get("backend"))
         return (engine, scoring), {**identity, **scoring.softmax._asdict(), "mask": mask is not None}
 
     engine, scoring = _agreed(parse, preflight)

@@ -12,9 +12,7 @@ from grpo_jax.semantics.arguments import ScoringKeywords, logits_source, parse_r
 def _score(
     logits: Array, action_ids: Array, mask: Array | None, keywords: ScoringKeywords, entropy: bool
 ) -> tuple[Array, Array]:
-    scoring = parse_scoring(
-        arrays, logits_source(arrays, "logits", logits), action_ids, mask, keywords, entropy
-    )
+    scoring = parse_scoring(arrays, logits_source(arrays, "logits", logits), action_ids, mask, keywords, entropy)
     inputs = (scoring.scores,)
     return differentiable_logps(engine_for(keywords.get("backend"), "logits", inputs), inputs, scoring)
 
@@ -49,9 +47,7 @@ def ratio_kl(
     **keywords: Unpack[ScoringKeywords],
 ) -> tuple[Array, Array]:
     """exp(logp - old) and the k3 estimate of the KL for each token, differentiable; 1 and 0 where masked."""
-    scoring, reference, batch = parse_ratio_kl(
-        arrays, policy_logits, ref_logits, action_ids, mask, old_logps, keywords
-    )
+    scoring, reference, batch = parse_ratio_kl(arrays, policy_logits, ref_logits, action_ids, mask, old_logps, keywords)
     engine = engine_for(keywords.get("backend"), "logits", (scoring.scores,))
     as_rows = scoring._replace(token_shape=scoring.actions.shape)
     logps = differentiable_logps(engine, (scoring.scores,), as_rows)[0]

@@ -15,13 +15,19 @@ from grpo_jax.semantics.portable import Kernels
 from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Slopes, Softmax, Summary, Totals
 from grpo_jax.spmd import Layout
 
-CHUNK_ROWS = 2048  # enough matmul work to hide a chunk's read and write of the float32 dW
-SMALL_CHUNK_ROWS = 512  # shapes are static, so what is left over takes these rather than a whole chunk
+SMALL_CHUNK_ROWS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk
 
 SHARDED_HEAD = (
     "weight is sharded along the vocabulary, which the linear head does not support. Gather it with "
     "jax.lax.with_sharding_constraint or jax.sharding.reshard, or pass sharded logits to distributed_grpo_loss."
 )
+
+
+def chunk_rows(hidden_size: int) -> int:
+    """Each chunk reads and writes all of the float32 dW, so few are best. Up to `hidden_size` rows cost no
+    memory: XLA keeps their logits in the buffer of the final dW.
+    """
+    return max(1536, hidden_size // 512 * 512)
 
 
 class GlobalBatch(Kernels):
@@ -59,15 +65,11 @@ class ByRow:
         )
 
     def _to_tokens(self, stats: RowStats, actions: Array, offset: int) -> RowStats:
-        return RowStats(
-            *(self.layout.gather(x, "t", 1)[:, offset : offset + actions.shape[1]] for x in stats)
-        )
+        return RowStats(*(self.layout.gather(x, "t", 1)[:, offset : offset + actions.shape[1]] for x in stats))
 
     def stats(self, inputs: Inputs, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats:
         rows = self._to_rows((actions, _or_all(mask, actions)), inputs, softmax.offset)
-        return self._to_tokens(
-            self.inner.stats(inputs, *rows, softmax._replace(offset=0)), actions, softmax.offset
-        )
+        return self._to_tokens(self.inner.stats(inputs, *rows, softmax._replace(offset=0)), actions, softmax.offset)
 
     def single_pass(self, inputs: Inputs, batch: Batch, c: Coefficients, plan: Plan) -> tuple[RowStats, Any]:
         offset, plan = plan.softmax.offset, plan._replace(softmax=plan.softmax._replace(offset=0))
@@ -138,17 +140,16 @@ class Head:
         if self.layout.degree("v") > 1:
             raise ValueError(SHARDED_HEAD)
         shape, size = needed.shape, needed.size
+        large = min(chunk_rows(inputs[1].shape[1]), size)
         hidden, weight, bias = (
             inputs[0].reshape(size, inputs[0].shape[2]),
             inputs[1].astype(inputs[0].dtype),
             inputs[2],
         )
         record = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], shape) if x.ndim == 1 else x, record)
-        count, slots = needed.sum(dtype=jnp.int32), jnp.arange(size + CHUNK_ROWS, dtype=jnp.int32)
-        order = jnp.pad(jnp.argsort(~needed.reshape(-1), stable=True).astype(jnp.int32), (0, CHUNK_ROWS))
-        order = jnp.where(
-            slots < count, order, size + slots
-        )  # out of range: reads give 0 and writes are dropped
+        count, slots = needed.sum(dtype=jnp.int32), jnp.arange(size + large, dtype=jnp.int32)
+        order = jnp.pad(jnp.argsort(~needed.reshape(-1), stable=True).astype(jnp.int32), (0, large))
+        order = jnp.where(slots < count, order, size + slots)  # out of range: reads give 0 and writes are dropped
 
         def chunk(start: Array, rows: int, carry: tuple[RowStats, Any]) -> tuple[RowStats, Any]:
             tokens = lax.dynamic_slice_in_dim(order, start, rows)
@@ -168,28 +169,21 @@ class Head:
                 stats = RowStats(*(put(old, new[0]) for old, new in zip(stats, new_stats, strict=True)))
             if gradient is not None:
                 if of_hidden is not None:
-                    of_hidden = put(
-                        of_hidden, jnp.dot(gradient[0], weight, preferred_element_type=jnp.float32)
-                    )
+                    of_hidden = put(of_hidden, jnp.dot(gradient[0], weight, preferred_element_type=jnp.float32))
                 if of_weight is not None:
-                    of_weight += jnp.einsum(
-                        "nv,nh->vh", gradient[0], states, preferred_element_type=jnp.float32
-                    )
+                    of_weight += jnp.einsum("nv,nh->vh", gradient[0], states, preferred_element_type=jnp.float32)
                 if of_bias is not None:
                     of_bias += gradient[0].sum(0, dtype=jnp.float32)
             return stats, (of_hidden, of_weight, of_bias)
 
         totals = ((hidden.shape, hidden.dtype), (weight.shape, jnp.float32), (weight.shape[:1], jnp.float32))
-        gradients = tuple(
-            jnp.zeros(*total) if keep else None for total, keep in zip(totals, wanted, strict=True)
-        )
+        gradients = tuple(jnp.zeros(*total) if keep else None for total, keep in zip(totals, wanted, strict=True))
         carry = (RowStats(*[jnp.zeros(size, jnp.float32)] * 4), gradients)
         small, done = min(SMALL_CHUNK_ROWS, size), 0 * count
-        if size > 2 * small:
-            large = min(CHUNK_ROWS, size)
-            chunks = (count - 2 * small + large - 1) // large
+        if large > small:
+            chunks = count // large + (count % large > large - small // 2)
             carry = lax.fori_loop(0, chunks, lambda i, c: chunk(i * large, large, c), carry)
-            done = jnp.maximum(chunks, 0) * large
+            done = chunks * large
         if size:
             chunks = (count - done + small - 1) // small
             carry = lax.fori_loop(0, chunks, lambda i, c: chunk(done + i * small, small, c), carry)
@@ -216,13 +210,10 @@ class Head:
             return None, self.kernels.row_gradient(logits, *rows, softmax)
 
         if early is None:
-            moving = (
-                slopes.logp != 0 if slopes.entropy is None else (slopes.logp != 0) | (slopes.entropy != 0)
-            )
+            moving = slopes.logp != 0 if slopes.entropy is None else (slopes.logp != 0) | (slopes.entropy != 0)
             gradients = self._sweep(inputs, moving, (actions, stats, slopes), visit, self.wanted)[1]
         else:
             gradients = jax.tree.map(lambda gradient: gradient * slopes.upstream, early)
         return tuple(
-            None if g is None or x is None else g.astype(x.dtype)
-            for g, x in zip(gradients, inputs, strict=True)
+            None if g is None or x is None else g.astype(x.dtype) for g, x in zip(gradients, inputs, strict=True)
         )

@@ -51,11 +51,7 @@ class Layout:
 
     def own(self, x: Array, letter: str, axis: int) -> Array:
         size = x.shape[axis] // self.degree(letter)
-        return (
-            lax.dynamic_slice_in_dim(x, self.start(letter, size), size, axis)
-            if self.degree(letter) > 1
-            else x
-        )
+        return lax.dynamic_slice_in_dim(x, self.start(letter, size), size, axis) if self.degree(letter) > 1 else x
 
     def gather(self, x: Array, letter: str, axis: int) -> Array:
         return lax.all_gather(x, self.names(letter), axis=axis, tiled=True) if self.degree(letter) > 1 else x
@@ -87,9 +83,7 @@ Flat = Callable[..., Sequence[Array]]
 def _on_mesh(local: Flat, layout: Layout, ins: list[str], outs: list[str], operands: Sequence[Array]) -> Any:
     specs, mesh = tuple(map(layout.spec, ins)), layout.mesh
     if mesh.explicit_axes:  # shard_map insists that these axes match already
-        explicit = Layout(
-            mesh, tuple((k, tuple(n for n in v if n in mesh.explicit_axes)) for k, v in layout.split)
-        )
+        explicit = Layout(mesh, tuple((k, tuple(n for n in v if n in mesh.explicit_axes)) for k, v in layout.split))
         targets = [NamedSharding(mesh, explicit.spec(letters)) for letters in ins]
         operands = [jax.sharding.reshard(x, target) for x, target in zip(operands, targets, strict=True)]
     return jax.shard_map(
@@ -123,10 +117,7 @@ def _sharding_rule(letters: Sequence[str], shapes: Sequence[Any], inputs: int) -
     sizes: dict[str, int] = {}
     words = []
     for index, (own, x) in enumerate(zip(letters, shapes, strict=True)):
-        tied = [
-            (k in "btv" or k.isupper()) and sizes.setdefault(k, n) == n
-            for k, n in zip(own, x.shape, strict=True)
-        ]
+        tied = [(k in "btv" or k.isupper()) and sizes.setdefault(k, n) == n for k, n in zip(own, x.shape, strict=True)]
         words.append(" ".join(k if tied[axis] else f"f{index}_{axis}" for axis, k in enumerate(own)))
     return f"{', '.join(words[:inputs])} -> {', '.join(words[inputs:])}"
 
@@ -134,9 +125,7 @@ def _sharding_rule(letters: Sequence[str], shapes: Sequence[Any], inputs: int) -
 def _by_compiler(local: Flat, ins: list[str], outs: list[str], level: int = 0) -> Callable[..., Any]:
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         layout = _chosen_layout(mesh, ins, operands)
-        shardings = [
-            tuple(NamedSharding(mesh, layout.spec(letters)) for letters in side) for side in (outs, ins)
-        ]
+        shardings = [tuple(NamedSharding(mesh, layout.spec(letters)) for letters in side) for side in (outs, ins)]
         return mesh, lambda *xs: tuple(local(layout, *xs)), *shardings
 
     @jax.custom_batching.custom_vmap
@@ -146,9 +135,7 @@ def _by_compiler(local: Flat, ins: list[str], outs: list[str], level: int = 0) -
         partitioned.def_partition(
             partition,
             infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-            sharding_rule=_sharding_rule(
-                [*ins, *outs], [*operands, *jax.eval_shape(whole, *operands)], len(ins)
-            ),
+            sharding_rule=_sharding_rule([*ins, *outs], [*operands, *jax.eval_shape(whole, *operands)], len(ins)),
         )
         return partitioned(*operands)
 
@@ -160,9 +147,7 @@ def _by_compiler(local: Flat, ins: list[str], outs: list[str], level: int = 0) -
             return jax.vmap(lambda *ys: local(layout, *ys), axes)(*xs)
 
         wider = [letter * flag + letters for flag, letters in zip(batched, ins, strict=True)]
-        return _by_compiler(mapped, wider, [letter + x for x in outs], level + 1)(*operands), (True,) * len(
-            outs
-        )
+        return _by_compiler(mapped, wider, [letter + x for x in outs], level + 1)(*operands), (True,) * len(outs)
 
     return call
 
@@ -188,11 +173,7 @@ def run(
     def flat(shard: Layout, *xs: Array) -> list[Array]:
         return jax.tree.leaves(local(shard, *structure.unflatten(xs)))
 
-    values = (
-        _by_compiler(flat, ins, outs)(*leaves)
-        if layout is None
-        else _on_mesh(flat, layout, ins, outs, leaves)
-    )
+    values = _by_compiler(flat, ins, outs)(*leaves) if layout is None else _on_mesh(flat, layout, ins, outs, leaves)
     return jax.tree.structure(results).unflatten(values)
 
 
@@ -205,6 +186,4 @@ def replicated(x: Any) -> Any:
     """Gathers a small array whose type is sharded; such an array cannot be sliced across shards."""
     if not isinstance(x, Array) or not (mesh := jax.typeof(x).sharding.mesh).explicit_axes:
         return x
-    return jax.sharding.reshard(
-        x, NamedSharding(x.sharding.mesh if arrays.is_concrete(x) else mesh, PartitionSpec())
-    )
+    return jax.sharding.reshard(x, NamedSharding(x.sharding.mesh if arrays.is_concrete(x) else mesh, PartitionSpec()))

@@ -1,5 +1,7 @@
 """The GRPO loss for PyTorch, on Triton kernels."""
 
+import importlib
+
 from grpo_jax.semantics.contracts import GRPOLossContract, LogprobContract, LossContractError, ShardingSpec
 from grpo_jax.semantics.options import Objective, TokenNormalizer
 from grpo_jax.semantics.result import GRPOLossResult
@@ -32,3 +34,9 @@ __all__ = [
     "token_logps",
     "token_logps_and_entropy",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "bridge":  # on demand, because it imports jax
+        return importlib.import_module(f"{__name__}.bridge")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -43,6 +43,4 @@ def group_advantages(
     [-1.0, 1.0, 0.0, 0.0]
     """
     scaling = shared.Scaling(std, ddof, eps, eps_mode, leave_one_out, nan_policy)
-    return shared.group_advantages(
-        arrays, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling
-    )
+    return shared.group_advantages(arrays, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling)

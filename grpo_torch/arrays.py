@@ -131,9 +131,7 @@ def require_array(name: str, value: object, like: Tensor | None) -> None:
             "logits to distributed_grpo_loss."
         )
     if like is not None and value.device != like.device:
-        raise ValueError(
-            f"{name} is on {value.device}, but the call is on {like.device}. Move it with .to()."
-        )
+        raise ValueError(f"{name} is on {value.device}, but the call is on {like.device}. Move it with .to().")
 
 
 def dtype_name(x: Tensor) -> str:
@@ -145,9 +143,7 @@ def on_host(tensors: Sequence[Tensor]) -> bool:
 
 
 def is_traced(tensors: Sequence[Tensor]) -> bool:
-    return torch.compiler.is_compiling() or any(
-        isinstance(t, Tensor) and is_capturing(t) for t in tensors[:1]
-    )
+    return torch.compiler.is_compiling() or any(isinstance(t, Tensor) and is_capturing(t) for t in tensors[:1])
 
 
 def to_numpy(x: Tensor) -> np.ndarray:

@@ -22,14 +22,12 @@ torch.utils._pytree.register_pytree_node(
 )
 
 
-def _first_order(backward: Any) -> Any:
+def first_order(backward: Any) -> Any:
     """Refuses a second derivative. `once_differentiable` alone lets one pass as zero when the seed is constant."""
     guarded = once_differentiable(backward)
 
     def checked(ctx: Any, *upstream: Tensor) -> Any:
-        if torch.compiler.is_compiling():
-            return backward(ctx, *upstream)
-        if not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return backward(ctx, *upstream)
         return guarded(ctx, *(None if x is None else x.detach().requires_grad_() for x in upstream))
 
@@ -47,7 +45,7 @@ class _Loss(torch.autograd.Function):
         ctx.save_for_backward(actions, *stats[1:], *slopes[:2], slopes.denominator, *inputs)
         return _fresh(summary.loss)
 
-    @_first_order
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> Inputs:
         actions, entropy, top, log2_total, by_logp, by_entropy, denominator, *inputs = ctx.saved_tensors
         stats, slopes = (
@@ -62,9 +60,7 @@ class _Loss(torch.autograd.Function):
 
 class _Logps(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Any, Scoring, RowStats], *inputs: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, call: tuple[Any, Scoring, RowStats], *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
         ctx.engine, scoring, stats = call
         ctx.softmax = scoring.softmax
         movable = stats.logps != -torch.inf
@@ -73,7 +69,7 @@ class _Logps(torch.autograd.Function):
         ctx.save_for_backward(scoring.actions, movable, mask, *stats[1:], *inputs)
         return _fresh(stats.logps), stats.entropy.clone()
 
-    @_first_order
+    @first_order
     def backward(ctx: Any, by_logp: Tensor, by_entropy: Tensor) -> Inputs:
         actions, movable, mask, entropy, top, log2_total, *inputs = ctx.saved_tensors
         by_entropy = by_entropy if mask is None else torch.where(mask, by_entropy, 0.0)
@@ -90,7 +86,7 @@ class RatioKL(torch.autograd.Function):
         ctx.save_for_backward(values[0], values[2])
         return _fresh(values[0]), _fresh(values[1])
 
-    @_first_order
+    @first_order
     def backward(ctx: Any, by_ratio: Tensor, by_kl: Tensor) -> tuple[None, Tensor]:
         return None, chain(arrays, ctx.saved_tensors, (by_ratio, by_kl))
 
@@ -119,14 +115,10 @@ def differentiable_loss(
 ) -> GRPOLossResult[Tensor]:
     wanted = any(needs_gradient(inputs))
     plan = request.plan._replace(single_pass=single_pass and wanted)
-    evaluation = engine.evaluate(
-        _constants(inputs), request.ref_logits, request.batch, request.coefficients, plan
-    )
+    evaluation = engine.evaluate(_constants(inputs), request.ref_logits, request.batch, request.coefficients, plan)
     summary = evaluation.summary
     if wanted:
-        summary = summary._replace(
-            loss=_Loss.apply((engine, plan.softmax, request.batch.actions, evaluation), *inputs)
-        )
+        summary = summary._replace(loss=_Loss.apply((engine, plan.softmax, request.batch.actions, evaluation), *inputs))
     provenance = {"backend": engine.backend, "passes": 1 if plan.single_pass else 2, **provenance}
     return make_result(request, summary, evaluation.advantages, evaluation.stats.logps, provenance)
 
@@ -134,7 +126,5 @@ def differentiable_loss(
 def differentiable_logps(engine: Any, inputs: Inputs, scoring: Scoring) -> tuple[Tensor, Tensor]:
     """Log-probabilities and entropy in the caller's layout."""
     stats = engine.stats(_constants(inputs), scoring.actions, scoring.mask, scoring.softmax)
-    logps, entropy = (
-        _Logps.apply((engine, scoring, stats), *inputs) if any(needs_gradient(inputs)) else stats[:2]
-    )
+    logps, entropy = _Logps.apply((engine, scoring, stats), *inputs) if any(needs_gradient(inputs)) else stats[:2]
     return (logps, entropy) if len(scoring.token_shape) == 2 else (logps[0], entropy[0])

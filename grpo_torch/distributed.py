@@ -76,15 +76,11 @@ class _Grid:
         rows = self.share(sizes)[1]
         if self.preflight:
             columns = [[report["columns"] for report in row.values()] for row in rows]
-            parallel.require_agreement(
-                {f"DP rank {r}": {"vocabulary shards": c} for r, c in enumerate(columns)}
-            )
+            parallel.require_agreement({f"DP rank {r}": {"vocabulary shards": c} for r, c in enumerate(columns)})
             for row in rows:
                 parallel.require_agreement({rank: {"sequences": r["sequences"]} for rank, r in row.items()})
         first_of_each = [next(iter(row.values())) for row in rows]
-        return bounds_of([r["columns"] for r in rows[0].values()]), bounds_of(
-            [r["sequences"] for r in first_of_each]
-        )
+        return bounds_of([r["columns"] for r in rows[0].values()]), bounds_of([r["sequences"] for r in first_of_each])
 
     def agree(self, step: Callable[[], tuple[T, Report, Callable[[], Report]]]) -> T:
         """`step` gives its value, what all ranks must agree on, and what only a TP group must."""
@@ -290,10 +286,6 @@ class ContractOp:
 
         logits, ref_logits, given = grid.agree(conform)
         sharding = contract.logprob.sharding
-        call = _Call(
-            "policy_local_logits", logits, sharding.vocab_shard_bounds, sharding.num_vocab_tiles, False
-        )
-        result = _loss(
-            grid, call, contract.sequence_shard_bounds, ref_logits, {**given, "backend": self.backend}
-        )
+        call = _Call("policy_local_logits", logits, sharding.vocab_shard_bounds, sharding.num_vocab_tiles, False)
+        result = _loss(grid, call, contract.sequence_shard_bounds, ref_logits, {**given, "backend": self.backend})
         return parallel.contract_result(result, contract, action_ids)

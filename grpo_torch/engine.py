@@ -56,12 +56,7 @@ def _own(tensors: list[Any], inputs: list[Tensor | None]) -> list[Tensor]:
     taken = {x.untyped_storage().data_ptr() for x in inputs if x is not None}
     owned = []
     for x in tensors:
-        if (
-            x.untyped_storage().data_ptr() in taken
-            or x.storage_offset()
-            or not x.is_contiguous()
-            or not x.numel()
-        ):
+        if x.untyped_storage().data_ptr() in taken or x.storage_offset() or not x.is_contiguous() or not x.numel():
             x = x.clone(memory_format=torch.contiguous_format)
         taken.add(x.untyped_storage().data_ptr())
         owned.append(x)
@@ -82,9 +77,7 @@ def _stats(
     entropy: bool,
 ) -> list[Tensor]:
     actions, mask, *inputs = tensors
-    stats = _direct(backend, source, []).stats(
-        tuple(inputs), actions, mask, _softmax(numbers, sizes, entropy)
-    )
+    stats = _direct(backend, source, []).stats(tuple(inputs), actions, mask, _softmax(numbers, sizes, entropy))
     return _own(list(stats), tensors)
 
 
@@ -146,9 +139,7 @@ def _evaluate(
     surrogate, ratio_level, estimator = choices.split()
     variant = Variant(surrogate, ratio_level, estimator, straight_through, times_ratio, sequence_mean)
     plan = Plan(_softmax(numbers, sizes, entropy), variant, sizes[2], single_pass)
-    summary, advantages, stats, slopes, early = _direct(backend, source, wanted).evaluate(
-        *_split(tensors), plan
-    )
+    summary, advantages, stats, slopes, early = _direct(backend, source, wanted).evaluate(*_split(tensors), plan)
     fields = [stats.logps if field is None else field for field in stats]
     early = [gradient for gradient in early or () if gradient is not None]
     return _own([*summary[:4], *summary.totals, advantages, *fields, *slopes[:2], *early], tensors)
@@ -196,22 +187,16 @@ class OpaqueEngine:
 
     def stats(self, inputs: Inputs, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats:
         tensors = [actions, mask, *inputs]
-        return RowStats(
-            *_stats(self.backend, self.source, tensors, *self._describe(softmax), softmax.entropy)
-        )
+        return RowStats(*_stats(self.backend, self.source, tensors, *self._describe(softmax), softmax.entropy))
 
     def gradient(
         self, inputs: Inputs, actions: Tensor, stats: RowStats, slopes: Slopes, softmax: Softmax, early: Any
     ) -> Inputs:
         if early is not None:
             pairs = zip(early, inputs, strict=True)
-            return tuple(
-                None if g is None or x is None else (g * slopes.upstream).to(x.dtype) for g, x in pairs
-            )
+            return tuple(None if g is None or x is None else (g * slopes.upstream).to(x.dtype) for g, x in pairs)
         tensors = [actions, *stats, *slopes, *inputs]
-        return self._spread(
-            _gradient(self.backend, self.source, self.wanted, tensors, *self._describe(softmax))
-        )
+        return self._spread(_gradient(self.backend, self.source, self.wanted, tensors, *self._describe(softmax)))
 
     def evaluate(
         self, inputs: Inputs, ref_logits: Tensor | None, batch: Batch, c: Coefficients, plan: Plan
@@ -235,9 +220,7 @@ class OpaqueEngine:
         )
         summary = Summary(out[0], out[1], out[2], out[3], Totals(out[4], out[5]))
         early = self._spread(out[13:]) if plan.single_pass else None
-        return Evaluation(
-            summary, out[6], RowStats(*out[7:11]), Slopes(out[11], out[12], None, out[3]), early
-        )
+        return Evaluation(summary, out[6], RowStats(*out[7:11]), Slopes(out[11], out[12], None, out[3]), early)
 
 
 def needs_gradient(inputs: Inputs) -> list[bool]:

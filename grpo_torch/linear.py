@@ -44,15 +44,11 @@ def linear_grpo_loss(
         "rewards": rewards,
         "completion_mask": completion_mask,
     }
-    request = parse_loss(
-        arrays, head_source(arrays, hidden, weight, bias), {**given, "single_pass": True, **keywords}
-    )
+    request = parse_loss(arrays, head_source(arrays, hidden, weight, bias), {**given, "single_pass": True, **keywords})
     inputs = _inputs(request.scores, weight, bias)
     # A float16 gradient needs the loss scale before it is rounded, and only the backward pass knows that.
     single_pass = request.plan.single_pass and getattr(inputs[0], "dtype", None) != torch.float16
-    return differentiable_loss(
-        engine_for(keywords.get("backend"), "head", inputs), inputs, request, single_pass
-    )
+    return differentiable_loss(engine_for(keywords.get("backend"), "head", inputs), inputs, request, single_pass)
 
 
 def _score(

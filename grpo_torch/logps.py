@@ -62,19 +62,13 @@ def ratio_kl(
     **keywords: Unpack[ScoringKeywords],
 ) -> tuple[Tensor, Tensor]:
     """exp(logp - old) and the k3 estimate of the KL for each token, differentiable; 1 and 0 where masked."""
-    scoring, reference, batch = parse_ratio_kl(
-        arrays, policy_logits, ref_logits, action_ids, mask, old_logps, keywords
-    )
+    scoring, reference, batch = parse_ratio_kl(arrays, policy_logits, ref_logits, action_ids, mask, old_logps, keywords)
     inputs, overwrite = (scoring.scores,), may_overwrite("policy_logits", policy_logits, inplace_backward)
     engine = engine_for(keywords.get("backend"), "logits", inputs, overwrite)
-    logps = differentiable_logps(engine, inputs, scoring._replace(token_shape=tuple(scoring.actions.shape)))[
-        0
-    ]
+    logps = differentiable_logps(engine, inputs, scoring._replace(token_shape=tuple(scoring.actions.shape)))[0]
     frozen = logps.detach()
     ref_logps = (
-        frozen
-        if reference is None
-        else engine.stats((reference,), batch.actions, batch.mask, scoring.softmax)[0]
+        frozen if reference is None else engine.stats((reference,), batch.actions, batch.mask, scoring.softmax)[0]
     )
     kernels = Kernels(arrays) if torch.compiler.is_compiling() else engine.kernels
     ratio, kl = RatioKL.apply(kernels.ratio_kl(frozen, batch._replace(ref_logps=ref_logps)), logps)

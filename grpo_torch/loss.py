@@ -1,17 +1,38 @@
 """The GRPO loss from logits."""
 
-from collections.abc import Sequence
-from typing import Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.arguments import logits_source, parse_loss
+from grpo_jax.semantics.arguments import Request, logits_source, parse_loss
 from grpo_jax.semantics.options import Options
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch import arrays
 from grpo_torch.autograd import differentiable_loss, may_overwrite
 from grpo_torch.engine import engine_for
+from grpo_torch.replay import replayed
+
+_MASKS = (torch.int64, torch.int32, torch.uint8, torch.float32, torch.bfloat16, torch.float16)
+
+
+def _parse(arguments: Mapping[str, Any]) -> Request:
+    given = dict(arguments)
+    logits, ref_logits = given.pop("policy_logits"), given.pop("ref_logits")
+    del given["inplace_backward"]
+    return parse_loss(arrays, logits_source(arrays, "policy_logits", logits), given, ref_logits)
+
+
+def _call(arguments: Mapping[str, Any]) -> GRPOLossResult[Tensor]:
+    request = _parse(arguments)
+    inputs = (request.scores,)
+    overwrite = may_overwrite("policy_logits", arguments["policy_logits"], arguments["inplace_backward"])
+    engine = engine_for(arguments["backend"], "logits", inputs, overwrite)
+    # Settling an early gradient writes to it, which a compiled backward may not.
+    single_pass = request.plan.single_pass and not overwrite and not torch.compiler.is_compiling()
+    single_pass = single_pass and engine.kernels.gains_from_single_pass(request.scores, request.plan.softmax)
+    return differentiable_loss(engine, inputs, request, single_pass, inplace_backward=overwrite)
 
 
 def grpo_loss(
@@ -62,7 +83,16 @@ def grpo_loss(
     >>> logits.grad[:, 0].tolist()
     [[-0.25, 0.25], [-0.25, 0.25]]
     """
-    given = {
+    if (
+        isinstance(completion_mask, Tensor)
+        and completion_mask.dtype in _MASKS
+        and completion_mask.is_cuda
+        and not check
+    ):
+        completion_mask = completion_mask.bool()  # ahead of the checks, as a replay makes no conversions
+    arguments = {
+        "policy_logits": policy_logits,
+        "ref_logits": ref_logits,
         "action_ids": action_ids,
         "old_logps": old_logps,
         "rewards": rewards,
@@ -76,12 +106,8 @@ def grpo_loss(
         "logits_offset": logits_offset,
         "check": check,
         "single_pass": single_pass,
+        "backend": backend,
+        "inplace_backward": inplace_backward,
         **options,
     }
-    request = parse_loss(arrays, logits_source(arrays, "policy_logits", policy_logits), given, ref_logits)
-    inputs, overwrite = (request.scores,), may_overwrite("policy_logits", policy_logits, inplace_backward)
-    engine = engine_for(backend, "logits", inputs, overwrite)
-    # Settling an early gradient writes to it, which a compiled backward may not.
-    single_pass = request.plan.single_pass and not overwrite and not torch.compiler.is_compiling()
-    single_pass = single_pass and engine.kernels.gains_from_single_pass(request.scores, request.plan.softmax)
-    return differentiable_loss(engine, inputs, request, single_pass, inplace_backward=overwrite)
+    return replayed(_call, _parse, arguments)

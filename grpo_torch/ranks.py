@@ -27,9 +27,7 @@ class Axis(NamedTuple):
         if group is None:
             return cls(None, 0, 1)
         if not isinstance(group, dist.ProcessGroup):
-            raise LossContractError(
-                f"{name} must be None or a process group that holds this rank, got {group!r}."
-            )
+            raise LossContractError(f"{name} must be None or a process group that holds this rank, got {group!r}.")
         return cls(group, group.rank(), group.size())
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -61,9 +59,7 @@ class ShardedLogits(Logits):
         self.tiles, self.tp = sharding.tiles_by_rank, tp
 
     def stats(self, inputs: Inputs, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats:
-        own = self.kernels.tile_stats(
-            inputs[0], actions, mask, softmax, self.first_column, self.tiles[self.tp.rank]
-        )
+        own = self.kernels.tile_stats(inputs[0], actions, mask, softmax, self.first_column, self.tiles[self.tp.rank])
         return self.kernels.merge_tiles(self.tp.concatenate(own, self.tiles), actions, mask, softmax)
 
 
@@ -76,9 +72,7 @@ class GlobalBatch(Kernels):
         self.own, self.sizes = slice(*sequences[dp.rank]), [end - start for start, end in sequences]
 
     def advantages(self, rewards: Tensor, size: int, boundaries: Tensor | None, scaling: Scaling) -> Tensor:
-        return self.local.advantages(self.dp.concatenate(rewards, self.sizes), size, boundaries, scaling)[
-            self.own
-        ]
+        return self.local.advantages(self.dp.concatenate(rewards, self.sizes), size, boundaries, scaling)[self.own]
 
     def sequence_terms(self, *arguments: Any) -> Any:  # type: ignore[override]
         return self.local.sequence_terms(*arguments)

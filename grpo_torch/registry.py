@@ -12,9 +12,7 @@ kernel_registry = KernelRegistry(
     {"grpo_loss": grpo_loss, "ratio_kl": ratio_kl},
     ContractOp,
     {
-        "triton": lambda contract: triton_obstacle(
-            torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        ),
+        "triton": lambda contract: triton_obstacle(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
         "native": lambda contract: None,
     },
     torch.cuda.is_available,

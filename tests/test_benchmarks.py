@@ -124,9 +124,7 @@ def test_workers_share_every_case_once(workers):
 
 def test_uneven_lengths_span_the_stated_range():
     lengths = uneven_lengths(Shape(tokens=1152))
-    np.testing.assert_equal(
-        (len(lengths), lengths.min(), lengths.max(), lengths.sum()), (32, 1, 32768, 36864)
-    )
+    np.testing.assert_equal((len(lengths), lengths.min(), lengths.max(), lengths.sum()), (32, 1, 32768, 36864))
 
 
 def test_bad_configs_are_refused():

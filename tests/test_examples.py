@@ -151,9 +151,7 @@ def torch_gradients(mesh):
     old.load_state_dict({k: p.lerp(reference.state_dict()[k], 0.1) for k, p in policy.state_dict().items()})
     tokens, rewards, mask = (torch.as_tensor(x) for x in rollouts())
     rows = [x.chunk(DP)[mesh.get_local_rank("dp")] for x in (tokens, rewards, mask)]
-    batch = example.make_batch(
-        example.shard_head(old, mesh), example.shard_head(reference, mesh), mesh, *rows
-    )
+    batch = example.make_batch(example.shard_head(old, mesh), example.shard_head(reference, mesh), mesh, *rows)
 
     found = {}
     for wrapper in ("ddp", "fsdp"):

@@ -45,9 +45,7 @@ def _logits(model: Any, example: Any, pad_id: int, eos_id: int) -> jax.Array:
     return nnx.merge(*nnx.split(model))(tokens, **keywords)[0]
 
 
-def _score(
-    logits: jax.Array, example: Any, mask: jax.Array, temperature: float
-) -> tuple[jax.Array, jax.Array]:
+def _score(logits: jax.Array, example: Any, mask: jax.Array, temperature: float) -> tuple[jax.Array, jax.Array]:
     prompt_length = example.prompt_ids.shape[1]
     # A packed row holds its prompts too, and nothing predicts its first token.
     skip = 0 if prompt_length else 1

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from typing import Any
 
 import jax
 from jax import Array
@@ -38,9 +39,7 @@ def load(name: str, interpreted: bool = False) -> Kernels:
     return PallasKernels(interpreted)
 
 
-def select(backend: str | None, like: Array) -> Kernels:
-    platform = arrays.platform(like)
-    name = choose(
-        backend, "pallas", "xla", platform in ("gpu", "cuda", "rocm"), lambda: pallas_obstacle(platform)
-    )
+def select(backend: str | None, like: Array, mesh: Any = None) -> Kernels:
+    platform = mesh.devices.flat[0].platform if isinstance(mesh, jax.sharding.Mesh) else arrays.platform(like)
+    name = choose(backend, "pallas", "xla", platform in ("gpu", "cuda", "rocm"), lambda: pallas_obstacle(platform))
     return load(name, name == "pallas" and platform == "cpu")

@@ -56,9 +56,7 @@ class Blocks:
 
     def before(self, block: Array, start: Any, limit: Any) -> Array:
         """The block with the columns from `limit` on excluded. A limit of None excludes none."""
-        if limit is None or (
-            isinstance(start, int) and isinstance(limit, int) and start + self.size <= limit
-        ):
+        if limit is None or (isinstance(start, int) and isinstance(limit, int) and start + self.size <= limit):
             return block
         return jnp.where(self.lanes() < limit - start, block, EXCLUDED)
 
@@ -111,9 +109,7 @@ def launch(
         "thread_name": "warpgroup",
     }
     if updated is None:
-        return list(
-            plgpu.kernel(body, out_type=tuple(outputs), scratch_types=scratch, **grid, **options)(*inputs)
-        )
+        return list(plgpu.kernel(body, out_type=tuple(outputs), scratch_types=scratch, **grid, **options)(*inputs))
 
     @jax.custom_batching.sequential_vmap
     def in_place(buffer: Array, *operands: Array) -> list[Array]:
@@ -122,9 +118,7 @@ def launch(
         def scoped(*refs: Ref) -> None:
             pl.run_scoped(lambda *own: body(*refs, ref, *own), *scratch, collective_axes="warpgroup")
 
-        call = pl.kernel(
-            scoped, out_type=tuple(outputs), mesh=plgpu.Mesh(**grid), name=body.__name__, **options
-        )
+        call = pl.kernel(scoped, out_type=tuple(outputs), mesh=plgpu.Mesh(**grid), name=body.__name__, **options)
         return [*call(*operands), jax.freeze(ref)]
 
     return in_place(updated, *inputs)

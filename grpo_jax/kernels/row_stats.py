@@ -10,9 +10,7 @@ from grpo_jax.kernels.scan import Scan, store_all
 from grpo_jax.semantics.records import RowStats, Softmax
 
 
-def row_stats(
-    logits: Array, actions: Array, mask: Array | None, softmax: Softmax, interpreted: bool
-) -> RowStats:
+def row_stats(logits: Array, actions: Array, mask: Array | None, softmax: Softmax, interpreted: bool) -> RowStats:
     rows = as_rows(logits, logits.shape[-1])
     scan = Scan.of(rows.shape[1], softmax.vocab_size, softmax)
 
@@ -22,9 +20,7 @@ def row_stats(
 
         @pl.when(action != MASKED)
         def _() -> None:
-            store_all(
-                stats_refs, token, scan.token_stats(scan.picked(row, action), action, scan.whole_row(row))
-            )
+            store_all(stats_refs, token, scan.token_stats(scan.picked(row, action), action, scan.whole_row(row)))
 
         pl.when(action == MASKED)(lambda: store_all(stats_refs, token, [0.0] * 4))
 

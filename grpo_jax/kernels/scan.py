@@ -64,17 +64,13 @@ class Scan:
 
     def step_starts(self, part: Any, step: Any, last: bool = False) -> list[Any]:
         first = (part * self.part_blocks + step * self.depth) * self.blocks.size
-        return [
-            first + i * self.blocks.size for i in range(self.part_blocks % self.depth if last else self.depth)
-        ]
+        return [first + i * self.blocks.size for i in range(self.part_blocks % self.depth if last else self.depth)]
 
     def empty(self) -> Lanes:
         return tuple(map(self.blocks.full, (sm.LOWEST, 0.0, 0.0)[: 2 + self.softmax.entropy]))
 
     def _rebased(self, lanes: Lanes, top: Array) -> Lanes:
-        return sm.rebased(xp, lanes[0], lanes[1], lanes[-1], top, 1 / self.softmax.temperature)[
-            : len(lanes) - 1
-        ]
+        return sm.rebased(xp, lanes[0], lanes[1], lanes[-1], top, 1 / self.softmax.temperature)[: len(lanes) - 1]
 
     def _capped(self, logits: Array) -> Array:
         return sm.capped(xp, logits.astype(jnp.float32), self.softmax.softcap)
@@ -110,9 +106,7 @@ class Scan:
             loaded = [self.blocks.load(row, start) for start in starts]
             if keep is not None and not last:
                 keep(index, loaded)
-            return self.absorb(
-                lanes, [self.blocks.before(*pair, limit) for pair in zip(loaded, starts, strict=True)]
-            )
+            return self.absorb(lanes, [self.blocks.before(*pair, limit) for pair in zip(loaded, starts, strict=True)])
 
         return step(self.steps, repeat(0, self.steps, step, self.empty()), True)
 
@@ -122,13 +116,9 @@ class Scan:
     def finish(self, lanes: Lanes, remainder: Sequence[tuple[Array, int]], limit: Any = None) -> Lanes:
         """The row's (top, total, weighted). One warpgroup only: Mosaic gives all the same reduction scratch."""
         fresh = []
-        for (block, start), due in zip(
-            remainder, range(self.remainder, self.limit, self.blocks.size), strict=False
-        ):
+        for (block, start), due in zip(remainder, range(self.remainder, self.limit, self.blocks.size), strict=False):
             block = self.blocks.before(block, start, self.limit if limit is None else limit)
-            fresh.append(
-                block if start == due else jnp.where(self.blocks.lanes() >= due - start, block, sm.EXCLUDED)
-            )
+            fresh.append(block if start == due else jnp.where(self.blocks.lanes() >= due - start, block, sm.EXCLUDED))
         lanes = self.absorb(lanes, fresh)
         top = jnp.max(lanes[0])
         sums = [jnp.sum(values) for values in self._rebased(lanes, top)]
@@ -145,9 +135,7 @@ class Scan:
         """A row's fields of `RowStats`."""
         top, total, weighted = scanned
         inverse_temperature = 1 / self.softmax.temperature
-        logp, entropy, log2_total = sm.token_stats(
-            xp, picked, action >= 0, top, total, weighted, inverse_temperature
-        )
+        logp, entropy, log2_total = sm.token_stats(xp, picked, action >= 0, top, total, weighted, inverse_temperature)
         return logp, entropy if self.softmax.entropy else jnp.float32(0), top, log2_total
 
 

@@ -39,9 +39,7 @@ def single_pass(
     per_token = (batch.old_logps, batch.ref_logps, batch.advantages, batch.weights, batch.lengths)
     given = [i for i, value in enumerate(per_token) if value is not None]
 
-    def factors_of(
-        logp: Array, entropy: Array, values: Sequence[Array | None], c: Coefficients
-    ) -> Sequence[Array]:
+    def factors_of(logp: Array, entropy: Array, values: Sequence[Array | None], c: Coefficients) -> Sequence[Array]:
         formulas = terms.SURROGATES[variant.surrogate], terms.KL_ESTIMATORS[variant.kl_estimator]
         slopes = terms.lone_token_slopes(xp, *formulas, variant, c, logp, *values)
         return row_factors(xp, *slopes, entropy, 1.0 / c.denominator, 1 / softmax.temperature)
@@ -68,15 +66,11 @@ def single_pass(
         def score() -> None:
             """One warpgroup merges the parts, publishes the row's factors and writes the remainder."""
             remainder, picked = scan.load_remainder(source, blocks.width), scan.picked(source, action)
-            values = [
-                values_ref[given.index(i), token] if i in given else None for i in range(len(per_token))
-            ]
+            values = [values_ref[given.index(i), token] if i in given else None for i in range(len(per_token))]
             coefficients = Coefficients(*(c_ref[i] for i in range(len(c))))
             plgpu.barrier_wait(scanned)
             lanes = scan.merge(
-                lambda of: tuple(
-                    blocks.load(lanes_ref, (of * fields + f) * blocks.size) for f in range(fields)
-                )
+                lambda of: tuple(blocks.load(lanes_ref, (of * fields + f) * blocks.size) for f in range(fields))
             )
             stats = scan.token_stats(picked, action, scan.finish(lanes, remainder))
             row = (*stats[2:], *factors_of(*stats[:2], values, coefficients))
@@ -97,9 +91,7 @@ def single_pass(
             def write(step: Any, from_kept: bool, last: bool = False) -> None:
                 loaded = [
                     (
-                        blocks.load(kept_ref, kept_start(step, i))
-                        if from_kept
-                        else blocks.load(source, start),
+                        blocks.load(kept_ref, kept_start(step, i)) if from_kept else blocks.load(source, start),
                         start,
                     )
                     for i, start in enumerate(scan.step_starts(part, step, last))
@@ -123,9 +115,7 @@ def single_pass(
         lax.cond(action == MASKED, masked_row, active_row)
 
     shape = batch.actions.shape
-    values = jnp.stack(
-        [jnp.broadcast_to(per_token[i].reshape(shape[0], -1), shape).reshape(-1) for i in given]
-    )
+    values = jnp.stack([jnp.broadcast_to(per_token[i].reshape(shape[0], -1), shape).reshape(-1) for i in given])
     inputs = [
         row_actions(batch.actions, batch.mask, scan.limit),
         values,

@@ -42,6 +42,4 @@ def tile_stats(
     limit = jnp.asarray(softmax.vocab_size - first_column, jnp.int32)
     inputs = (rows, row_actions(actions - first_column, mask, limit), limit[None])
     output = jax.ShapeDtypeStruct((tiles, fields, actions.size), jnp.float32)
-    return launch(tile_stats_kernel, len(rows), inputs, [output], interpreted)[0].reshape(
-        tiles, fields, *actions.shape
-    )
+    return launch(tile_stats_kernel, len(rows), inputs, [output], interpreted)[0].reshape(tiles, fields, *actions.shape)

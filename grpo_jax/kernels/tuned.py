@@ -69,6 +69,4 @@ class PallasKernels(XlaKernels):
         self, early: Array, logits: Array, actions: Array, stats: RowStats, slopes: Slopes, softmax: Softmax
     ) -> Array:
         factors = self.row_factors(stats, slopes, softmax)
-        return row_gradient(
-            logits, actions, stats, factors, softmax, 0, self.interpreted, (early, slopes.upstream)
-        )
+        return row_gradient(logits, actions, stats, factors, softmax, 0, self.interpreted, (early, slopes.upstream))

@@ -157,12 +157,8 @@ def group_advantages(
     checks.array(xp, "rewards", rewards, "real")
     if rewards.ndim != 1:
         raise ValueError(f"rewards must have shape [B], one for each sequence, got {list(rewards.shape)}.")
-    require_one_grouping(
-        samples_per_prompt=samples_per_prompt, group_boundaries=group_boundaries, group_ids=group_ids
-    )
-    read = checks.reads_values(
-        xp, None, [rewards, group_boundaries if is_dynamic(group_boundaries) else None]
-    )
+    require_one_grouping(samples_per_prompt=samples_per_prompt, group_boundaries=group_boundaries, group_ids=group_ids)
+    read = checks.reads_values(xp, None, [rewards, group_boundaries if is_dynamic(group_boundaries) else None])
     rewards = xp.precise(xp.constant(rewards))
     if group_ids is not None:
         order, boundaries = _sorted_by_label(xp, group_ids, rewards)

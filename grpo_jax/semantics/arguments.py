@@ -105,9 +105,7 @@ def head_source(xp: Ops, hidden: Any, weight: Any, bias: Any) -> Source:
             "Transpose an [H, V] kernel."
         )
     if bias is not None:
-        checks.require_shape(
-            "bias", checks.array(xp, "bias", bias, "logits", hidden), weight.shape[:1], "[V]"
-        )
+        checks.require_shape("bias", checks.array(xp, "bias", bias, "logits", hidden), weight.shape[:1], "[V]")
     return Source("hidden", hidden, weight.shape[0])
 
 
@@ -137,9 +135,7 @@ def _token_shape(xp: Ops, source: Source, action_ids: Any, logits_offset: Any) -
 def _softmax(objective: Objective, source: Source, offset: int, entropy: bool) -> Softmax:
     vocab_size = source.columns if objective.vocab_size is None else objective.vocab_size
     if vocab_size > source.columns:
-        raise ValueError(
-            f"vocab_size={vocab_size} exceeds the {source.columns} columns. Lower it or drop it."
-        )
+        raise ValueError(f"vocab_size={vocab_size} exceeds the {source.columns} columns. Lower it or drop it.")
     return Softmax(objective.temperature, objective.softcap, vocab_size, offset, entropy)
 
 
@@ -150,9 +146,7 @@ def _as_rows(value: Array, token_shape: tuple[int, ...]) -> Array:
 def _per_token_floats(xp: Ops, name: str, value: Any, like: Array, shape: tuple[int, ...]) -> Array | None:
     if value is None:
         return None
-    checks.require_shape(
-        name, checks.array(xp, name, value, "floating", like), shape, "one value for each token"
-    )
+    checks.require_shape(name, checks.array(xp, name, value, "floating", like), shape, "one value for each token")
     return _as_rows(xp.float32(xp.constant(value)), shape)
 
 
@@ -271,9 +265,7 @@ def parse_loss(
     _check_combination(given, objective, ref_logits is not None)
     like, action_ids, rewards = source.value, given.get("action_ids"), given.get("rewards")
     if given.get("cu_seqlens") is not None and given.get("logits_offset") is not None:
-        raise ValueError(
-            "logits_offset cannot go with cu_seqlens. With packed rows, shift action_ids instead."
-        )
+        raise ValueError("logits_offset cannot go with cu_seqlens. With packed rows, shift action_ids instead.")
     shape, offset = tuple(like.shape), 0
     if source.columns:
         shape, offset = _token_shape(xp, source, action_ids, given.get("logits_offset"))
@@ -295,9 +287,7 @@ def parse_loss(
         checks.array(xp, "rewards", rewards, "real", like)
         checks.require_shape("rewards", rewards, (sequences,), "one for each sequence")
         count = sequences if global_sequences is None else global_sequences
-        groups = parse_groups(
-            xp, count, given.get("samples_per_prompt"), given.get("group_boundaries"), like, read
-        )
+        groups = parse_groups(xp, count, given.get("samples_per_prompt"), given.get("group_boundaries"), like, read)
         rewards = poisoned(xp, poisoned(xp, xp.precise(xp.constant(rewards)), groups.valid), packing_valid)
 
     batch = Batch(
@@ -338,12 +328,8 @@ def parse_logps_loss(
     request = parse_loss(xp, Source("logps", logps, 0), given)
     if entropy is None:
         if request.objective.needs_entropy:
-            raise ValueError(
-                "entropy_coef and return_entropy need entropy. Get it from token_logps_and_entropy."
-            )
+            raise ValueError("entropy_coef and return_entropy need entropy. Get it from token_logps_and_entropy.")
         return request, (request.scores, None)
-    checks.require_shape(
-        "entropy", checks.array(xp, "entropy", entropy, "floating", logps), logps.shape, "like logps"
-    )
+    checks.require_shape("entropy", checks.array(xp, "entropy", entropy, "floating", logps), logps.shape, "like logps")
     plan = request.plan._replace(softmax=request.plan.softmax._replace(entropy=True))
     return request._replace(plan=plan), (request.scores, _as_rows(xp.asarray(entropy), request.token_shape))

@@ -12,9 +12,7 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def choose(
-    backend: str | None, tuned: str, portable: str, on_gpu: bool, obstacle: Callable[[], str | None]
-) -> str:
+def choose(backend: str | None, tuned: str, portable: str, on_gpu: bool, obstacle: Callable[[], str | None]) -> str:
     """`obstacle` says why the tuned backend cannot run here, if it cannot."""
     if backend is not None and choice("backend", backend, (tuned, portable)) == portable:
         return portable

@@ -51,9 +51,7 @@ def reads_values(xp: Ops, check: bool | None, arrays: Sequence[Array | None]) ->
     if check is None:
         return xp.on_host(present) and not xp.is_traced(present)
     if xp.is_traced(present):
-        raise ValueError(
-            "check=True reads values, which tracing does not allow. Use check=None or False here."
-        )
+        raise ValueError("check=True reads values, which tracing does not allow. Use check=None or False here.")
     return True
 
 
@@ -92,9 +90,7 @@ def offsets(xp: Ops, name: str, value: Any, like: Array, read: bool) -> list[int
         return [item if isinstance(item, int) else int(item) for item in value]
     array(xp, name, value, "integer")
     if value.ndim != 1 or value.shape[0] == 0:
-        raise ValueError(
-            f"{name} must be a 1-D array of offsets that starts with 0, got shape {list(value.shape)}."
-        )
+        raise ValueError(f"{name} must be a 1-D array of offsets that starts with 0, got shape {list(value.shape)}.")
     if read or (xp.on_host([value]) and not xp.on_host([like]) and not xp.is_traced([value, like])):
         return xp.to_numpy(value).tolist()
     xp.require_array(name, value, like)
@@ -107,9 +103,7 @@ def check_offsets(name: str, values: Sequence[int], size: int, *, partition: boo
     ascending = len(values) > 0 and values[0] == 0 and all(b - a >= gap for a, b in pairwise(values))
     if not ascending or values[-1] > size or (partition and values[-1] != size):
         rule = f"rise strictly and end at {size}" if partition else f"never fall, and end at or before {size}"
-        raise ValueError(
-            f"{name} must start at 0, {rule}; got {np.array2string(np.array(values), threshold=24)}."
-        )
+        raise ValueError(f"{name} must start at 0, {rule}; got {np.array2string(np.array(values), threshold=24)}.")
 
 
 def defused(xp: Ops, values: Array, size: int, *, partition: bool) -> tuple[Array, Array]:

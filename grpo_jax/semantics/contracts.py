@@ -99,9 +99,7 @@ class ShardingSpec:
         )
         padded, tiles, degree = self.padded_vocab_size, self.num_vocab_tiles, len(bounds)
         if self.vocab_size > padded:
-            raise LossContractError(
-                f"vocab_size={self.vocab_size} exceeds the {padded} columns of all shards."
-            )
+            raise LossContractError(f"vocab_size={self.vocab_size} exceeds the {padded} columns of all shards.")
         if padded % tiles or any(end == start or end % (padded // tiles) for start, end in bounds):
             fitting = lcm(tiles, degree)
             padding = -(-padded // fitting) * fitting
@@ -170,9 +168,7 @@ class GRPOLossContract:
             sequence_shard_bounds=bounds,
             dp_rank=_rank("dp_rank", self.dp_rank, len(bounds)),
             padded_seq_len=count("padded_seq_len", self.padded_seq_len, 1),
-            group_boundaries=tuple(
-                count("group_boundaries", x) for x in np.ravel(self.group_boundaries).tolist()
-            ),
+            group_boundaries=tuple(count("group_boundaries", x) for x in np.ravel(self.group_boundaries).tolist()),
         )
         groups = self.group_boundaries
         if groups[:1] != (0,) or groups[-1] != self.num_sequences or any(a >= b for a, b in pairwise(groups)):

@@ -82,17 +82,13 @@ def integer(name: str, value: Any, minimum: int) -> int:
     return value if isinstance(value, int) else int(value)
 
 
-def number(
-    name: str, value: Any, *, above: float = -inf, at_least: float = -inf, finite: bool = True
-) -> float:
+def number(name: str, value: Any, *, above: float = -inf, at_least: float = -inf, finite: bool = True) -> float:
     if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a Python number, got {value!r}.")
     if not (value > above and value >= at_least and (value < inf or not finite)):
-        bound = (
-            f" above {above:g}" if above > -inf else f" of at least {at_least:g}" if at_least > -inf else ""
-        )
+        bound = f" above {above:g}" if above > -inf else f" of at least {at_least:g}" if at_least > -inf else ""
         raise ValueError(f"{name} must be a {'finite ' if finite else ''}number{bound}, got {value}.")
     return value * 1.0
 
@@ -147,13 +143,9 @@ class Objective:
         if self.normalizer is TokenNormalizer.FIXED_CONSTANT and self.denominator is None:
             raise ValueError("normalizer='fixed_constant' needs denominator, the constant to divide by.")
         if self.dual_clip is not None and self.surrogate != "clip":
-            raise ValueError(
-                f"dual_clip has no effect with surrogate={self.surrogate!r}. Drop it or use 'clip'."
-            )
+            raise ValueError(f"dual_clip has no effect with surrogate={self.surrogate!r}. Drop it or use 'clip'.")
         if self.sapo_tau != DEFAULT_SAPO_TAU and self.surrogate != "sapo":
-            raise ValueError(
-                f"sapo_tau has no effect with surrogate={self.surrogate!r}. Drop it or use 'sapo'."
-            )
+            raise ValueError(f"sapo_tau has no effect with surrogate={self.surrogate!r}. Drop it or use 'sapo'.")
 
     def _validated(self) -> dict[str, Any]:
         choice("surrogate", self.surrogate, SURROGATES)
@@ -232,9 +224,7 @@ class Objective:
         """The numbers and choices that ranks must agree on, with a placeholder for each array."""
         numbers = self.coefficients()._asdict()
         return {
-            **{
-                name: value for name, value in self.keywords().items() if name not in ("clip_eps", "sapo_tau")
-            },
+            **{name: value for name, value in self.keywords().items() if name not in ("clip_eps", "sapo_tau")},
             "normalizer": str(self.normalizer),
             **{name: "an array" if is_dynamic(value) else value for name, value in numbers.items()},
         }

@@ -75,24 +75,16 @@ def contract_call(
                 raise LossContractError(
                     f"The contract gives {name} the shape {list(shapes[0])}, got {list(value.shape)}."
                 )
-            given[name] = (
-                value if tuple(value.shape) == shapes[-1] else xp.unflatten(value, sequences, length)
-            )
+            given[name] = value if tuple(value.shape) == shapes[-1] else xp.unflatten(value, sequences, length)
     if "ref_local_logits" not in given and (unused := contract.objective.reference_options()):
-        raise LossContractError(
-            f"The contract's {unused[0]} needs a reference policy. Pass ref_local_logits."
-        )
+        raise LossContractError(f"The contract's {unused[0]} needs a reference policy. Pass ref_local_logits.")
     given.update(contract.objective.keywords(), group_boundaries=contract.group_boundaries)
     given["vocab_size"] = contract.logprob.sharding.vocab_size
     return given.pop("policy_local_logits", None), given.pop("ref_local_logits", None), given
 
 
-def contract_result(
-    result: GRPOLossResult[Any], contract: GRPOLossContract, action_ids: Array
-) -> GRPOLossResult[Any]:
-    promised = {
-        name: getattr(contract, name) for name in ("fingerprint", "determinism", "cp_rank", "cp_world_size")
-    }
+def contract_result(result: GRPOLossResult[Any], contract: GRPOLossContract, action_ids: Array) -> GRPOLossResult[Any]:
+    promised = {name: getattr(contract, name) for name in ("fingerprint", "determinism", "cp_rank", "cp_world_size")}
     return dataclasses.replace(
         result, logps=result.logps.reshape(action_ids.shape), provenance={**result.provenance, **promised}
     )

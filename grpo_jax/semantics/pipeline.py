@@ -106,9 +106,7 @@ def evaluate(
         stats, early = scorer.single_pass(inputs, *foresee(kernels, batch, c, plan), plan)
     totals, slopes = kernels.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
     summary = kernels.summarize(totals, c, plan)
-    return Evaluation(
-        summary, batch.advantages, stats, slopes._replace(denominator=summary.denominator), early
-    )
+    return Evaluation(summary, batch.advantages, stats, slopes._replace(denominator=summary.denominator), early)
 
 
 def chain(xp: Ops, slopes: Sequence[Array], upstream: Sequence[Array]) -> Array:

@@ -49,9 +49,7 @@ class Kernels:
     def _masked(self, mask: Array | None, value: Array) -> Array:
         return value if mask is None else self.xp.where(mask, value, 0)
 
-    def _window(
-        self, logits: Array, actions: Array, softmax: Softmax, first_column: Array
-    ) -> tuple[Array, Array]:
+    def _window(self, logits: Array, actions: Array, softmax: Softmax, first_column: Array) -> tuple[Array, Array]:
         """The scoring rows in float32 with padding excluded, and their columns' ids."""
         xp = self.xp
         x = xp.float32(logits[:, softmax.offset : softmax.offset + actions.shape[1]])
@@ -119,9 +117,7 @@ class Kernels:
         """The gradient of the logits. With `overwrite`, a backend may put it in their place."""
         xp = self.xp
         x, columns = self._window(logits, actions, softmax, first_column)
-        hit, base, tilt = (
-            xp.materialize(factor)[..., None] for factor in self.row_factors(stats, slopes, softmax)
-        )
+        hit, base, tilt = (xp.materialize(factor)[..., None] for factor in self.row_factors(stats, slopes, softmax))
         gradient = sm.logit_gradient(
             xp,
             x,
@@ -212,9 +208,7 @@ class Kernels:
         )
         if variant.ratio_level == "sequence":
             by_ratio = sequences.spread(total(by_ratio)) / length
-        slopes = terms.token_slopes(
-            xp, c, logps, by_ratio + by_logp, length if variant.sequence_mean else None
-        )
+        slopes = terms.token_slopes(xp, c, logps, by_ratio + by_logp, length if variant.sequence_mean else None)
         invalid = none
         if batch.actions is not None:
             invalid = (batch.actions < 0) | (batch.actions >= plan.softmax.vocab_size)

@@ -1,10 +1,11 @@
 """The loss and its gradient in float64 NumPy, written for reading and apart from the code that it checks.
 
-It takes padded input that is already known to be valid, and loops over sequences.
+It takes input that is already known to be valid, and loops over sequences.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -87,9 +88,7 @@ class Distribution:
         x = np.where(self.allowed, x, 0.0)
         with np.errstate(over="ignore"):
             self.chain = (1.0 if softcap is None else np.cosh(x / softcap) ** -2) / temperature
-        z = np.where(
-            self.allowed, (x if softcap is None else softcap * np.tanh(x / softcap)) / temperature, -np.inf
-        )
+        z = np.where(self.allowed, (x if softcap is None else softcap * np.tanh(x / softcap)) / temperature, -np.inf)
         z = z - z.max(-1, keepdims=True)
         self.log_p = z - np.log(np.exp(z).sum(-1, keepdims=True))
         self.p = np.exp(self.log_p)
@@ -133,6 +132,10 @@ def _kl(o: Objective, d: Floats) -> tuple[Floats, Floats]:
     return np.clip(value, -bound, bound), d if o.kl_estimator.endswith("+") else slope * (abs(value) <= bound)
 
 
+def _per_token(values: Floats, is_per_token: bool, sequence: int, at: Any) -> Floats:
+    return values[at] if is_per_token else np.full(len(at[-1]), values.reshape(-1)[sequence])
+
+
 def grpo_loss(
     policy_logits: ArrayLike,
     ref_logits: ArrayLike | None = None,
@@ -146,6 +149,7 @@ def grpo_loss(
     advantages: ArrayLike | None = None,
     ref_logps: ArrayLike | None = None,
     token_weights: ArrayLike | None = None,
+    cu_seqlens: Sequence[int] | None = None,
     logits_offset: int | None = None,
     **options: Any,
 ) -> Reference:
@@ -155,27 +159,32 @@ def grpo_loss(
     logits, actions = np.asarray(policy_logits), np.asarray(action_ids)
     mask = np.ones(actions.shape, bool) if completion_mask is None else np.asarray(completion_mask) != 0
     if rewards is not None:
-        advantages = group_advantages(
-            rewards, samples_per_prompt=samples_per_prompt, group_boundaries=group_boundaries
-        )
+        advantages = group_advantages(rewards, samples_per_prompt=samples_per_prompt, group_boundaries=group_boundaries)
     used_advantages = _floats(np.asarray(advantages))
 
-    lengths = mask.sum(1)
+    # Each sequence's active tokens, as an index into per-token arrays.
+    sequences: list[Any] = (
+        [(b, np.flatnonzero(row)) for b, row in enumerate(mask)]
+        if cu_seqlens is None
+        else [(start + np.flatnonzero(mask[start:end]),) for start, end in pairwise(cu_seqlens)]
+    )
+    lengths = np.array([len(at[-1]) for at in sequences], np.int64)
     tokens = max(lengths.sum(), 1)
-    share = np.full(len(mask), 1 / (o.denominator or tokens))
+    share = np.full(len(lengths), 1 / (o.denominator or tokens))
     if o.normalizer == "per_sequence_then_mean":
         share = 1 / np.maximum(lengths, 1) / (o.denominator or max((lengths > 0).sum(), 1))
 
-    totals = np.zeros((6, len(mask)))
+    totals = np.zeros((6, len(lengths)))
     logps, grad = np.zeros(mask.shape), np.zeros(logits.shape)
     for b in np.flatnonzero(lengths):
-        at = np.flatnonzero(mask[b])
-        rows, chosen = at + (logits_offset or 0), actions[b, at]
-        policy = Distribution(logits[b, rows], o.temperature, o.softcap, o.vocab_size)
-        logp = logps[b, at] = policy.logps(chosen)
-        a = np.broadcast_to(used_advantages[b], mask.shape[1])[at]
-        w = 1.0 if token_weights is None else np.broadcast_to(_floats(token_weights)[b], mask.shape[1])[at]
-        log_r = np.zeros_like(logp) if old_logps is None else logp - _floats(old_logps)[b, at]
+        at = sequences[b]
+        rows, chosen = (*at[:-1], at[-1] + (logits_offset or 0)), actions[at]
+        policy = Distribution(logits[rows], o.temperature, o.softcap, o.vocab_size)
+        logp = logps[at] = policy.logps(chosen)
+        a = _per_token(used_advantages, rewards is None and used_advantages.shape == mask.shape, b, at)
+        weights = np.ones(mask.shape) if token_weights is None else _floats(token_weights)
+        w = _per_token(weights, weights.shape == mask.shape, b, at)
+        log_r = np.zeros_like(logp) if old_logps is None else logp - _floats(old_logps)[at]
         r = np.exp(log_r if o.ratio_level == "token" else np.full_like(logp, log_r.mean()))
 
         f, f_by_r, f_by_logp = _surrogate(o, low, high, r, logp, a)
@@ -183,10 +192,10 @@ def grpo_loss(
         kl = np.zeros_like(logp)
         if ref_logits is not None or ref_logps is not None:
             if ref_logps is None:
-                frozen = np.asarray(ref_logits)[b, rows]
+                frozen = np.asarray(ref_logits)[rows]
                 ref = Distribution(frozen, o.temperature, o.softcap, o.vocab_size).logps(chosen)
             else:
-                ref = _floats(ref_logps)[b, at]
+                ref = _floats(ref_logps)[at]
             kl, kl_by_d = _kl(o, ref - logp)
             if o.beta:
                 by_logp = by_logp - o.beta * kl_by_d * (r if o.kl_times_ratio else 1.0)
@@ -194,7 +203,7 @@ def grpo_loss(
             kl = kl * r if o.kl_times_ratio else kl
 
         by_logp = by_logp + ((by_r * r).mean() if o.ratio_level == "sequence" else by_r * r)
-        grad[b, rows] = share[b] * policy.pullback(chosen, by_logp, -o.entropy_coef)
+        grad[rows] = share[b] * policy.pullback(chosen, by_logp, -o.entropy_coef)
         columns = (-w * a * f, kl, policy.entropy, (r < low) & (a < 0), (r > high) & (a > 0), -log_r)
         totals[:, b] = [column.sum() for column in columns]
 

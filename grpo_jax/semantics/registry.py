@@ -53,15 +53,11 @@ class KernelRegistry:
     def register_loss_backend(self, name: str, op: Any, *, supports: Supports, priority: float = 0) -> None:
         """Offers `op` for each contract where `supports` gives None, not a reason. The highest priority wins."""
         if not isinstance(name, str) or not name or name in self._entries:
-            raise ValueError(
-                f"name must be a new, non-empty string, got {name!r}. Taken: {list(self._entries)}."
-            )
+            raise ValueError(f"name must be a new, non-empty string, got {name!r}. Taken: {list(self._entries)}.")
         if not callable(getattr(op, "apply", None)):
             raise TypeError(f"op must have an apply method, got {type(op).__name__}.")
         if not callable(supports):
-            raise TypeError(
-                f"supports must be a function from a contract to None or a reason, got {supports!r}."
-            )
+            raise TypeError(f"supports must be a function from a contract to None or a reason, got {supports!r}.")
         self._entries[name] = _Entry(op, supports, number("priority", priority))
 
     def get_loss_op(self, contract: GRPOLossContract, backend: str | None = None) -> LossOp:

@@ -49,9 +49,7 @@ class GRPOLossResult(Generic[ArrayT]):
         return (self.loss, self.policy_loss, self.kl)[index]
 
 
-_ARRAY_FIELDS = tuple(
-    field.name for field in dataclasses.fields(GRPOLossResult) if field.name != "provenance"
-)
+_ARRAY_FIELDS = tuple(field.name for field in dataclasses.fields(GRPOLossResult) if field.name != "provenance")
 
 
 def flatten(result: GRPOLossResult[Any]) -> tuple[dict[str, Any], tuple[Any, ...]]:
@@ -64,6 +62,10 @@ def unflatten(context: tuple[Any, ...], arrays: Iterable[Any]) -> GRPOLossResult
     names, provenance = context
     fields: dict[str, Any] = {**dict.fromkeys(_ARRAY_FIELDS), **dict(zip(names, arrays, strict=True))}
     return GRPOLossResult(**fields, provenance=dict(provenance))
+
+
+def _shaped(x: Any, shape: tuple[int, ...]) -> Any:
+    return x if x.ndim == len(shape) else x.reshape(shape)
 
 
 def make_result(
@@ -82,8 +84,8 @@ def make_result(
         per_sequence_kl=summary.totals.sums[1],
         per_sequence_entropy=summary.totals.sums[2] if request.plan.softmax.entropy else None,
         per_sequence_active_tokens=summary.totals.counts[0],
-        advantages=advantages.reshape(request.advantages_shape),
-        logps=logps.reshape(request.token_shape),
+        advantages=_shaped(advantages, request.advantages_shape),
+        logps=_shaped(logps, request.token_shape),
         invalid_actions=summary.invalid_actions,
         provenance=provenance,
     )

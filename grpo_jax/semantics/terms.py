@@ -31,9 +31,7 @@ def clip(xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients) 
     return clamp(xp, ratio, low, high), xp.where(flat, 0.0, ratio), xp.zeros_like(ratio)
 
 
-def cispo(
-    xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients
-) -> tuple[Array, Array, Array]:
+def cispo(xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients) -> tuple[Array, Array, Array]:
     weight = clamp(xp, ratio, 1.0 - c.clip_low, 1.0 + c.clip_high)
     return times(xp, weight, logp), xp.zeros_like(ratio), weight
 
@@ -111,9 +109,7 @@ def token_terms(
     return times(xp, pull, gain), kl, by_ratio, by_logp, clipped_low, clipped_high
 
 
-def token_slopes(
-    xp: Ops, c: Coefficients, logp: Array, slope: Array, length: Array | None
-) -> tuple[Array, Array]:
+def token_slopes(xp: Ops, c: Coefficients, logp: Array, slope: Array, length: Array | None) -> tuple[Array, Array]:
     """A token's final slopes in logp and in entropy; `length` is given under a per-sequence mean."""
     by_logp = xp.where(logp == -INFINITY, 0.0, slope)  # no finite change of the logits moves -inf
     by_entropy = xp.zeros_like(logp) - c.entropy_coef

@@ -63,9 +63,7 @@ def prepare_model_outputs(
 ) -> dict[str, torch.Tensor]:
     """Takes the place of the engine's method of this name."""
     if settings := _needs_verl(micro_batch):
-        warnings.warn(
-            f"With {', '.join(settings)}, verl's own code scores tokens, not grpo_torch.", stacklevel=1
-        )
+        warnings.warn(f"With {', '.join(settings)}, verl's own code scores tokens, not grpo_torch.", stacklevel=1)
     else:
         output = _score(output.logits, output_args["input_ids_rmpad_rolled"], micro_batch)
         # verl's branch for models that score tokens themselves does the gathering and unpadding.

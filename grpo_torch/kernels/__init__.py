@@ -10,6 +10,12 @@ from grpo_jax.semantics.portable import Kernels
 from grpo_torch.kernels.native import NativeKernels
 
 
+def triton_is_interpreted() -> bool:
+    import triton
+
+    return triton.knobs.runtime.interpret
+
+
 @functools.cache
 def triton_obstacle(device: torch.device) -> str | None:
     try:
@@ -18,7 +24,7 @@ def triton_obstacle(device: torch.device) -> str | None:
         return "Triton is not installed; install the torch-cuda extra"
     if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
         return f"it needs Triton 3.6 or newer, found {triton.__version__}"
-    if triton.knobs.runtime.interpret:
+    if triton_is_interpreted():
         return None
     if device.type != "cuda":
         return f"the tensors are on {device}; use a GPU, or set TRITON_INTERPRET=1 before Triton is imported"

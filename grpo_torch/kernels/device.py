@@ -1,7 +1,7 @@
 """What all Triton kernels share: the semantics compiled for the device, argument passing and launching."""
 
 import ast
-import contextlib
+import contextvars
 import functools
 import math
 import types
@@ -20,6 +20,7 @@ Value: TypeAlias = tl.tensor
 """Inside a kernel: a pointer, a scalar, a block, None, or a tuple of those."""
 
 INTERPRETED = triton.knobs.runtime.interpret
+RECORDER: contextvars.ContextVar[Any] = contextvars.ContextVar("recorder", default=None)
 
 
 class DeviceOps:
@@ -85,9 +86,7 @@ def batch_argument(batch: Batch) -> Batch:
     """A batch as kernels take it. Read its advantages, weights and lengths with `load_either`."""
     either = map(_by_sequence_or_token, (batch.advantages, batch.weights, batch.lengths))
     actions, mask, old_logps, ref_logps = map(dense, batch[:4])
-    return Batch(
-        actions, mask, old_logps, ref_logps, next(either), next(either), next(either), dense(batch.cu_seqlens)
-    )
+    return Batch(actions, mask, old_logps, ref_logps, next(either), next(either), next(either), dense(batch.cu_seqlens))
 
 
 def coefficients_argument(c: Coefficients) -> Coefficients:
@@ -107,12 +106,15 @@ def row_alignment(logits: Tensor, width: int) -> int:
 def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, threads: int, **constants: Any) -> None:
     if programs == 0:
         return
-    elsewhere = like.is_cuda and like.device.index != torch.cuda.current_device()
-    with torch.cuda.device(like.device) if elsewhere else contextlib.nullcontext():
-        # Left to itself the compiler fuses a multiply and an add by context, and two kernels would differ.
-        kernel[(programs,)](
-            *arguments, **constants, num_warps=max(threads // warp_size(), 1), enable_fp_fusion=False
-        )
+    # Left to itself the compiler fuses a multiply and an add by context, and two kernels would differ.
+    options = {**constants, "num_warps": max(threads // warp_size(), 1), "enable_fp_fusion": False}
+    if (record := RECORDER.get()) is not None:
+        record(kernel, programs, arguments, options)
+    elif like.is_cuda and like.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(like.device):
+            kernel[(programs,)](*arguments, **options)
+    else:
+        kernel[(programs,)](*arguments, **options)
 
 
 def register_limit(count: int) -> dict[str, int]:

@@ -35,6 +35,10 @@ class NativeKernels(Kernels):
     def __init__(self) -> None:
         super().__init__(arrays)
 
+    def scale(self, source: Tensor, factor: Tensor, target: Tensor) -> None:
+        """target = source·factor, rounded once. Both are contiguous, and may be the same."""
+        torch.mul(source, factor, out=target)
+
     def tile_stats(
         self,
         logits: Tensor,
@@ -46,9 +50,7 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         of_window, unshifted = super().tile_stats, softmax._replace(offset=0)
         parts = [
-            of_window(
-                rows, actions[:, at], None if mask is None else mask[:, at], unshifted, first_column, tiles
-            )
+            of_window(rows, actions[:, at], None if mask is None else mask[:, at], unshifted, first_column, tiles)
             for at, rows in _windows(logits, actions.shape[1], softmax)
         ]
         return torch.cat(parts, -1)

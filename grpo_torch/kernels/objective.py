@@ -124,9 +124,7 @@ def sequence_terms_kernel(
     inputs, c = (logps, entropy, vocab_size), load_coefficients(coefficients)
     sequence = (index, start, end, length, mean_log_ratio)
     if VARIANT.ratio_level == "sequence":  # the ratio's slope reaches every token through the mean
-        shared_slope = (
-            _walk(inputs, batch, c, slopes, sequence, 0.0, SURROGATE, ESTIMATOR, VARIANT)[2] / length
-        )
+        shared_slope = _walk(inputs, batch, c, slopes, sequence, 0.0, SURROGATE, ESTIMATOR, VARIANT)[2] / length
     sums, counts, _ = _walk(inputs, batch, c, slopes, sequence, shared_slope, SURROGATE, ESTIMATOR, VARIANT)
     for field in tl.static_range(4):
         tl.store(totals.sums + field * tl.num_programs(0) + index, tl.sum(sums[field], 0))
@@ -151,9 +149,7 @@ def summarize_kernel(
         values = tl.load(totals.sums + at, inside[None, :], 0.0)
         lengths = tl.load(totals.counts + start + lane, inside, 0)
         if SEQUENCE_MEAN:
-            values = tl.div_rn(
-                values, tl.where(field[:, None] < 3, tl.maximum(lengths, 1)[None, :], 1).to(tl.float32)
-            )
+            values = tl.div_rn(values, tl.where(field[:, None] < 3, tl.maximum(lengths, 1)[None, :], 1).to(tl.float32))
         sums += values
         counts += tl.load(totals.counts + at, inside[None, :], 0)
         live += (lengths > 0).to(tl.int32)
@@ -186,9 +182,7 @@ def ratio_kl_kernel(logps: Value, batch: Value, out: Value, tokens: tl.int64) ->
         tl.store(out[field] + token, values[field], token < tokens)
 
 
-def sequence_terms(
-    logps: Tensor, entropy: Tensor, batch: Batch, c: Coefficients, plan: Plan
-) -> tuple[Totals, Slopes]:
+def sequence_terms(logps: Tensor, entropy: Tensor, batch: Batch, c: Coefficients, plan: Plan) -> tuple[Totals, Slopes]:
     packed = batch.cu_seqlens is not None
     sequences = logps.shape[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
     allocate = logps.new_zeros if packed else logps.new_empty  # no sequence owns a packing's last rows
@@ -232,7 +226,5 @@ def summarize(totals: Totals, c: Coefficients, plan: Plan) -> Summary:
 def ratio_kl(logps: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     out = (logps.new_empty(logps.shape), logps.new_empty(logps.shape), logps.new_empty(logps.shape))
     programs = -(-logps.numel() // BLOCK.value)
-    launch(
-        ratio_kl_kernel, programs, logps, dense(logps), batch_argument(batch), out, logps.numel(), threads=128
-    )
+    launch(ratio_kl_kernel, programs, logps, dense(logps), batch_argument(batch), out, logps.numel(), threads=128)
     return out

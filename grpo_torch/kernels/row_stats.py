@@ -27,9 +27,7 @@ def row_stats_kernel(
     ALIGNMENT: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    row = (
-        logits + (token // length).to(tl.int64) * stride_b + (token % length + offset).to(tl.int64) * stride_t
-    )
+    row = logits + (token // length).to(tl.int64) * stride_b + (token % length + offset).to(tl.int64) * stride_t
     action = tl.load(actions + token)
     if load_active(mask, token, token >= 0):
         values = score_row(aligned(row, ALIGNMENT), action, inverse_temperature, softcap, entropy, G, "")

@@ -62,9 +62,7 @@ def _slot_sums(x: Value) -> Value:
 
 
 @triton.jit
-def _absorb(
-    state: Value, x: Value, inverse_temperature: Value, softcap: Value, ENTROPY: tl.constexpr
-) -> Value:
+def _absorb(state: Value, x: Value, inverse_temperature: Value, softcap: Value, ENTROPY: tl.constexpr) -> Value:
     top, total, weighted = state
     z = tl.reshape(softmax.capped(XP, x, softcap), (x.shape[0], top.shape[0], x.shape[1] // top.shape[0]))
     new_top = tl.maximum(top, tl.max(tl.max(z, 2), 0))
@@ -92,9 +90,7 @@ def _scan(
     EVICTION: tl.constexpr,
 ) -> Value:
     # Loaded in two dimensions, which leaves the compiler one way to coalesce: a vector for each thread.
-    columns = (
-        tl.arange(0, G.depth)[:, None] * (G.slots * G.vector) + tl.arange(0, G.slots * G.vector)[None, :]
-    )
+    columns = tl.arange(0, G.depth)[:, None] * (G.slots * G.vector) + tl.arange(0, G.slots * G.vector)[None, :]
     zeros = tl.zeros_like(tl.arange(0, G.slots)).to(tl.float32)
     state = (zeros + LOWEST, zeros, zeros)
     step = 0
@@ -105,9 +101,7 @@ def _scan(
             step += 1
     if step * G.span < limit:
         # The load's mask is the width, which keeps whole vectors; `limit` may cut through one.
-        tail = tl.load(
-            row + step * G.span + columns, columns < G.width - step * G.span, eviction_policy=EVICTION
-        )
+        tail = tl.load(row + step * G.span + columns, columns < G.width - step * G.span, eviction_policy=EVICTION)
         kept = tl.where(columns < limit - step * G.span, tail.to(tl.float32), EXCLUDED)
         state = _absorb(state, kept, inverse_temperature, softcap, ENTROPY)
 
@@ -157,9 +151,7 @@ def score_row(
     """A whole row's fields of `RowStats`."""
     picked, valid = load_picked(row, action, G.vocab_size, softcap)
     top, total, weighted = scan_row(row, G.vocab_size, inverse_temperature, softcap, entropy, G, EVICTION)
-    logp, row_entropy, log2_total = softmax.token_stats(
-        XP, picked, valid, top, total, weighted, inverse_temperature
-    )
+    logp, row_entropy, log2_total = softmax.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
     return logp, tl.where(entropy != 0, row_entropy, 0.0), top, log2_total
 
 

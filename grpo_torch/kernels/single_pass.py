@@ -1,7 +1,5 @@
 """Statistics, slope and gradient of a row in one program, whose second read of the row comes from L2."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -94,9 +92,7 @@ def single_pass_kernel(
             by_logp, by_entropy = terms.lone_token_slopes(
                 XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens
             )
-            hit, base, tilt = softmax.row_factors(
-                XP, by_logp, by_entropy, row_entropy, scale, inverse_temperature
-            )
+            hit, base, tilt = softmax.row_factors(XP, by_logp, by_entropy, row_entropy, scale, inverse_temperature)
         store_stats(stats, token, (logp, row_entropy, top, log2_total), scored)
         tl.debug_barrier()  # the target may be the source: no thread writes until all have read
         row = (narrowed(action, S), top, log2_total, (hit, base, tilt), inverse_temperature)
@@ -105,9 +101,10 @@ def single_pass_kernel(
         active = next_active
 
 
-@functools.cache
 def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+    if device.type == "cpu":  # the interpreter
+        return 2
+    return torch.cuda.get_device_properties(device.index).multi_processor_count  # meta: the current one
 
 
 def single_pass(

@@ -55,9 +55,7 @@ def tile_stats_kernel(
 ) -> None:
     token, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     tokens = (tl.num_programs(0) // tiles).to(tl.int64)
-    row = (
-        logits + (token // length).to(tl.int64) * stride_b + (token % length + offset).to(tl.int64) * stride_t
-    )
+    row = logits + (token // length).to(tl.int64) * stride_b + (token % length + offset).to(tl.int64) * stride_t
     start = first_column + tile * G.width
     column = tl.load(actions + token) - start
     top, total, picked, weighted = 0.0, 0.0, 0.0, 0.0
@@ -102,9 +100,7 @@ def merge_tiles_kernel(
         picked += tl.load(fields + 2 * tokens, inside, 0.0)
     action = tl.load(actions + token, inside, 0)
     valid = (action >= 0) & (action < VOCAB)
-    logp, row_entropy, log2_total = softmax.token_stats(
-        XP, picked, valid, top, total, weighted, inverse_temperature
-    )
+    logp, row_entropy, log2_total = softmax.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
     active = load_active(mask, token, inside)
     row_entropy = tl.where(active & (entropy != 0), row_entropy, 0.0)
     store_stats(

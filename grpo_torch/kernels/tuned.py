@@ -5,9 +5,18 @@ from torch import Tensor
 from grpo_jax.semantics.advantages import DEFAULT_SCALING, Scaling
 from grpo_jax.semantics.backends import row_stays_on_chip
 from grpo_jax.semantics.portable import Kernels
-from grpo_jax.semantics.records import RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
 from grpo_torch import arrays
-from grpo_torch.kernels import group_norm, objective, row_gradient, row_stats, single_pass, tile_stats
+from grpo_torch.kernels import (
+    count,
+    group_norm,
+    objective,
+    row_gradient,
+    row_stats,
+    scale,
+    single_pass,
+    tile_stats,
+)
 
 
 class TritonKernels(Kernels):
@@ -20,6 +29,7 @@ class TritonKernels(Kernels):
     single_pass = staticmethod(single_pass.single_pass)
     sequence_terms = staticmethod(objective.sequence_terms)
     summarize = staticmethod(objective.summarize)
+    scale = staticmethod(scale.scale)
     ratio_kl = staticmethod(objective.ratio_kl)
 
     def __init__(self) -> None:
@@ -29,6 +39,11 @@ class TritonKernels(Kernels):
         if scaling != DEFAULT_SCALING:
             return super().advantages(rewards, size, boundaries, scaling)
         return group_norm.group_norm(rewards, size, boundaries, scaling.eps)
+
+    def count_active(self, batch: Batch, sequence_mean: bool) -> tuple[Tensor | None, Tensor]:
+        if sequence_mean or batch.mask is None or batch.mask.numel() > count.MAX_TOKENS:
+            return super().count_active(batch, sequence_mean)
+        return None, count.count_tokens(batch.mask)
 
     def gains_from_single_pass(self, logits: Tensor, softmax: Softmax) -> bool:
         return row_stays_on_chip(logits.shape[2], logits.element_size())

@@ -24,9 +24,7 @@ def documented():
 
     def blocks(trainer, language="python"):
         pages = "".join(
-            page.read_text()
-            for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-            if page.exists()
+            page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if page.exists()
         )
         found = re.findall(rf"<!-- needs: {trainer} -->\n```{language}\n(.*?)```", pages, re.DOTALL)
         assert found, f"The manual has no {language} block for {trainer}."

@@ -118,9 +118,7 @@ def micro_batch(stock):
     mask = (torch.arange(T) < torch.tensor([9, 1, 4, 0, 7, 9, 2, 5])[:, None]).long()
     ids = torch.randint(V, (B, PROMPT + T))
     with torch.no_grad():
-        logps = stock._get_per_token_logps_and_entropies(
-            stock.model, ids, torch.cat([prompt_mask, mask], 1), T
-        )[0]
+        logps = stock._get_per_token_logps_and_entropies(stock.model, ids, torch.cat([prompt_mask, mask], 1), T)[0]
     return {
         "prompt_ids": ids[:, :PROMPT],
         "prompt_mask": prompt_mask,
@@ -137,9 +135,7 @@ def step(trainer, inputs):
     loss = trainer.compute_loss(trainer.model, inputs)
     loss.backward()
     gradients = [p.grad for p in trainer.model.parameters() if p.grad is not None]
-    gradient = torch.cat(
-        [(g.full_tensor() if isinstance(g, DTensor) else g).flatten().float() for g in gradients]
-    )
+    gradient = torch.cat([(g.full_tensor() if isinstance(g, DTensor) else g).flatten().float() for g in gradients])
     metrics = trainer._metrics["train" if trainer.model.training else "eval"]
     return loss.item(), gradient, {name: value for name, (value,) in metrics.items()}
 

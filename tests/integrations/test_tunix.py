@@ -36,18 +36,14 @@ def flat(tree):
 
 
 def make_cluster(mesh_shape=(1, 1)):
-    mesh = jax.sharding.Mesh(
-        np.array(jax.devices()[: np.prod(mesh_shape)]).reshape(mesh_shape), ("fsdp", "tp")
-    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[: np.prod(mesh_shape)]).reshape(mesh_shape), ("fsdp", "tp"))
     roles = (cluster_lib.Role.ACTOR, cluster_lib.Role.REFERENCE, cluster_lib.Role.ROLLOUT)
     config = cluster_lib.ClusterConfig(
         role_to_mesh=dict.fromkeys(roles, mesh),
         training_config=cluster_lib.RLTrainingConfig(
             actor_optimizer=optax.sgd(0.1), eval_every_n_steps=10, max_steps=2
         ),
-        rollout_config=RolloutConfig(
-            max_tokens_to_generate=8, max_prompt_length=8, kv_cache_size=32, temperature=0.9
-        ),
+        rollout_config=RolloutConfig(max_tokens_to_generate=8, max_prompt_length=8, kv_cache_size=32, temperature=0.9),
     )
     return cluster_lib.RLCluster(
         actor=toy_model(), reference=toy_model(1), tokenizer=toys.MockVocab(), cluster_config=config

@@ -34,9 +34,7 @@ def tiny_model(kind="llama"):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": V}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(kind, initializer_range=0.2, **sizes, **heads)
-    )
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, initializer_range=0.2, **sizes, **heads))
 
 
 def micro_batch(temperature=0.7, **settings):
@@ -52,9 +50,7 @@ def micro_batch(temperature=0.7, **settings):
         **{name: [torch.randn(n) - 5 for n in RESPONSES] for name in ("old_log_probs", "ref_log_prob")},
         "advantages": [torch.randn(n) for n in RESPONSES],
     }
-    batch = TensorDict(
-        {k: torch.nested.as_nested_tensor(v, layout=torch.jagged) for k, v in ragged.items()}, [4]
-    )
+    batch = TensorDict({k: torch.nested.as_nested_tensor(v, layout=torch.jagged) for k, v in ragged.items()}, [4])
     totals = {"dp_size": 1, "batch_num_tokens": sum(RESPONSES), "global_batch_size": 4}
     tensordict_utils.assign_non_tensor(batch, **totals, **settings)
     if isinstance(temperature, torch.Tensor):
@@ -73,9 +69,7 @@ def step(prepare_outputs, engine, batch, kind, autocast):
     inputs, output_args = engine.prepare_model_inputs(batch)
     with torch.autocast("cpu", enabled=autocast):
         outputs = prepare_outputs(engine, model(**inputs, use_cache=False), output_args, batch, distillation)
-    config = ActorConfig(
-        strategy="fsdp", rollout_n=1, use_dynamic_bsz=True, entropy_coeff=0.1, use_kl_loss=True
-    )
+    config = ActorConfig(strategy="fsdp", rollout_n=1, use_dynamic_bsz=True, entropy_coeff=0.1, use_kl_loss=True)
     loss = ppo_loss(config, outputs, batch)[0]
     loss.backward()
     gradient = torch.cat([p.grad.flatten() for p in model.parameters()])

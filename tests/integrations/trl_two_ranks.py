@@ -30,15 +30,10 @@ def rank_main(rank, folder):
     signal.alarm(400)  # a rank whose peer has failed would wait for ever
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    torch.distributed.init_process_group(
-        "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2
-    )
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
 
     settings = {"beta": 0.04, "num_iterations": 2, "learning_rate": 1e-2, "ddp_find_unused_parameters": True}
-    logs = [
-        train(cls, folder, reward, config(folder, **settings), PROMPTS)
-        for cls in (GRPOTrainer, trl.GRPOTrainer)
-    ]
+    logs = [train(cls, folder, reward, config(folder, **settings), PROMPTS) for cls in (GRPOTrainer, trl.GRPOTrainer)]
     if rank == 0:
         Path(folder, "logs.json").write_text(json.dumps(logs))
 

@@ -47,9 +47,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if settings := needs_trl_head(self):
-            warnings.warn(
-                f"With {', '.join(settings)}, TRL's own head and loss run, not grpo_torch.", stacklevel=2
-            )
+            warnings.warn(f"With {', '.join(settings)}, TRL's own head and loss run, not grpo_torch.", stacklevel=2)
         elif settings := needs_trl_objective(self):
             warnings.warn(
                 f"With {', '.join(settings)}, TRL's own objective runs on grpo_torch's log-probabilities.",
