@@ -66,8 +66,8 @@ class Engine:
     def evaluate(
         self, inputs: Inputs, ref_logits: Array | None, batch: Batch, c: Coefficients, plan: Plan
     ) -> Evaluation:
-        def local(layout: Layout, *shards: Any) -> Evaluation:
-            return pipeline.evaluate(GlobalBatch(layout), self._scorer(layout), *shards, plan)
+        def local(layout: Layout, inputs: Inputs, ref_logits: Any, batch: Batch, c: Coefficients) -> Evaluation:
+            return pipeline.evaluate(GlobalBatch(layout), self._scorer(layout), inputs, ref_logits, batch, c, plan)
 
         early = _GRADIENT_DIMS[self.source] if plan.single_pass else ""
         others = {"ref_logits": ("btv", ref_logits), "batch": (_BATCH, batch), "c": ("", c)}
@@ -129,7 +129,8 @@ def _unwrapped(engine: Engine, inputs: Any, *constants: Any) -> tuple[Any, ...]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _loss(engine: Engine, plan: Plan, inputs: Inputs, constants: Any) -> tuple[Summary, Array, Array]:
-    evaluation = engine.evaluate(inputs, *constants, plan._replace(single_pass=False))
+    ref_logits, batch, c = constants
+    evaluation = engine.evaluate(inputs, ref_logits, batch, c, plan._replace(single_pass=False))
     return evaluation.summary, evaluation.advantages, evaluation.stats.logps
 
 
@@ -158,7 +159,8 @@ _loss.defvjp(_loss_forward, _loss_backward, symbolic_zeros=True)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _logps(engine: Engine, softmax: Softmax, inputs: Inputs, tokens: Any) -> tuple[Array, Array]:
-    return engine.stats(inputs, *tokens, softmax)[:2]
+    actions, mask = tokens
+    return engine.stats(inputs, actions, mask, softmax)[:2]
 
 
 def _logps_forward(engine: Engine, softmax: Softmax, inputs: Any, tokens: Any) -> Any:
@@ -192,11 +194,15 @@ def differentiable_loss(
     engine: Engine, inputs: Inputs, request: Request, single_pass: bool, **provenance: Any
 ) -> GRPOLossResult[Array]:
     c = jax.tree.map(arrays.float32, request.coefficients)
-    outputs = _compiled_loss(
+    summary, advantages, logps = _compiled_loss(
         engine, request.plan._replace(single_pass=single_pass), inputs, (request.ref_logits, request.batch, c)
     )
     return make_result(
-        request, *outputs, {"backend": engine.kernels.name, "passes": 1 if single_pass else 2, **provenance}
+        request,
+        summary,
+        advantages,
+        logps,
+        {"backend": engine.kernels.name, "passes": 1 if single_pass else 2, **provenance},
     )
 
 

@@ -207,7 +207,7 @@ class Head:
         self, inputs: Inputs, actions: Array, stats: RowStats, slopes: Slopes, softmax: Softmax, early: Any
     ) -> Inputs:
         def visit(logits: Array, rows: Any, real: Array) -> tuple[None, Array]:
-            return None, self.kernels.row_gradient(logits, *rows, softmax)
+            return None, self.kernels.row_gradient(logits, rows[0], rows[1], rows[2], softmax)
 
         if early is None:
             moving = slopes.logp != 0 if slopes.entropy is None else (slopes.logp != 0) | (slopes.entropy != 0)

@@ -171,10 +171,10 @@ def run(
     ins, outs = _letters(in_dims, operands), _letters(out_dims, results)
 
     def flat(shard: Layout, *xs: Array) -> list[Array]:
-        return jax.tree.leaves(local(shard, *structure.unflatten(xs)))
+        return jax.tree.leaves(local(shard, *jax.tree.unflatten(structure, xs)))
 
     values = _by_compiler(flat, ins, outs)(*leaves) if layout is None else _on_mesh(flat, layout, ins, outs, leaves)
-    return jax.tree.structure(results).unflatten(values)
+    return jax.tree.unflatten(jax.tree.structure(results), values)
 
 
 def varying_axes(aval: Any) -> frozenset[Any]:
@@ -184,6 +184,7 @@ def varying_axes(aval: Any) -> frozenset[Any]:
 
 def replicated(x: Any) -> Any:
     """Gathers a small array whose type is sharded; such an array cannot be sliced across shards."""
-    if not isinstance(x, Array) or not (mesh := jax.typeof(x).sharding.mesh).explicit_axes:
+    if not isinstance(x, Array) or not jax.typeof(x).sharding.mesh.explicit_axes:
         return x
-    return jax.sharding.reshard(x, NamedSharding(x.sharding.mesh if arrays.is_concrete(x) else mesh, PartitionSpec()))
+    layout: Any = visible_layout(x, "")
+    return x if layout is None else jax.sharding.reshard(x, NamedSharding(layout.mesh, PartitionSpec()))

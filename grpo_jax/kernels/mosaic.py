@@ -102,7 +102,7 @@ def launch(
         "compiler_params": _PARAMS,
         "interpret": interpreted and plgpu.InterpretGPUParams(),
     }
-    grid = {
+    grid: dict[str, Any] = {
         "grid": (programs,),
         "grid_names": ("program",),
         "num_threads": warpgroups,

@@ -73,7 +73,7 @@ def single_pass(
                 lambda of: tuple(blocks.load(lanes_ref, (of * fields + f) * blocks.size) for f in range(fields))
             )
             stats = scan.token_stats(picked, action, scan.finish(lanes, remainder))
-            row = (*stats[2:], *factors_of(*stats[:2], values, coefficients))
+            row = (*stats[2:], *factors_of(stats[0], stats[1], values, coefficients))
             for index, value in enumerate(row):
                 row_ref[index] = value
             plgpu.barrier_arrive(scored)

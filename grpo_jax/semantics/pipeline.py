@@ -17,8 +17,8 @@ from grpo_jax.semantics.records import (
     Summary,
 )
 
-Inputs = tuple[Array | None, ...]
-"""A scorer's differentiable arrays, or their gradients."""
+Inputs = tuple[Array, ...]
+"""A scorer's differentiable arrays, or their gradients. Optional ones may be None."""
 
 
 class Scorer(Protocol):

@@ -1,7 +1,8 @@
 """The records that pass between argument checks, the pipeline and the kernels.
 
 Past the checks, every per-token array is `[B, T]` and every per-sequence array is `[B]`.
-Packed input is one row, `[1, N]`, cut into sequences by `cu_seqlens`. Floats are float32.
+Packed input is one row, `[1, N]`, cut into sequences by `cu_seqlens`. Floats are float32, and an array
+that a call does not have is None.
 """
 
 from dataclasses import dataclass
@@ -47,22 +48,22 @@ class Coefficients(NamedTuple):
     beta: Array
     kl_clamp: Array
     entropy_coef: Array
-    denominator: Array | None
+    denominator: Array
 
 
 class Batch(NamedTuple):
     """Every array that the loss treats as a constant, apart from reference logits."""
 
-    actions: Array | None = None
-    mask: Array | None = None
-    old_logps: Array | None = None
-    ref_logps: Array | None = None
-    advantages: Array | None = None  # per sequence or per token
-    weights: Array | None = None  # per sequence or per token
-    lengths: Array | None = None  # active tokens of each token's sequence, where a single pass needs them
-    cu_seqlens: Array | None = None
-    rewards: Array | None = None
-    boundaries: Array | None = None
+    actions: Array = None
+    mask: Array = None
+    old_logps: Array = None
+    ref_logps: Array = None
+    advantages: Array = None  # per sequence or per token
+    weights: Array = None  # per sequence or per token
+    lengths: Array = None  # active tokens of each token's sequence, where a single pass needs them
+    cu_seqlens: Array = None
+    rewards: Array = None
+    boundaries: Array = None
 
 
 class Plan(NamedTuple):
@@ -90,9 +91,9 @@ class Slopes(NamedTuple):
     """Derivatives per token, still to be multiplied by `upstream / denominator`."""
 
     logp: Array
-    entropy: Array | None
-    upstream: Array | None = None
-    denominator: Array | None = None
+    entropy: Array
+    upstream: Array = None
+    denominator: Array = None
 
 
 class Totals(NamedTuple):

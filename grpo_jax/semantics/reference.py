@@ -169,14 +169,14 @@ def grpo_loss(
         else [(start + np.flatnonzero(mask[start:end]),) for start, end in pairwise(cu_seqlens)]
     )
     lengths = np.array([len(at[-1]) for at in sequences], np.int64)
-    tokens = max(lengths.sum(), 1)
+    tokens = max(int(lengths.sum()), 1)
     share = np.full(len(lengths), 1 / (o.denominator or tokens))
     if o.normalizer == "per_sequence_then_mean":
-        share = 1 / np.maximum(lengths, 1) / (o.denominator or max((lengths > 0).sum(), 1))
+        share = 1 / np.maximum(lengths, 1) / (o.denominator or max(int((lengths > 0).sum()), 1))
 
     totals = np.zeros((6, len(lengths)))
     logps, grad = np.zeros(mask.shape), np.zeros(logits.shape)
-    for b in np.flatnonzero(lengths):
+    for b in np.flatnonzero(lengths).tolist():
         at = sequences[b]
         rows, chosen = (*at[:-1], at[-1] + (logits_offset or 0)), actions[at]
         policy = Distribution(logits[rows], o.temperature, o.softcap, o.vocab_size)

@@ -55,7 +55,7 @@ def _compiled(module: types.ModuleType) -> Any:
 
 
 XP = tl if INTERPRETED else tl.constexpr(DeviceOps)
-softmax = _compiled(host_softmax)
+sm = _compiled(host_softmax)
 terms = _compiled(host_terms)
 EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)

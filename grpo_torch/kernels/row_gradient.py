@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import RowStats, Slopes, Softmax
-from grpo_torch.kernels.device import XP, Value, aligned, dense, launch, row_alignment, softmax, unit_stride
+from grpo_torch.kernels.device import XP, Value, aligned, dense, launch, row_alignment, sm, unit_stride
 
 BLOCK = 4096
 THREADS = 256
@@ -43,9 +43,7 @@ def spans_for(source: Tensor, target: Tensor, limit: int, block: int) -> Spans:
 @triton.jit
 def _gradient(x: Value, is_action: Value, row: Value, softcap: Value) -> Value:
     _, top, log2_total, factors, inverse_temperature = row
-    return softmax.logit_gradient(
-        XP, x.to(tl.float32), is_action, top, log2_total, factors, inverse_temperature, softcap
-    )
+    return sm.logit_gradient(XP, x.to(tl.float32), is_action, top, log2_total, factors, inverse_temperature, softcap)
 
 
 @triton.jit
@@ -167,7 +165,7 @@ def row_gradient_kernel(
         narrowed(tl.load(actions + token, scored, 0) - first_column, S),
         tl.load(stats.top + token, scored, 0.0),
         tl.load(stats.log2_total + token, scored, 0.0),
-        softmax.row_factors(XP, by_logp, by_entropy, entropy, scale, inverse_temperature),
+        sm.row_factors(XP, by_logp, by_entropy, entropy, scale, inverse_temperature),
         inverse_temperature,
     )
     write_row(
@@ -186,7 +184,7 @@ def row_gradient(
     actions: Tensor,
     stats: RowStats,
     slopes: Slopes,
-    spec: Softmax,
+    softmax: Softmax,
     first_column: int = 0,
     overwrite: bool = False,
     early: Tensor | None = None,
@@ -194,7 +192,7 @@ def row_gradient(
     """Given `early`, rewrites it unless the upstream gradient is 1, which only the device knows."""
     source = unit_stride(logits)
     target = early if early is not None else source if overwrite else source.new_empty(source.shape)
-    spans = spans_for(source, target, spec.vocab_size - first_column, BLOCK)
+    spans = spans_for(source, target, softmax.vocab_size - first_column, BLOCK)
     parts = spans.count if early is None else 1  # few programs, as they usually all return at once
     launch(
         row_gradient_kernel,
@@ -208,13 +206,13 @@ def row_gradient(
         target.stride(1),
         source.shape[1],
         actions.shape[1],
-        spec.offset,
+        softmax.offset,
         first_column,
         dense(actions),
         stats,
         Slopes(*map(dense, slopes)),
-        1 / spec.temperature,
-        spec.softcap,
+        1 / softmax.temperature,
+        softmax.softcap,
         S=spans,
         PARTS=parts,
         SETTLE=early is not None,

@@ -12,7 +12,7 @@ import math
 import triton
 import triton.language as tl
 
-from grpo_torch.kernels.device import EXCLUDED, LOWEST, XP, Value, softmax
+from grpo_torch.kernels.device import EXCLUDED, LOWEST, XP, Value, sm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +64,13 @@ def _slot_sums(x: Value) -> Value:
 @triton.jit
 def _absorb(state: Value, x: Value, inverse_temperature: Value, softcap: Value, ENTROPY: tl.constexpr) -> Value:
     top, total, weighted = state
-    z = tl.reshape(softmax.capped(XP, x, softcap), (x.shape[0], top.shape[0], x.shape[1] // top.shape[0]))
+    z = tl.reshape(sm.capped(XP, x, softcap), (x.shape[0], top.shape[0], x.shape[1] // top.shape[0]))
     new_top = tl.maximum(top, tl.max(tl.max(z, 2), 0))
-    total, weighted = softmax.rebased(XP, top, total, weighted, new_top, inverse_temperature)
-    exponent = softmax.exponents(XP, z, new_top[None, :, None], inverse_temperature)
+    total, weighted = sm.rebased(XP, top, total, weighted, new_top, inverse_temperature)
+    exponent = sm.exponents(XP, z, new_top[None, :, None], inverse_temperature)
     power = tl.exp2(exponent)
     if ENTROPY:
-        weighted += _slot_sums(softmax.entropy_terms(XP, exponent, power))
+        weighted += _slot_sums(sm.entropy_terms(XP, exponent, power))
     return new_top, total + _slot_sums(power), weighted
 
 
@@ -108,7 +108,7 @@ def _scan(
     tops, totals, weighteds = state
     # Neither tl.max nor an integer carries a NaN, so it crosses the slots as an infinite top.
     top = tl.max(tl.where(totals == totals, tops, -EXCLUDED), 0)
-    totals, weighteds = softmax.rebased(XP, tops, totals, weighteds, top, inverse_temperature)
+    totals, weighteds = sm.rebased(XP, tops, totals, weighteds, top, inverse_temperature)
     total = tl.where(top == -EXCLUDED, float("nan"), _exact_sum(totals, G.fixed_point))
     return top, total, _exact_sum(weighteds, G.fixed_point) if ENTROPY else tl.zeros_like(total)
 
@@ -135,7 +135,7 @@ def scan_row(
 def load_picked(row: Value, column: Value, limit: Value, softcap: Value) -> Value:
     """The capped logit at `column`, and whether that lies before `limit`; 0 if not."""
     inside = (column >= 0) & (column < limit)
-    return softmax.capped(XP, tl.load(row + column, inside, 0.0).to(tl.float32), softcap), inside
+    return sm.capped(XP, tl.load(row + column, inside, 0.0).to(tl.float32), softcap), inside
 
 
 @triton.jit
@@ -151,7 +151,7 @@ def score_row(
     """A whole row's fields of `RowStats`."""
     picked, valid = load_picked(row, action, G.vocab_size, softcap)
     top, total, weighted = scan_row(row, G.vocab_size, inverse_temperature, softcap, entropy, G, EVICTION)
-    logp, row_entropy, log2_total = softmax.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
+    logp, row_entropy, log2_total = sm.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
     return logp, tl.where(entropy != 0, row_entropy, 0.0), top, log2_total
 
 

@@ -20,7 +20,7 @@ from grpo_torch.kernels.device import (
     load_scalar,
     register_limit,
     row_alignment,
-    softmax,
+    sm,
     terms,
     unit_stride,
 )
@@ -92,7 +92,7 @@ def single_pass_kernel(
             by_logp, by_entropy = terms.lone_token_slopes(
                 XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens
             )
-            hit, base, tilt = softmax.row_factors(XP, by_logp, by_entropy, row_entropy, scale, inverse_temperature)
+            hit, base, tilt = sm.row_factors(XP, by_logp, by_entropy, row_entropy, scale, inverse_temperature)
         store_stats(stats, token, (logp, row_entropy, top, log2_total), scored)
         tl.debug_barrier()  # the target may be the source: no thread writes until all have read
         row = (narrowed(action, S), top, log2_total, (hit, base, tilt), inverse_temperature)
@@ -110,7 +110,7 @@ def _multiprocessors(device: torch.device) -> int:
 def single_pass(
     logits: Tensor, batch: Batch, c: Coefficients, plan: Plan, overwrite: bool = False
 ) -> tuple[RowStats, Tensor]:
-    source, spec, shape = (
+    source, softmax, shape = (
         unit_stride(logits),
         plan.softmax,
         geometry(logits.shape[2], plan.softmax.vocab_size),
@@ -132,15 +132,15 @@ def single_pass(
         all_rows,
         source.shape[1],
         batch.actions.shape[1],
-        spec.offset,
+        softmax.offset,
         batch_argument(batch),
         coefficients_argument(c),
         stats,
-        1 / spec.temperature,
-        spec.softcap,
-        int(spec.entropy),
+        1 / softmax.temperature,
+        softmax.softcap,
+        int(softmax.entropy),
         G=shape,
-        S=spans_for(source, target, spec.vocab_size, shape.span),
+        S=spans_for(source, target, softmax.vocab_size, shape.span),
         ALIGNMENT=row_alignment(source, shape.width),
         **formulas(plan.variant),
         threads=shape.slots,

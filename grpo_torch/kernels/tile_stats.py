@@ -15,7 +15,7 @@ from grpo_torch.kernels.device import (
     launch,
     load_active,
     row_alignment,
-    softmax,
+    sm,
     unit_stride,
 )
 from grpo_torch.kernels.row_stats import empty_stats
@@ -94,13 +94,13 @@ def merge_tiles_kernel(
         fields = tiles + tile * stride + token
         tile_top, tile_total = tl.load(fields, inside, 0.0), tl.load(fields + tokens, inside, 0.0)
         tile_weighted = tl.load(fields + 3 * tokens, inside & (entropy != 0), 0.0)
-        share = softmax.rebased(XP, tile_top, tile_total, tile_weighted, top, inverse_temperature)
+        share = sm.rebased(XP, tile_top, tile_total, tile_weighted, top, inverse_temperature)
         total += share[0]
         weighted += share[1]
         picked += tl.load(fields + 2 * tokens, inside, 0.0)
     action = tl.load(actions + token, inside, 0)
     valid = (action >= 0) & (action < VOCAB)
-    logp, row_entropy, log2_total = softmax.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
+    logp, row_entropy, log2_total = sm.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
     active = load_active(mask, token, inside)
     row_entropy = tl.where(active & (entropy != 0), row_entropy, 0.0)
     store_stats(
@@ -112,10 +112,10 @@ def merge_tiles_kernel(
 
 
 def tile_stats(
-    logits: Tensor, actions: Tensor, mask: Tensor | None, spec: Softmax, first_column: int, tiles: int
+    logits: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax, first_column: int, tiles: int
 ) -> Tensor:
-    logits, shape = unit_stride(logits), geometry(logits.shape[2] // tiles, spec.vocab_size)
-    out = actions.new_empty((tiles, 3 + spec.entropy, *actions.shape), dtype=torch.float32)
+    logits, shape = unit_stride(logits), geometry(logits.shape[2] // tiles, softmax.vocab_size)
+    out = actions.new_empty((tiles, 3 + softmax.entropy, *actions.shape), dtype=torch.float32)
     launch(
         tile_stats_kernel,
         actions.numel() * tiles,
@@ -124,15 +124,15 @@ def tile_stats(
         logits.stride(0),
         logits.stride(1),
         actions.shape[1],
-        spec.offset,
+        softmax.offset,
         first_column,
         tiles,
         dense(actions),
         dense(mask),
         out,
-        1 / spec.temperature,
-        spec.softcap,
-        int(spec.entropy),
+        1 / softmax.temperature,
+        softmax.softcap,
+        int(softmax.entropy),
         G=shape,
         ALIGNMENT=row_alignment(logits, shape.width),
         threads=shape.slots,
@@ -140,7 +140,7 @@ def tile_stats(
     return out
 
 
-def merge_tiles(tiles: Tensor, actions: Tensor, mask: Tensor | None, spec: Softmax) -> RowStats:
+def merge_tiles(tiles: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats:
     stats = empty_stats(actions)
     launch(
         merge_tiles_kernel,
@@ -151,9 +151,9 @@ def merge_tiles(tiles: Tensor, actions: Tensor, mask: Tensor | None, spec: Softm
         dense(actions),
         dense(mask),
         stats,
-        1 / spec.temperature,
-        int(spec.entropy),
-        VOCAB=spec.vocab_size,
+        1 / softmax.temperature,
+        int(softmax.entropy),
+        VOCAB=softmax.vocab_size,
         TILES=tiles.shape[0],
         BLOCK=MERGE_BLOCK,
         threads=MERGE_BLOCK,

@@ -1,0 +1,40 @@
+"""Runs helper scripts as real processes, on loopback and with a time limit."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+
+
+def run_all(commands, seconds=240, **environment):
+    """Runs `python <command>` for each at once, and returns their outputs. A value of None unsets a variable."""
+    path = os.pathsep.join([str(TESTS.parent), str(TESTS), os.environ.get("PYTHONPATH", "")])
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    settings = {
+        "PYTHONPATH": path,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": "1",
+    }
+    env = {name: value for name, value in {**os.environ, **settings, **environment}.items() if value is not None}
+    deadline = time.monotonic() + seconds
+    with tempfile.TemporaryDirectory() as folder:
+        logs, running = [Path(folder, f"{index}.log") for index in range(len(commands))], []
+        try:
+            for command, log in zip(commands, logs, strict=True):
+                with log.open("w") as out:
+                    running.append(
+                        subprocess.Popen([sys.executable, *map(str, command)], env=env, stdout=out, stderr=out)
+                    )
+            while time.monotonic() < deadline and None in (codes := [p.poll() for p in running]) and not any(codes):
+                time.sleep(0.1)
+        finally:
+            for process in running:
+                process.kill()
+        codes, outputs = [process.wait() for process in running], [log.read_text() for log in logs]
+    assert not any(codes), f"exit codes {codes}\n" + "\n".join(output[-2500:] for output in outputs)
+    return outputs

@@ -1,0 +1,244 @@
+"""Meshes of eight devices, and two real processes."""
+
+import functools
+import re
+import socket
+
+import jax
+import numpy as np
+import pytest
+from batches import assert_matches, assert_same_bits, batch, expected, packed, relative_error, with_ref_logps, without
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from processes import TESTS, run_all
+from twins import fields, require
+
+import grpo_jax
+
+NORMALIZERS = [{}, {"normalizer": "per_sequence_then_mean"}, {"normalizer": "fixed_constant", "denominator": 999.0}]
+SPEC = P("dp", "sp", "tp")
+GROUPS = {"samples_per_prompt": None, "group_boundaries": (0, 3, 8)}  # the second straddles every DP split
+eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices, as a CPU run has")
+
+
+def mesh_of(dp, sp, tp, kind=AxisType.Auto):
+    devices = np.array(jax.devices()[: dp * sp * tp]).reshape(dp, sp, tp)
+    return Mesh(devices, ("dp", "sp", "tp"), axis_types=(kind,) * 3)
+
+
+def compiled_step(case, mesh, spec=SPEC, variants=({},), plain=False):
+    """A program that gives (gradient, result) for each variant, and its arguments, sharded like the logits."""
+    arrays = {k: v for k, v in case.items() if isinstance(v, np.ndarray)}
+    rows = case["policy_logits"].shape[:-1]
+
+    def place(name, x):
+        own = spec if name.endswith("logits") else P(*spec[:-1]) if x.shape == rows else P()
+        return jax.device_put(x, NamedSharding(mesh, own))
+
+    function = (
+        grpo_jax.grpo_loss if plain else functools.partial(grpo_jax.distributed_grpo_loss, mesh=mesh, logits_spec=spec)
+    )
+
+    def step(arrays):
+        def loss(logits, variant):
+            result = function(**{**case, **arrays, **variant, "policy_logits": logits})
+            return result.loss, result
+
+        return [jax.grad(loss, has_aux=True)(arrays["policy_logits"], variant) for variant in variants]
+
+    placed = {name: place(name, x) for name, x in arrays.items()}
+    with jax.set_mesh(mesh):
+        return jax.jit(step).lower(placed).compile(), placed
+
+
+def run(*arguments, **keywords):
+    program, placed = compiled_step(*arguments, **keywords)
+    return [fields(result, grad=np.asarray(grad)) for grad, result in program(placed)]
+
+
+def collectives(program):
+    """(operation, dtype, elements) of each collective's results."""
+    lines = re.findall(
+        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", program.as_text()
+    )
+    return [
+        (operation, dtype, int(np.prod([int(size) for size in sizes.split(",") if size])))
+        for types, operation in lines
+        for dtype, sizes in re.findall(r"(\w+)\[([\d,]*)\]", types)
+    ]
+
+
+@functools.cache
+def at_degree_one(length):
+    case = batch((8, length, 112), vocab_size=104, entropy_coef=0.01, **GROUPS)  # the last tile is all padding
+    case["completion_mask"][:2] = False
+    results = run(case, mesh_of(1, 1, 1), variants=NORMALIZERS)
+    for result, normalizer in zip(results, NORMALIZERS, strict=True):
+        wanted = expected({**case, **normalizer})
+        assert result.loss == pytest.approx(wanted.loss, abs=1e-6) and relative_error(result.grad, wanted.grad) < 2e-5
+    return case, results
+
+
+@eight_devices
+@pytest.mark.parametrize("length", [256, 1000])
+def test_every_mesh_gives_the_bits_of_one_device(length):
+    case, wanted = at_degree_one(length)
+    for index, shape in enumerate([(8, 1, 1), (4, 1, 2), (2, 1, 4), (1, 1, 8), (2, 2, 2)]):
+        kind = (AxisType.Auto, AxisType.Explicit)[(index + length // 1000) % 2]
+        for actual, whole in zip(run(case, mesh_of(*shape, kind), variants=NORMALIZERS), wanted, strict=True):
+            assert_same_bits(actual, whole)
+
+
+@eight_devices
+def test_the_comparison_can_fail():
+    case, (whole, *_) = at_degree_one(256)
+    (other,) = run({**case, "num_vocab_tiles": 2}, mesh_of(1, 1, 2))
+    assert (other.logps != whole.logps).any() and (other.per_sequence_kl != whole.per_sequence_kl).any()
+    np.testing.assert_allclose(other.logps, whole.logps, atol=1e-5)
+
+
+@eight_devices
+def test_packed_and_offset_rows_may_be_split():
+    case = batch((4, 5, 32), ratio_level="sequence")
+    wide = {name: np.pad(case[name], [(0, 0), (2, 1), (0, 0)]) for name in ("policy_logits", "ref_logits")}
+    flat = packed(case, spare=24 - case["completion_mask"].sum())
+    for given, spec in (({**case, **wide, "logits_offset": 2}, SPEC), (flat, P(("dp", "sp"), "tp"))):
+        (whole,), (split,) = (run(given, mesh_of(*shape, AxisType.Explicit), spec) for shape in ((1, 1, 1), (2, 2, 2)))
+        assert_matches(whole, expected(given))
+        assert_same_bits(split, whole)
+
+
+@eight_devices
+def test_the_pallas_kernels_on_a_mesh():
+    require("pallas")
+    case = batch((2, 2, 600), vocab_size=440, entropy_coef=0.1)
+    given = {**case, "backend": "pallas", "num_vocab_tiles": 4}
+    (whole,), (split,) = (run(given, mesh_of(*shape)) for shape in ((1, 1, 1), (2, 1, 2)))
+    assert_matches(whole, expected(case))
+    assert_same_bits(split, whole)
+
+
+@eight_devices
+def test_the_identity_is_exact_across_meshes():
+    case = batch((8, 4, 64), clip_eps=0.0)
+    old = grpo_jax.distributed_token_logps(
+        case["policy_logits"], case["action_ids"], mesh=mesh_of(1, 1, 8), logits_spec=SPEC
+    )
+    program, placed = compiled_step(
+        {**case, "ref_logits": case["policy_logits"], "old_logps": np.asarray(old)}, mesh_of(4, 1, 2)
+    )
+    ((grad, result),), ((again, _),) = program(placed), program(placed)
+    assert result.kl == result.approx_kl == result.clip_fraction_low == result.clip_fraction_high == 0
+    assert grad.any() and (grad == again).all()
+
+
+@eight_devices
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("plain", [False, True], ids=["distributed", "plain"])
+def test_only_small_arrays_cross_devices_and_only_by_gathering(kind, plain):
+    case = batch((4, 4, 4096), single_pass=True)
+    program, placed = compiled_step(case, mesh_of(2, 2, 2, kind), plain=plain)
+    ((grad, result),), found = program(placed), collectives(program)
+    assert {operation for operation, _, _ in found} == {"all-gather"} and max(size for _, _, size in found) < 2048
+    assert grad.sharding.is_equivalent_to(placed["policy_logits"].sharding, 3)
+    assert_matches(fields(result, grad=np.asarray(grad)), expected(case))
+
+
+@eight_devices
+def test_a_vmapped_axis_is_not_gathered_either():
+    case, mesh = without(batch((2, 2, 4096)), "ref_logits", "beta"), mesh_of(2, 1, 2)
+    logits = case.pop("policy_logits")
+    stack = jax.device_put(np.stack([logits, 2 * logits]), NamedSharding(mesh, P("dp", None, None, "tp")))
+    program = jax.jit(jax.vmap(jax.grad(lambda x: grpo_jax.grpo_loss(x, **case).loss))).lower(stack).compile()
+    assert max(size for _, _, size in collectives(program)) < 2048
+    assert relative_error(np.asarray(program(stack))[1], expected({**case, "policy_logits": 2 * logits}).grad) < 2e-5
+
+
+@eight_devices
+def test_inside_the_caller_s_shard_map():
+    case = without(batch((4, 3, 37), denominator=12.0), "ref_logits", "beta")
+    names = ("policy_logits", "action_ids", "old_logps", "rewards", "completion_mask")
+
+    def local(*arrays):
+        return jax.lax.psum(grpo_jax.grpo_loss(**{**case, **dict(zip(names, arrays, strict=True))}).loss, "dp")
+
+    loss = jax.shard_map(local, mesh=mesh_of(2, 1, 1), in_specs=P("dp"), out_specs=P())
+    assert (
+        relative_error(np.asarray(jax.jit(jax.grad(loss))(*(case[name] for name in names))), expected(case).grad) < 2e-5
+    )
+
+
+@eight_devices
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_the_linear_head_is_data_parallel_and_refuses_a_split_vocabulary(kind):
+    case, mesh = with_ref_logps(batch((4, 4, 24))), mesh_of(2, 2, 2, kind)
+    wanted, states = expected(case).grad, case.pop("policy_logits")
+    step = jax.jit(jax.grad(lambda h, w: grpo_jax.linear_grpo_loss(h, w, **case).loss, (0, 1)))
+
+    def placed(weight_spec):
+        return jax.device_put(
+            (states, np.eye(24, dtype=np.float32)),
+            (NamedSharding(mesh, P("dp", "sp")), NamedSharding(mesh, weight_spec)),
+        )
+
+    with jax.set_mesh(mesh):
+        program = step.lower(*placed(P())).compile()
+        of_hidden, of_weight = program(*placed(P()))
+        with pytest.raises(Exception, match="sharded along the vocabulary"):
+            step(*placed(P("tp")))
+    assert max(size for operation, _, size in collectives(program) if operation != "all-reduce") < states.size // 4
+    assert relative_error(np.asarray(of_hidden), wanted) < 2e-5
+    assert relative_error(np.asarray(of_weight), np.einsum("btv,bth->vh", wanted, states)) < 2e-5
+
+
+@eight_devices
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("whole tiles", {"num_vocab_tiles": 2}),
+        ("Pad them to 8", {"logits_spec": P(("dp", "tp"))}),
+        ("at most once", {"logits_spec": P("data")}),
+        ("singleton", {"samples_per_prompt": None, "group_boundaries": [0, 1, 4]}),
+    ],
+)
+def test_loud_failures(words, change):
+    with pytest.raises(grpo_jax.LossContractError, match=words):
+        grpo_jax.distributed_grpo_loss(**{**batch((4, 2, 64)), "mesh": mesh_of(2, 1, 4), "logits_spec": SPEC, **change})
+
+
+@eight_devices
+def test_the_contract_route_on_a_mesh():
+    case, mesh = batch((8, 2, 64), **GROUPS), mesh_of(2, 1, 2)
+    contract = grpo_jax.GRPOLossContract(
+        logprob=grpo_jax.LogprobContract(grpo_jax.ShardingSpec(64, ((0, 32), (32, 64))), 8),
+        sequence_shard_bounds=((0, 4), (4, 8)),
+        padded_seq_len=2,
+        group_boundaries=(0, 3, 8),
+        objective=grpo_jax.Objective(beta=0.1),
+    )
+    flat = {k: v.reshape(16, *v.shape[2:]) for k, v in case.items() if np.ndim(v) > 1}
+    apply = functools.partial(
+        grpo_jax.kernel_registry.get_loss_op(contract).op.apply,
+        *(flat["policy_logits"], flat["action_ids"], flat["old_logps"], case["rewards"]),
+        contract=contract, ref_local_logits=flat["ref_logits"], completion_mask=flat["completion_mask"],
+    )
+    (whole,) = run(case, mesh_of(1, 1, 1))
+    assert_same_bits(fields(apply(mesh=mesh, logits_spec=P("dp", "tp"))), whole, ("loss", "per_sequence_policy"))
+    with pytest.raises(grpo_jax.LossContractError, match="vocab_shard_bounds"):
+        apply(mesh=mesh, logits_spec=P("dp"))
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    outputs = run_all([[TESTS / "jax_processes.py", address, index] for index in (0, 1)], 150, JAX_PLATFORMS="cpu")
+    assert all("all scenarios passed" in output for output in outputs)
+
+
+@pytest.mark.multi_gpu
+def test_several_gpus():
+    case = batch((8, 256, 4096), **GROUPS)
+    (whole,) = run(case, mesh_of(1, 1, 1))
+    for shape in ((2, 1, 1), (1, 1, 2)):
+        assert_same_bits(run(case, mesh_of(*shape))[0], whole)

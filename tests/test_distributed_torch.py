@@ -1,0 +1,33 @@
+"""Real ranks on loopback. `torch_ranks` has the scenarios."""
+
+import pytest
+import torch
+from processes import TESTS, run_all
+from twins import require
+
+
+def run_ranks(folder, world, transport, device, backend, brief=False):
+    require(backend)
+    arguments = (world, transport, device, backend, int(brief))
+    outputs = run_all([[TESTS / "torch_ranks.py", folder / "store", rank, *arguments] for rank in range(world)])
+    assert all("all scenarios passed" in output for output in outputs)
+
+
+def test_four_gloo_ranks(tmp_path):
+    run_ranks(tmp_path, 4, "gloo", "cpu", "native")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs the kernels themselves")
+def test_four_gloo_ranks_in_the_triton_interpreter(tmp_path):
+    run_ranks(tmp_path, 4, "gloo", "cpu", "triton", brief=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "native"])
+def test_four_gloo_ranks_sharing_a_gpu(tmp_path, backend):
+    run_ranks(tmp_path, 4, "gloo", "cuda", backend)
+
+
+@pytest.mark.multi_gpu
+def test_nccl(tmp_path):
+    run_ranks(tmp_path, 4 if torch.cuda.device_count() >= 4 else 2, "nccl", "cuda", "triton")

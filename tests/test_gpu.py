@@ -1,0 +1,262 @@
+"""What only a GPU can show: real sizes, memory, syncs, graphs and replays."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from batches import assert_logps, assert_same_bits, batch, check, expected, packed, relative_error, with_ref_logps
+from twins import BFLOAT16, Twin, fields, numpy
+
+import grpo_jax
+import grpo_torch
+from grpo_jax.semantics.records import Slopes, Softmax
+from grpo_jax.semantics.reference import Distribution
+from grpo_torch import bridge, replay
+
+pytestmark = pytest.mark.gpu
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def free_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+def tensors(case):
+    given = Twin("triton").convert({**case, "action_ids": case["action_ids"].astype(np.int64)})
+    given["policy_logits"].requires_grad_()
+    return given
+
+
+def step(given, function=grpo_torch.grpo_loss):
+    result = function(**given)
+    return result, torch.autograd.grad(result.loss, given["policy_logits"])[0]
+
+
+def finished(result, grad):
+    return fields(result, grad=numpy(grad))
+
+
+@pytest.mark.parametrize(
+    ("vocab", "dtype"),
+    [
+        (1025, np.float32),
+        (32768, np.float16),
+        (50257, BFLOAT16),
+        (128256, np.float32),
+        (151936, BFLOAT16),
+        (1000003, np.float32),
+    ],
+)
+def test_real_vocabularies(tuned, vocab, dtype):
+    case = batch((2, 3, vocab), dtype=dtype, entropy_coef=0.01, temperature=0.8, denominator=1e-3)
+    two, one = check(tuned, case), check(tuned, {**case, "single_pass": True})
+    assert_same_bits(one, two, ("loss", "logps"))
+
+
+def test_many_rows_keep_their_bits_in_a_single_pass(tuned):
+    """More rows than fit on the chip at once, twice over, which is where a race would show."""
+    logits = torch.randn(4, 300, 151936, device="cuda", dtype=torch.bfloat16) * 3
+    case = {
+        **with_ref_logps(batch((4, 300, 64), clip_eps=1e9)),
+        "policy_logits": logits if tuned.is_torch else bridge.to_jax(logits),
+    }
+    case["ref_logps"], case["old_logps"] = (case[name] * 0.1 - 16 for name in ("ref_logps", "old_logps"))
+    two, one, again = (tuned.loss(**case, single_pass=flag) for flag in (False, True, True))
+    assert_same_bits(one, two, ("loss", "logps"))
+    assert (one.grad.view(np.uint16) == again.grad.view(np.uint16)).all()
+    assert relative_error(one.grad[:, ::7], two.grad[:, ::7].astype(np.float64)) < 1e-4
+
+
+def test_more_than_65535_tokens_in_a_sequence(twin):
+    case = batch((2, 70000, 5), single_pass=True, clip_eps=1e9)
+    result, wanted = twin.loss(**case), expected(case)
+    assert result.loss == pytest.approx(wanted.loss, abs=1e-6) and relative_error(result.grad, wanted.grad) < 2e-5
+
+
+@pytest.mark.parametrize("single_pass", [False, True])
+def test_more_than_2_to_the_32_elements(tuned, single_pass):
+    rows, vocab, seen = 28672, 151936, [0, 14200, 28300, 28671]
+    logits = torch.empty(1, rows, vocab, device="cuda", dtype=torch.bfloat16).normal_()
+    ids = torch.arange(rows, device="cuda")[None] * 5
+    wanted = Distribution(numpy(logits[0, seen]))
+    function = grpo_torch.grpo_loss if tuned.is_torch else bridge.jax_grpo_loss
+    result = function(
+        logits.requires_grad_(), None, ids, advantages=-torch.ones(1, device="cuda"), single_pass=single_pass
+    )
+    (grad,) = torch.autograd.grad(result.loss, logits)
+    assert_logps(numpy(result.logps[0, seen]), wanted.logps(5 * np.array(seen)))
+    assert relative_error(numpy(grad[0, seen]), wanted.pullback(5 * np.array(seen), 1 / rows)) < 2**-8
+
+
+def test_pallas_shards_one_after_another():
+    rng, vocab, kernels = np.random.default_rng(0), 151936, grpo_jax.kernels.load("pallas")
+    logits = jnp.asarray(3 * rng.standard_normal((2, 16, vocab), np.float32), jnp.bfloat16)
+    ids, seeds = (
+        jnp.asarray(rng.integers(151665, size=(2, 16))),
+        jnp.asarray(rng.standard_normal((2, 2, 16)), jnp.float32),
+    )
+    softmax, outcomes = Softmax(0.8, None, 151665, entropy=True), []
+    for degree in (1, 2, 4, 8):
+        shards = [
+            (shard, jnp.int32(rank * vocab // degree)) for rank, shard in enumerate(jnp.split(logits, degree, -1))
+        ]
+        tile_stats = jax.jit(
+            lambda x, first, tiles=16 // degree: kernels.tile_stats(x, ids, None, softmax, first, tiles)
+        )
+        tiles = jnp.concatenate([tile_stats(*shard) for shard in shards])
+        stats = jax.jit(kernels.merge_tiles, static_argnums=3)(tiles, ids, None, softmax)
+        gradient = jax.jit(lambda x, first, stats: kernels.row_gradient(x, ids, stats, Slopes(*seeds), softmax, first))
+        outcomes.append([*stats, jnp.concatenate([gradient(*shard, stats) for shard in shards], -1)])
+    wanted = Distribution(logits, 0.8, None, 151665)
+    assert_logps(outcomes[0][0], wanted.logps(ids))
+    assert relative_error(np.asarray(outcomes[0][-1]), wanted.pullback(ids, *np.asarray(seeds))) < 2**-8
+    assert all((a == b).all() for other in outcomes[1:] for a, b in zip(other, outcomes[0], strict=True))
+
+
+@pytest.mark.parametrize("vocab", [50257, 151936])
+def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab):
+    seeded = torch.Generator("cuda").manual_seed(0)
+    hidden, weight = (
+        torch.randn(*shape, 64, device="cuda", generator=seeded).bfloat16() / 2 for shape in ((2, 1500), (vocab,))
+    )
+    ids = torch.randint(vocab, (2, 1500), device="cuda", generator=seeded)
+    mask, advantages = ids % 8 != 0, torch.tensor([1.0, -1.0], device="cuda")
+
+    def by_logits(dtype):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in (hidden, weight)]
+        logps = (
+            (leaves[0] @ leaves[1].T)
+            .to(torch.promote_types(dtype, torch.float32))
+            .log_softmax(-1)
+            .gather(-1, ids[..., None])
+        )
+        return [numpy(g) for g in torch.autograd.grad((logps[..., 0] * -advantages[:, None])[mask].mean(), leaves)]
+
+    given = {"hidden": hidden, "weight": weight, "action_ids": ids, "completion_mask": mask, "advantages": advantages}
+    given = {name: numpy(value) for name, value in given.items()}
+    first, second = (tuned.loss("linear_grpo_loss", ("hidden", "weight"), **given) for _ in range(2))
+    for ours, again, full, exact in zip(
+        first.grads, second.grads, by_logits(torch.bfloat16), by_logits(torch.float64), strict=True
+    ):
+        assert relative_error(ours, exact) < 1.05 * relative_error(full, exact) < 1e-2 and (ours == again).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "gradients"), [({}, 1), ({"single_pass": True}, 1), ({"inplace_backward": True}, 0)]
+)
+def test_memory_with_sliced_logits(options, gradients):
+    given = tensors(batch((32, 256, 8), **options))
+    for name in ("policy_logits", "ref_logits"):
+        given[name] = torch.randn(32, 257, 4099, device="cuda", dtype=torch.bfloat16)[:, :-1].requires_grad_()
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step(given)
+        assert torch.cuda.max_memory_allocated() - before <= gradients * given["policy_logits"].nbytes + 2 * MIB
+
+
+@contextlib.contextmanager
+def no_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+CALLS = {
+    "plain": batch(),
+    "single pass": batch(single_pass=True),
+    "single pass by sequence": batch(single_pass=True, normalizer="per_sequence_then_mean"),
+    "host boundaries": batch(samples_per_prompt=None, group_boundaries=[0, 1, 4]),
+    "device boundaries": batch(samples_per_prompt=None, group_boundaries=np.array([0, 1, 4])),
+    "device scalars": batch(beta=np.array(0.3, np.float32), denominator=np.array(9)),
+    "packed": packed(batch(single_pass=True)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_no_sync_and_graph_capture(torch_twin, name):
+    case = CALLS[name]
+    given = {**tensors(case), "backend": torch_twin.backend}
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), no_sync():
+        for _ in range(3):
+            step(given)
+    with torch.cuda.graph(graph):
+        captured = step(given)
+    given["policy_logits"].detach().mul_(0.9)
+    graph.replay()
+    actual = finished(*captured)
+    assert_same_bits(actual, finished(*step(given)))
+    assert relative_error(actual.grad, expected({**case, "policy_logits": numpy(given["policy_logits"])}).grad) < 2e-5
+
+
+def test_no_sync_in_the_other_functions():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    given = tensors(batch((4, 3, 64), samples_per_prompt=8))
+    logits, ids = given["policy_logits"], given["action_ids"]
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)  # gloo itself syncs
+    try:
+        with no_sync():
+            groups = dict.fromkeys(("tp_group", "dp_group"), torch.distributed.group.WORLD)
+            result, _ = step({**given, **groups, "preflight": False}, grpo_torch.distributed_grpo_loss)
+            sum(grpo_torch.ratio_kl(logits, given["ref_logits"], ids)).sum().backward()
+            grpo_torch.group_advantages(given["rewards"], group_ids=ids[:, 0], ddof=1, nan_policy="omit")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert result.per_sequence_kl.shape == (8,)
+
+
+def test_the_linear_head_in_a_graph():
+    given = tensors(with_ref_logps(batch((4, 3, 40))))
+    hidden, weight = given.pop("policy_logits"), torch.eye(40, device="cuda", requires_grad=True)
+    hidden.detach()[~given["completion_mask"]] = torch.nan
+
+    def gradients():
+        return torch.autograd.grad(grpo_torch.linear_grpo_loss(hidden, weight, **given).loss, (hidden, weight))
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        eager = gradients()
+    with torch.cuda.graph(graph):
+        captured = gradients()
+    graph.replay()
+    assert all(relative_error(numpy(a), numpy(b)) < 1e-6 for a, b in zip(captured, eager, strict=True))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"single_pass": True, "entropy_coef": 0.1}, {"logits_offset": 0, "clip_eps": (0.1, 0.3)}]
+)
+def test_replays_give_the_first_call_s_bits_on_new_data(options, monkeypatch):
+    cases = [batch((4, 3, 1003), seed, **options) for seed in range(4)]
+    wanted = []
+    for case in cases:
+        monkeypatch.setattr(replay, "_seen", {})
+        wanted.append(finished(*step(tensors(case))))
+    pending = [(given, grpo_torch.grpo_loss(**given)) for given in map(tensors, cases)]  # all alive at once
+    assert [type(known) for known in replay._seen.values()] == [replay._Recording]
+    for (given, result), first in zip(pending, wanted, strict=True):
+        grads = [
+            torch.autograd.grad(result.loss * scale, given["policy_logits"], retain_graph=True)[0] for scale in (1, 2)
+        ]
+        assert_same_bits(finished(result, grads[0]), first, ("loss", "kl", "logps", "advantages", "approx_kl", "grad"))
+        assert relative_error(numpy(grads[1]), 2 * first.grad) < 1e-6
+    with pytest.raises(TypeError, match="samples_per_prompt"):
+        grpo_torch.grpo_loss(**{**pending[0][0], "samples_per_prompt": 2.0})
+
+
+@pytest.mark.multi_gpu
+def test_a_gpu_other_than_the_current_one():
+    case = batch(single_pass=True)
+    given = {k: v.detach().to("cuda:1") if isinstance(v, torch.Tensor) else v for k, v in tensors(case).items()}
+    given["policy_logits"].requires_grad_()
+    assert relative_error(numpy(step(given)[1]), expected(case).grad) < 2e-5 and torch.cuda.current_device() == 0

@@ -1,0 +1,80 @@
+"""The loss under JAX's transformations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from batches import batch, expected, packed, relative_error, without
+
+import grpo_jax
+
+
+def loss_of(twin, case):
+    rest = without(case, "policy_logits")
+    return lambda logits, **more: twin.call("grpo_loss", policy_logits=logits, **{**rest, **more}).loss
+
+
+def test_jit_traces_coefficients_and_offsets_once(jax_twin):
+    case, traces = packed(batch(), spare=0), []
+
+    @jax.jit
+    def step(logits, cu_seqlens, beta):
+        traces.append(None)
+        return jax.grad(loss_of(jax_twin, case))(logits, cu_seqlens=cu_seqlens, beta=beta)
+
+    for offsets, beta in ((case["cu_seqlens"], 0.1), (np.int32([0, 1, 1, 4, 6]), 0.5)):
+        wanted = expected({**case, "cu_seqlens": offsets, "beta": beta}).grad
+        assert relative_error(np.asarray(step(case["policy_logits"], offsets, beta)), wanted) < 2e-5
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("single_pass", [False, True])
+@pytest.mark.parametrize("transform", ["vmap of grad", "grad of vmap", "grad of scan"])
+def test_over_a_stack_of_logits(jax_twin, transform, single_pass):
+    case = batch((2, 2, 37), single_pass=single_pass)
+    stack, loss = jnp.stack([case["policy_logits"], case["ref_logits"]]), loss_of(jax_twin, case)
+    if transform == "vmap of grad":
+        grads = jax.vmap(jax.grad(lambda x: 2 * loss(x)))(stack)
+    elif transform == "grad of vmap":
+        grads = jax.grad(lambda xs: 2 * jax.vmap(loss)(xs).sum())(stack)
+    else:
+        grads = jax.grad(lambda xs: jax.lax.scan(lambda total, x: (total + 2 * loss(x), None), 0.0, xs)[0])(stack)
+    wanted = np.stack([2 * expected({**case, "policy_logits": x}).grad for x in stack])
+    assert relative_error(np.asarray(grads), wanted) < 2e-5
+
+
+@pytest.mark.parametrize("single_pass", [False, True])
+def test_checkpoint(jax_twin, single_pass, monkeypatch):
+    case = batch(single_pass=single_pass)
+    step = jax.jit(jax.grad(jax.checkpoint(loss_of(jax_twin, case))))
+    if jax_twin.backend == "pallas" and jax.default_backend() == "cpu":  # remat refuses the interpreter's effects
+        monkeypatch.setattr(grpo_jax.kernels, "select", lambda *_: grpo_jax.kernels.load("pallas"))
+        assert "mosaic_gpu" in step.trace(case["policy_logits"]).lower(lowering_platforms=("cuda",)).as_text()
+    else:
+        assert relative_error(np.asarray(step(case["policy_logits"])), expected(case).grad) < 2e-5
+
+
+def test_a_result_leaves_jit_whole():
+    case = batch(return_entropy=True)
+    result = jax.jit(lambda x: grpo_jax.grpo_loss(x, **without(case, "policy_logits")))(case["policy_logits"])
+    assert result.entropy == pytest.approx(expected(case).entropy, rel=1e-5) and result.provenance["passes"] == 2
+
+
+def test_x64_mode_keeps_float32_results(jax_twin):
+    case = batch(single_pass=True, normalizer="per_sequence_then_mean")
+    case["rewards"] = 1e9 + np.float64([0, 1, 5, 3])
+    with jax.enable_x64():
+        result = jax_twin.loss(**packed(case))
+    assert result.advantages.tolist() == [-1, 1, 1, -1] and result.loss.dtype == np.float32
+    assert relative_error(result.grad, expected(packed(case)).grad) < 2e-5
+
+
+def test_refusals(jax_twin):
+    case = batch()
+    loss, logits = loss_of(jax_twin, case), jnp.asarray(case["policy_logits"])
+    with pytest.raises(ValueError, match="check=True"):
+        jax.jit(lambda x: loss(x, check=True))(logits)
+    with pytest.raises(TypeError, match="inplace_backward"):
+        loss(logits, inplace_backward=True)
+    with pytest.raises(NotImplementedError, match="no second"):
+        jax.grad(lambda x: (jax.grad(loss)(x) ** 2).sum())(logits)

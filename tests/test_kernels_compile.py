@@ -1,0 +1,55 @@
+"""Without a GPU: the kernels build for real ones, and a schedule builds nothing new."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from processes import TESTS, run_all
+from twins import require
+
+import grpo_jax
+
+
+@pytest.mark.parametrize("target", ["sm90", "gfx942"])
+def test_triton(target):
+    require("triton")
+    (output,) = run_all([[TESTS / "offline_triton.py", target]], TRITON_INTERPRET=None)
+    report = json.loads(output.splitlines()[-1])
+    assert set(report["kernels"]) == {
+        f"{name}_kernel"
+        for name in (
+            *("row_stats", "row_gradient", "single_pass", "tile_stats", "merge_tiles", "group_norm"),
+            *("sequence_terms", "summarize", "count", "ratio_kl", "scale"),
+        )
+    }
+    assert report["most_threads"] <= 1024 and report["compiled_by_a_schedule"] == 0
+    assert target != "sm90" or report["narrow"] == []
+
+
+@pytest.mark.parametrize(
+    ("vocab", "options"),
+    [
+        (151936, {"single_pass": True}),
+        (50257, {"softcap": 30.0, "entropy_coef": 0.1, "vocab_size": 50000}),
+        (40, {"single_pass": True, "surrogate": "sapo", "kl_times_ratio": True, "entropy_coef": 0.1}),
+        (18992, {"logits_spec": jax.P()}),
+    ],
+)
+def test_mosaic_gpu_lowers(vocab, options, monkeypatch):
+    require("pallas")
+    monkeypatch.setattr(grpo_jax.kernels, "select", lambda *_: grpo_jax.kernels.load("pallas"))
+    function = grpo_jax.grpo_loss
+    if "logits_spec" in options:
+        function, options = (
+            grpo_jax.distributed_grpo_loss,
+            {**options, "mesh": jax.sharding.Mesh(np.array(jax.devices()[:1]), "x")},
+        )
+
+    def loss(logits, ids, logps):
+        return function(logits, None, ids, logps, advantages=logps, ref_logps=logps, beta=0.1, **options).loss
+
+    shapes = (((32, 256, vocab), jnp.bfloat16), ((32, 256), jnp.int32), ((32, 256), jnp.float32))
+    traced = jax.jit(jax.grad(loss)).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 2

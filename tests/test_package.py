@@ -1,0 +1,62 @@
+"""The two packages as a whole, and the code in their docs."""
+
+import doctest
+import importlib
+import inspect
+import re
+
+import pytest
+from processes import TESTS, run_all
+
+import grpo_jax
+import grpo_torch
+
+ROOT = TESTS.parent
+ONE_SIDED = {"inplace_backward", "tp_group", "dp_group", "mesh", "logits_spec"}
+
+
+@pytest.mark.parametrize("name", grpo_torch.__all__)
+def test_the_twins_export_the_same_api(name):
+    assert grpo_jax.__all__ == grpo_torch.__all__
+    twins = getattr(grpo_jax, name), getattr(grpo_torch, name)
+    if inspect.isfunction(twins[0]):
+        first, second = (
+            [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values() if p.name not in ONE_SIDED]
+            for f in twins
+        )
+        assert first == second
+    else:
+        assert twins[0] is twins[1] or type(twins[0]) is type(twins[1]) is grpo_jax.semantics.registry.KernelRegistry
+
+
+def test_each_twin_works_without_the_other_framework():
+    call = "print('ok', g.group_advantages(array([0.0, 1.0]), samples_per_prompt=2).tolist(), g.kernel_registry)"
+    programs = [
+        f"import sys; sys.modules.update(jax=None, triton=None); import grpo_torch as g; from torch import tensor as array; {call}",
+        f"import sys; sys.modules.update(torch=None); import grpo_jax as g; from jax.numpy import array; {call}",
+    ]
+    assert all("ok [-1.0, 1.0]" in output for output in run_all([["-c", program] for program in programs]))
+
+
+@pytest.mark.parametrize("package", ["grpo_jax", "grpo_torch"])
+@pytest.mark.parametrize("module", ["loss", "logps", "advantages"])
+def test_docstrings(package, module):
+    outcome = doctest.testmod(importlib.import_module(f"{package}.{module}"))
+    assert outcome.attempted and not outcome.failed
+
+
+def python_blocks(page):
+    """Those that need no trainer; `tests/integrations` runs the others."""
+    blocks = re.findall(r"(<!-- needs: \w+ -->\n)?```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return [code for needs, code in blocks if not needs]
+
+
+PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if python_blocks(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page):
+    namespace = {}
+    for code in python_blocks(page):
+        exec(compile(code, str(page), "exec"), namespace)
+    assert any(isinstance(value, grpo_jax.GRPOLossResult) for value in namespace.values())

@@ -1,0 +1,230 @@
+"""As a script: one of the ranks that `test_distributed_torch` starts. Each compares its shard with degree 1."""
+
+import argparse
+import datetime
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from batches import assert_logps, batch, expected, relative_error, with_advantages, with_ref_logps, without
+
+import grpo_torch
+from grpo_torch import GRPOLossContract, LogprobContract, LossContractError, Objective, ShardingSpec
+
+NORMALIZERS = [{}, {"normalizer": "per_sequence_then_mean"}, {"normalizer": "fixed_constant", "denominator": 999.0}]
+GLOBAL = ("loss", "policy_loss", "kl", "entropy", "approx_kl", "per_sequence_policy", "per_sequence_kl")
+GROUPS = {"samples_per_prompt": None, "group_boundaries": (0, 3, 8)}  # the second straddles every DP split
+
+
+def grid(tp, dp):
+    """This rank's place when the world is cut into grids of dp × tp."""
+    ranks, rank = np.arange(dist.get_world_size()).reshape(-1, dp, tp), dist.get_rank()
+    tp_group, dp_group = (
+        dist.new_subgroups_by_enumeration(sets.reshape(-1, size).tolist())[0] if size > 1 else None
+        for sets, size in ((ranks, tp), (ranks.swapaxes(1, 2), dp))
+    )
+    groups = {"tp_group": tp_group, "dp_group": dp_group}
+    return SimpleNamespace(tp=tp, dp=dp, tp_rank=rank % tp, dp_rank=rank // tp % dp, groups=groups)
+
+
+def cuts(size, parts, rank, unit=None):
+    """Equal parts or, with a unit, one unit for each rank but the last."""
+    edges = [i * (unit or size // parts) for i in range(parts)] + [size]
+    return slice(edges[rank], edges[rank + 1])
+
+
+def on_device(case):
+    return {k: torch.tensor(v, device=ARGS.device) if isinstance(v, np.ndarray) else v for k, v in case.items()}
+
+
+def shard(case, rows, columns):
+    local = {k: v[rows] if isinstance(v, torch.Tensor) else v for k, v in case.items()}
+    return {k: v[..., columns].contiguous() if k.endswith("logits") else v for k, v in local.items()}
+
+
+def step(case, **keywords):
+    logits = case["policy_logits"].detach().requires_grad_()
+    result = grpo_torch.distributed_grpo_loss(**{**case, "policy_logits": logits}, backend=ARGS.backend, **keywords)
+    return result, torch.autograd.grad(result.loss, logits)[0]
+
+
+def assert_identical(actual, whole, rows, columns):
+    for name in GLOBAL:
+        assert torch.equal(getattr(actual[0], name), getattr(whole[0], name)), name
+    for name in ("logps", "advantages"):
+        assert torch.equal(getattr(actual[0], name), getattr(whole[0], name)[rows]), name
+    assert torch.equal(actual[1], whole[1][rows, :, columns])
+
+
+def same_bits(grids, length, vocab, normalizers):
+    options = {"vocab_size": vocab - vocab // 16 - 1, "entropy_coef": 0.01, **GROUPS}  # the last tile is all padding
+    if length * vocab < 1 << 20:
+        arrays = batch((8, length, vocab), **options)
+    else:  # too large for the float64 reference, and for NumPy's patience
+        arrays, seeded = (
+            batch((8, length, 16), **without(options, "vocab_size")),
+            torch.Generator(ARGS.device).manual_seed(0),
+        )
+        for name in ("policy_logits", "ref_logits"):
+            arrays[name] = torch.randn(8, length, vocab, generator=seeded, device=ARGS.device, dtype=torch.bfloat16)
+        arrays.update(options, old_logps=np.full((8, length), -12.0, np.float32))
+    arrays["completion_mask"][:2] = False  # the first DP rank has nothing active
+    for index, normalizer in enumerate(normalizers):
+        case = on_device({**arrays, **normalizer})
+        whole = step(case)
+        assert whole[1].any()
+        if isinstance(arrays["policy_logits"], np.ndarray):
+            wanted = expected({**arrays, **normalizer})
+            assert whole[0].loss.item() == pytest.approx(wanted.loss, abs=1e-6)
+            assert_logps(whole[0].logps.cpu().numpy(), wanted.logps)
+            assert relative_error(whole[1].cpu().numpy(), wanted.grad) < 2e-5
+        for place in grids:
+            uneven = index == 1
+            rows = cuts(8, place.dp, place.dp_rank, 1 if uneven else None)
+            columns = cuts(vocab, place.tp, place.tp_rank, vocab // 16 if uneven else None)
+            assert_identical(
+                step(shard(case, rows, columns), **place.groups, preflight=index != 2), whole, rows, columns
+            )
+
+
+def small(place, **options):
+    case = on_device(batch((8, 2, 64), **{**GROUPS, "return_entropy": True, **options}))
+    rows, columns = cuts(8, place.dp, place.dp_rank), cuts(64, place.tp, place.tp_rank)
+    return case, shard(case, rows, columns), rows, columns
+
+
+def identity_and_controls(place):
+    case, local, rows, columns = small(place)
+    assert_identical(step(local, **place.groups), step(case), rows, columns)
+    for changed in ({"num_vocab_tiles": 2}, {"beta": 0.1 + 1e-7}):  # the comparison can fail
+        with pytest.raises(AssertionError):
+            other = step({**local, **changed}, **place.groups)
+            assert_identical(other, step(case), rows, columns)
+    old = grpo_torch.distributed_token_logps(
+        local["policy_logits"], local["action_ids"], backend=ARGS.backend, **place.groups
+    )
+    result, grad = step(
+        {**local, "ref_logits": local["policy_logits"], "old_logps": old, "clip_eps": 0.0}, **place.groups
+    )
+    assert result.kl == result.approx_kl == result.clip_fraction_low == result.clip_fraction_high == 0
+    assert torch.equal(grad, step(without(local, "ref_logits", "old_logps", "beta"), **place.groups)[1])
+
+
+def packed_ranks(place):
+    case, local, _, _ = small(place, ratio_level="sequence")
+
+    def pack(x):
+        mask = x["completion_mask"]
+        flat = {k: v[mask] if isinstance(v, torch.Tensor) and v.ndim > 1 else v for k, v in x.items()}
+        return {**flat, "cu_seqlens": [0, *mask.sum(1).cumsum(0).tolist()]}
+
+    actual, whole = step(pack(local), **place.groups)[0], step(pack(case))[0]
+    assert torch.equal(actual.per_sequence_policy, whole.per_sequence_policy) and actual.loss == whole.loss
+
+
+def by_contract(place):
+    case, _, _, _ = small(place)
+    sequences, vocabulary = ((0, 3), (3, 8))[: place.dp] if place.dp > 1 else ((0, 8),), ((0, 12), (12, 64))
+    rows, columns = slice(*sequences[place.dp_rank]), slice(*vocabulary[place.tp_rank])
+    local = shard(case, rows, columns)
+    contract = GRPOLossContract(
+        logprob=LogprobContract(ShardingSpec(64, vocabulary, place.tp_rank), local["action_ids"].numel()),
+        sequence_shard_bounds=sequences,
+        dp_rank=place.dp_rank,
+        padded_seq_len=2,
+        group_boundaries=(0, 3, 8),
+        objective=Objective(beta=0.1, return_entropy=True),
+    )
+
+    def apply(contract, **keywords):
+        logits = local["policy_logits"].requires_grad_()
+        result = grpo_torch.kernel_registry.get_loss_op(contract, ARGS.backend).op.apply(
+            logits.flatten(0, 1),
+            *(local[name] for name in ("action_ids", "old_logps", "rewards")),
+            contract=contract,
+            ref_local_logits=local["ref_logits"].flatten(0, 1),
+            completion_mask=local["completion_mask"].flatten(),
+            **place.groups,
+            **keywords,
+        )
+        return result, torch.autograd.grad(result.loss, logits)[0]
+
+    for preflight in (True, False):
+        assert_identical(apply(contract, preflight=preflight), step(case), rows, columns)
+    with pytest.raises(LossContractError, match="disagree on beta"):
+        apply(
+            replace(contract, objective=Objective(beta=0.2, return_entropy=True)) if dist.get_rank() == 1 else contract
+        )
+
+
+def preflights(place):
+    _, local, _, _ = small(place)
+    last = dist.get_rank() == dist.get_world_size() - 1
+    ids = local["action_ids"]
+    faults = [
+        ("disagree on beta", {"beta": 0.2}, place.tp_rank == 1),
+        (
+            "disagree on normalizer",
+            {"normalizer": "per_sequence_then_mean"},
+            place.dp_rank == 1 or (place.dp == 1 and last),
+        ),
+        ("disagree on the checksum", {"action_ids": (ids + 1) % 64}, last),
+        ("bad input.*old_logps must have shape", {"old_logps": local["old_logps"][:, :1]}, last),
+        ("bad input.*policy_logits is required", {"policy_logits": None}, last),
+        ("bad input.*outside the vocabulary", {"action_ids": ids + 64, "check": True}, last),
+        ("whole tiles", {"num_vocab_tiles": 1}, True),
+        ("singleton", {"group_boundaries": (0, 1, 8)}, True),
+    ]
+    for words, change, here in faults:
+        with pytest.raises(LossContractError, match=words):
+            grpo_torch.distributed_grpo_loss(**({**local, **change} if here else local), **place.groups)
+
+
+def data_parallel_head(place):
+    arrays = with_ref_logps(with_advantages(batch((8, 2, 16))))
+    case, weight = (
+        on_device({**arrays, "denominator": float(arrays["completion_mask"].sum())}),
+        torch.eye(16, device=ARGS.device),
+    )
+    local = shard(case, cuts(8, place.dp, place.dp_rank), slice(None))
+    loss = grpo_torch.linear_grpo_loss(
+        local.pop("policy_logits"), weight.requires_grad_(), **local, backend=ARGS.backend
+    ).loss
+    loss.backward()
+    dist.all_reduce(weight.grad, group=place.groups["dp_group"])
+    wanted = np.einsum("btv,bth->vh", expected(arrays).grad, arrays["policy_logits"])
+    assert relative_error(weight.grad.cpu().numpy(), wanted) < 2e-5
+
+
+def main():
+    if ARGS.device == "cuda":
+        torch.cuda.set_device(ARGS.rank if ARGS.transport == "nccl" else 0)
+        torch.cuda.set_per_process_memory_fraction(0.2)
+    limit = datetime.timedelta(seconds=200)
+    dist.init_process_group(ARGS.transport, f"file://{ARGS.store}", limit, ARGS.world, ARGS.rank)
+    grids = [grid(tp, dp) for tp, dp in ((2, 1), (1, 2), (4, 1), (1, 4), (2, 2)) if tp * dp <= ARGS.world]
+    both = grids[-1] if ARGS.world == 4 else grids[0]
+    if ARGS.brief:
+        same_bits([both], 1, 32, NORMALIZERS[:2])
+    else:
+        for length in (256, 1000):
+            same_bits(grids, length, 112, NORMALIZERS)
+        if ARGS.device == "cuda":
+            same_bits(grids, 256, 151936, NORMALIZERS)
+        for scenario in (identity_and_controls, packed_ranks, by_contract, preflights):
+            scenario(both)
+        data_parallel_head(grids[1])
+    dist.barrier()
+    dist.destroy_process_group()
+    print("all scenarios passed")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    for name, kind in dict(store=str, rank=int, world=int, transport=str, device=str, backend=str, brief=int).items():
+        parser.add_argument(name, type=kind)
+    ARGS = parser.parse_args()
+    main()
