@@ -24,9 +24,21 @@ stack = jnp.stack
 where = jnp.where
 zeros_like = jnp.zeros_like
 
-# XLA fuses a multiply and an add by context. A barrier around each sum keeps that context the same
-# for every shape, and with it the bits.
 materialize = lax.optimization_barrier
+
+
+def _through_a_loop(x: Array) -> Array:
+    never = lax.optimization_barrier(jnp.bool_(False))
+    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))[1]
+
+
+def stored(x: Array) -> Array:
+    """`x` in a buffer of its own, for a per-segment value that is about to be spread over its segment.
+
+    XLA's CPU compiler drops barriers before it fuses. It then recomputes the segment's sum for each element,
+    and may write the results over terms that it has yet to read. It cannot fuse through a loop.
+    """
+    return lax.platform_dependent(x, cpu=_through_a_loop, default=lambda value: value)
 
 
 def fma(a: Array, b: Array | float, c: Array | float) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from grpo_jax import arrays
+from grpo_jax.kernels.xla import XlaKernels
 from grpo_jax.semantics.advantages import Scaling
 from grpo_jax.semantics.pipeline import Inputs
 from grpo_jax.semantics.portable import Kernels
@@ -30,11 +31,11 @@ def chunk_rows(hidden_size: int) -> int:
     return max(1536, hidden_size // 512 * 512)
 
 
-class GlobalBatch(Kernels):
+class GlobalBatch(XlaKernels):
     """A backend's objective over all shards of the batch: each repeats the same arithmetic on the same values."""
 
     def __init__(self, layout: Layout) -> None:
-        super().__init__(arrays)
+        super().__init__()
         self.layout = layout
 
     def advantages(self, rewards: Array, size: int, boundaries: Array | None, scaling: Scaling) -> Array:

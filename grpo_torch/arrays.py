@@ -61,7 +61,7 @@ def materialize(x: Tensor) -> Tensor:
     return x
 
 
-asarray = materialize
+asarray = stored = materialize
 
 
 def constant(x: Tensor) -> Tensor:

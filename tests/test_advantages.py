@@ -2,10 +2,12 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from twins import numpy
 
+import grpo_jax
 from grpo_jax.semantics import reference
 from grpo_jax.semantics.advantages import DEFAULT_SCALING
 
@@ -66,3 +68,10 @@ def test_boundaries_that_are_not_read_give_nan_if_they_are_wrong(twin, boundarie
     actual = advantages(twin, rewards, group_boundaries=np.array(boundaries), check=False)
     wanted = reference.group_advantages(rewards, group_boundaries=[0, 1, 4]) if boundaries == [0, 1, 4] else np.nan
     np.testing.assert_allclose(actual, wanted, rtol=1e-6)
+
+
+def test_xla_does_not_overwrite_a_group_that_it_is_still_summing():
+    """With constant boundaries, its CPU compiler would fuse the scan into the subtraction, in place."""
+    rewards, groups = np.random.default_rng(0).standard_normal(8, np.float32), {"group_boundaries": (0, 3, 8)}
+    actual = jax.jit(lambda x: grpo_jax.group_advantages(x, **groups))(rewards)
+    np.testing.assert_allclose(actual, reference.group_advantages(rewards, **groups), atol=1e-6)

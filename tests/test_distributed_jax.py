@@ -186,7 +186,8 @@ def test_the_linear_head_is_data_parallel_and_refuses_a_split_vocabulary(kind):
         of_hidden, of_weight = program(*placed(P()))
         with pytest.raises(Exception, match="sharded along the vocabulary"):
             step(*placed(P("tp")))
-    assert max(size for operation, _, size in collectives(program) if operation != "all-reduce") < states.size // 4
+    assert all(size < states.size // 4 for operation, _, size in collectives(program) if operation != "all-reduce")
+    assert ("all-reduce", "f32", 24 * 24) in collectives(program)
     assert relative_error(np.asarray(of_hidden), wanted) < 2e-5
     assert relative_error(np.asarray(of_weight), np.einsum("btv,bth->vh", wanted, states)) < 2e-5
 
@@ -220,7 +221,9 @@ def test_the_contract_route_on_a_mesh():
     apply = functools.partial(
         grpo_jax.kernel_registry.get_loss_op(contract).op.apply,
         *(flat["policy_logits"], flat["action_ids"], flat["old_logps"], case["rewards"]),
-        contract=contract, ref_local_logits=flat["ref_logits"], completion_mask=flat["completion_mask"],
+        contract=contract,
+        ref_local_logits=flat["ref_logits"],
+        completion_mask=flat["completion_mask"],
     )
     (whole,) = run(case, mesh_of(1, 1, 1))
     assert_same_bits(fields(apply(mesh=mesh, logits_spec=P("dp", "tp"))), whole, ("loss", "per_sequence_policy"))

@@ -16,6 +16,7 @@ def loss_of(twin, case):
 
 def test_jit_traces_coefficients_and_offsets_once(jax_twin):
     case, traces = packed(batch(), spare=0), []
+    jax_twin.loss(**batch())  # the interpreter's first run imports a module that changes jit's cache key
 
     @jax.jit
     def step(logits, cu_seqlens, beta):

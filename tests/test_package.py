@@ -32,7 +32,8 @@ def test_the_twins_export_the_same_api(name):
 def test_each_twin_works_without_the_other_framework():
     call = "print('ok', g.group_advantages(array([0.0, 1.0]), samples_per_prompt=2).tolist(), g.kernel_registry)"
     programs = [
-        f"import sys; sys.modules.update(jax=None, triton=None); import grpo_torch as g; from torch import tensor as array; {call}",
+        "import sys; sys.modules.update(jax=None, triton=None); import grpo_torch as g; "
+        f"from torch import tensor as array; {call}",
         f"import sys; sys.modules.update(torch=None); import grpo_jax as g; from jax.numpy import array; {call}",
     ]
     assert all("ok [-1.0, 1.0]" in output for output in run_all([["-c", program] for program in programs]))

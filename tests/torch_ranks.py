@@ -224,7 +224,15 @@ def main():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name, kind in dict(store=str, rank=int, world=int, transport=str, device=str, backend=str, brief=int).items():
+    for name, kind in {
+        "store": str,
+        "rank": int,
+        "world": int,
+        "transport": str,
+        "device": str,
+        "backend": str,
+        "brief": int,
+    }.items():
         parser.add_argument(name, type=kind)
     ARGS = parser.parse_args()
     main()

@@ -90,7 +90,7 @@ def number(name: str, value: Any, *, above: float = -inf, at_least: float = -inf
     if not (value > above and value >= at_least and (value < inf or not finite)):
         bound = f" above {above:g}" if above > -inf else f" of at least {at_least:g}" if at_least > -inf else ""
         raise ValueError(f"{name} must be a {'finite ' if finite else ''}number{bound}, got {value}.")
-    return value * 1.0
+    return value if isinstance(value, float) else float(value)
 
 
 def is_dynamic(value: object) -> bool:

@@ -94,7 +94,7 @@ class Kernels:
             inverse_temperature,
         )
         entropy = entropy if softmax.entropy else xp.zeros_like(logps)
-        return RowStats(*(xp.materialize(self._masked(mask, x)) for x in (logps, entropy, top, log2_total)))
+        return RowStats(*(self._masked(mask, x) for x in (logps, entropy, top, log2_total)))
 
     def row_stats(self, logits: Array, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats:
         return self.merge_tiles(self.tile_stats(logits, actions, mask, softmax, 0, 1), actions, mask, softmax)
@@ -173,7 +173,7 @@ class Kernels:
         return self.row_gradient(logits, actions, stats, slopes, softmax)
 
     def advantages(self, rewards: Array, size: int, boundaries: Array | None, scaling: Scaling) -> Array:
-        return self.xp.materialize(normalize(self.xp, rewards, size, boundaries, scaling))
+        return normalize(self.xp, rewards, size, boundaries, scaling)
 
     def ratio_kl(self, logps: Array, batch: Batch) -> tuple[Array, Array, Array]:
         old_logps = None if batch.old_logps is None else self._masked(batch.mask, batch.old_logps)

@@ -24,7 +24,7 @@ def fold(x: Array) -> Array:
 
 
 def tree_sum(xp: Ops, x: Array) -> Array:
-    """`fold`, held apart from its neighbours so that a compiler cannot fuse them into it."""
+    """`fold`, held apart from its neighbours, whose code a compiler would otherwise repeat for each term."""
     return xp.materialize(fold(xp.materialize(x)))
 
 
@@ -44,7 +44,7 @@ class Rows:
         return x[:, 0], self.xp.zeros_like(self.xp.float32(x[:, 0])) + x.shape[1]
 
     def spread(self, per_segment: Array) -> Array:
-        return per_segment[:, None]
+        return self.xp.stored(per_segment)[:, None]
 
 
 class Ragged:
@@ -67,7 +67,7 @@ class Ragged:
         return x[0, self.xp.where(sizes > 0, starts, 0)], self.xp.float32(sizes)
 
     def spread(self, per_segment: Array) -> Array:
-        return per_segment[self.segment][None]
+        return self.xp.stored(per_segment)[self.segment][None]
 
     def _reduce(self, x: Array, combine: Callable[[Array, Array], Array]) -> Array:
         """A doubling scan that stops at each segment's start. An empty segment gives 0."""
