@@ -70,6 +70,7 @@ class Call(NamedTuple):
     entropy_coef: float = 0.0
     single_pass: bool = False
     inplace: bool = False
+    one_thread: bool = False  # PyTorch's backward pass stays on the calling thread
     tp: int = 1
 
 
@@ -156,6 +157,7 @@ def _loss(selection: Selection) -> Iterator[Case]:
             Entry(OURS, forward, (Target("mib", 2),)),
             Entry(OURS, step, (Target("mib", shape.mib + 2),)),
             Entry("ours, half masked", forward, (Target("ms", 0.6, (shape.title, OURS)),), half_masked=True),
+            Entry("ours, one thread", step._replace(one_thread=True)),
             Entry("ours, in place", step._replace(inplace=True), (Target("mib", 2),)),
         ]
         if _has_targets(shape) and shape.vocab in LOSS_TARGETS:
@@ -203,6 +205,7 @@ def _single_pass(selection: Selection) -> Iterator[Case]:
         if _has_targets(shape) and shape.vocab in SINGLE_PASS_TARGETS:
             targets = (Target("relative", SINGLE_PASS_TARGETS[shape.vocab]), *targets)
         entries = [Entry("two passes", Call()), Entry("single_pass", Call(single_pass=True), targets)]
+        entries += [Entry(f"{e.label}, one thread", e.call._replace(one_thread=True)) for e in entries]
         yield _case("single_pass", shape, entries)
 
 
@@ -252,7 +255,7 @@ def select_cases(selection: Selection, framework: str, on_gpu: bool) -> list[Cas
     def wanted(entry: Entry, shape: Shape) -> bool:
         if entry.role == "peer" and shape.dtype not in selection.peer_dtypes:
             return False
-        home = "torch" if entry.call.inplace else PEERS.get(entry.call.method, (framework,))[0]
+        home = "torch" if entry.call.inplace or entry.call.one_thread else PEERS.get(entry.call.method, (framework,))[0]
         return home == framework
 
     cases = []

@@ -27,6 +27,9 @@ def _with_gradients(contender: Contender, call: Call) -> Contender:
     def step(inputs: Arrays, a: dict[str, Tensor]) -> tuple[Arrays, Arrays]:
         outputs = contender(inputs, a)
         cotangents = (a["by_ratio"], a["by_kl"]) if call.ratio_kl else None
+        if call.one_thread:
+            with torch.autograd.set_multithreading_enabled(False):
+                return outputs, torch.autograd.grad(outputs, inputs, cotangents)
         return outputs, torch.autograd.grad(outputs, inputs, cotangents) if call.backward else ()
 
     return step

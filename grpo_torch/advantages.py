@@ -9,10 +9,35 @@ from grpo_jax.semantics import advantages as shared
 from grpo_torch import arrays, kernels
 
 
+def _eager(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: shared.Scaling) -> Tensor:
+    return kernels.select(None, rewards).advantages(rewards, size, boundaries, scaling)
+
+
+@torch.library.custom_op("grpo::advantages", mutates_args=())
+def _opaque(
+    rewards: Tensor,
+    size: int,
+    boundaries: Tensor | None,
+    std: str | None,
+    ddof: int,
+    eps: float,
+    eps_mode: str,
+    leave_one_out: bool,
+    nan_policy: str,
+) -> Tensor:
+    """Traced, the sums' loops would compile anew for each batch size."""
+    return _eager(
+        rewards, size, boundaries, shared.Scaling(std, ddof, eps, eps_mode, leave_one_out, nan_policy)
+    ).clone()
+
+
+_opaque.register_fake(lambda rewards, *_: rewards.new_empty(rewards.shape, dtype=torch.float32))
+
+
 def _compute(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: shared.Scaling) -> Tensor:
     if torch.compiler.is_compiling():
-        return shared.normalize(arrays, rewards, size, boundaries, scaling)
-    return kernels.select(None, rewards).advantages(rewards, size, boundaries, scaling)
+        return _opaque(rewards, size, boundaries, *scaling)
+    return _eager(rewards, size, boundaries, scaling)
 
 
 def group_advantages(

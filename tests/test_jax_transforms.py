@@ -32,15 +32,20 @@ def test_jit_traces_coefficients_and_offsets_once(jax_twin):
 @pytest.mark.parametrize("single_pass", [False, True])
 @pytest.mark.parametrize("transform", ["vmap of grad", "grad of vmap", "grad of scan"])
 def test_over_a_stack_of_logits(jax_twin, transform, single_pass):
-    case = batch((2, 2, 37), single_pass=single_pass)
+    """Rows that need no padding, so that a kernel reads and writes slices of the stacks directly."""
+    case, scales = batch((2, 2, 256), single_pass=single_pass), jnp.array([1.0, 2.0])
     stack, loss = jnp.stack([case["policy_logits"], case["ref_logits"]]), loss_of(jax_twin, case)
+
+    def scanned(xs):
+        return jax.lax.scan(lambda total, x: (total + x[1] * loss(x[0]), None), 0.0, (xs, scales))[0]
+
     if transform == "vmap of grad":
-        grads = jax.vmap(jax.grad(lambda x: 2 * loss(x)))(stack)
-    elif transform == "grad of vmap":
-        grads = jax.grad(lambda xs: 2 * jax.vmap(loss)(xs).sum())(stack)
+        grads = jax.vmap(jax.grad(lambda x, scale: scale * loss(x)))(stack, scales)
     else:
-        grads = jax.grad(lambda xs: jax.lax.scan(lambda total, x: (total + 2 * loss(x), None), 0.0, xs)[0])(stack)
-    wanted = np.stack([2 * expected({**case, "policy_logits": x}).grad for x in stack])
+        grads = jax.jit(jax.grad(scanned if transform == "grad of scan" else lambda xs: jax.vmap(loss)(xs) @ scales))(
+            stack
+        )
+    wanted = np.stack([scale * expected({**case, "policy_logits": stack[scale - 1]}).grad for scale in (1, 2)])
     assert relative_error(np.asarray(grads), wanted) < 2e-5
 
 

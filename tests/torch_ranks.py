@@ -224,15 +224,7 @@ def main():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name, kind in {
-        "store": str,
-        "rank": int,
-        "world": int,
-        "transport": str,
-        "device": str,
-        "backend": str,
-        "brief": int,
-    }.items():
-        parser.add_argument(name, type=kind)
+    for name in ("store", "rank", "world", "transport", "device", "backend", "brief"):
+        parser.add_argument(name, type=int if name in ("rank", "world", "brief") else str)
     ARGS = parser.parse_args()
     main()

@@ -113,12 +113,14 @@ def launch(
 
     @jax.custom_batching.sequential_vmap
     def in_place(buffer: Array, *operands: Array) -> list[Array]:
-        ref = jax.new_ref(buffer)
+        # Each array has its own barrier, or XLA fuses a loop's slices into the call and loses the aliasing.
+        ref = jax.new_ref(lax.optimization_barrier(buffer))
 
         def scoped(*refs: Ref) -> None:
             pl.run_scoped(lambda *own: body(*refs, ref, *own), *scratch, collective_axes="warpgroup")
 
         call = pl.kernel(scoped, out_type=tuple(outputs), mesh=plgpu.Mesh(**grid), name=body.__name__, **options)
-        return [*call(*operands), jax.freeze(ref)]
+        results = call(*map(lax.optimization_barrier, operands))
+        return [*map(lax.optimization_barrier, (*results, jax.freeze(ref)))]
 
     return in_place(updated, *inputs)
