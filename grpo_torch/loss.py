@@ -8,6 +8,7 @@ from torch import Tensor
 
 from grpo_jax.semantics.arguments import Request, logits_source, parse_loss
 from grpo_jax.semantics.options import Options
+from grpo_jax.semantics.records import Batch, Coefficients
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch import arrays
 from grpo_torch.autograd import differentiable_loss, may_overwrite
@@ -24,15 +25,39 @@ def _parse(arguments: Mapping[str, Any]) -> Request:
     return parse_loss(arrays, logits_source(arrays, "policy_logits", logits), given, ref_logits)
 
 
-def _call(arguments: Mapping[str, Any]) -> GRPOLossResult[Tensor]:
-    request = _parse(arguments)
+def _assemble(parts: Mapping[str, Any]) -> Request:
+    batch = Batch(parts["action_ids"], *[parts[name] for name in Batch._fields[1:]])
+    coefficients = Coefficients(*[parts[name] for name in Coefficients._fields])
+    scores, shapes = (parts["policy_logits"], parts["ref_logits"]), (parts["token_shape"], parts["advantages_shape"])
+    return Request(*scores, batch, coefficients, parts["plan"], *shapes)
+
+
+def _evaluate(parts: Mapping[str, Any]) -> GRPOLossResult[Tensor]:
+    request, overwrite = _assemble(parts), parts["overwrite"]
     inputs = (request.scores,)
-    overwrite = may_overwrite("policy_logits", arguments["policy_logits"], arguments["inplace_backward"])
-    engine = engine_for(arguments["backend"], "logits", inputs, overwrite)
+    engine = engine_for(parts["backend"], "logits", inputs, overwrite)
     # Settling an early gradient writes to it, which a compiled backward may not.
     single_pass = request.plan.single_pass and not overwrite and not torch.compiler.is_compiling()
     single_pass = single_pass and engine.kernels.gains_from_single_pass(request.scores, request.plan.softmax)
     return differentiable_loss(engine, inputs, request, single_pass, inplace_backward=overwrite)
+
+
+def _check_and_evaluate(arguments: Mapping[str, Any]) -> GRPOLossResult[Tensor]:
+    """Checks that convert or pack a tensor cannot be replayed, but the evaluation after them still can."""
+    request = _parse(arguments)
+    parts = {
+        "policy_logits": request.scores,
+        "ref_logits": request.ref_logits,
+        "action_ids": request.batch.actions,
+        **dict(zip(Batch._fields[1:], request.batch[1:], strict=True)),
+        **request.coefficients._asdict(),
+        "plan": request.plan,
+        "token_shape": request.token_shape,
+        "advantages_shape": request.advantages_shape,
+        "backend": arguments["backend"],
+        "overwrite": may_overwrite("policy_logits", arguments["policy_logits"], arguments["inplace_backward"]),
+    }
+    return replayed(_evaluate, _assemble, parts)
 
 
 def grpo_loss(
@@ -110,4 +135,4 @@ def grpo_loss(
         "inplace_backward": inplace_backward,
         **options,
     }
-    return replayed(_call, _parse, arguments)
+    return replayed(_check_and_evaluate, _parse, arguments)

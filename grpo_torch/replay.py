@@ -12,7 +12,7 @@ from torch import Tensor
 
 from grpo_jax.semantics.arguments import Request
 from grpo_jax.semantics.options import TokenNormalizer
-from grpo_jax.semantics.records import Summary, Totals
+from grpo_jax.semantics.records import Plan, Summary, Totals
 from grpo_jax.semantics.result import GRPOLossResult, make_result
 from grpo_torch import kernels
 from grpo_torch.autograd import first_order
@@ -20,13 +20,13 @@ from grpo_torch.engine import Engine
 from grpo_torch.scorers import Logits
 
 CAPACITY = 256
-_PLAIN = frozenset((int, float, bool, str, type(None), TokenNormalizer))
+_PLAIN = frozenset((int, float, bool, str, type(None), TokenNormalizer, Plan))
 
 
 def _signature(arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]] | None:
     """All that the checks and launches depend on, and the tensors. None if the call cannot be replayed."""
     logits = arguments["policy_logits"]
-    if type(logits) is not Tensor or not logits.is_cuda or arguments["check"]:
+    if type(logits) is not Tensor or not logits.is_cuda or arguments.get("check"):
         return None
     # Hooks, as in checkpointing, expect a recomputation to save what the first pass saved.
     if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
@@ -41,8 +41,10 @@ def _signature(arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Tens
                 return None
             key += name, value.dtype, value.shape, value.stride()
             tensors.append(value)
-        elif kind in _PLAIN or (kind is tuple and all(type(item) is float for item in value)):
+        elif kind in _PLAIN:
             key += name, kind, value
+        elif kind is tuple and _PLAIN.issuperset(map(type, value)):
+            key += name, *map(type, value), value
         else:
             return None
     return tuple(key), tensors
@@ -64,7 +66,7 @@ class _Recording:
         stand_ins = {name: stand_in(arguments[name]) for name in names}
         triton, recorder = kernels.load("triton"), Recorder()
         engine = Engine(triton, Logits(triton, self.overwrite))
-        self.request = request = recorder.record(lambda: parse({**arguments, **stand_ins}))[0]
+        request = recorder.record(lambda: parse({**arguments, **stand_ins}))[0]
         inputs, plan = (request.scores,), request.plan._replace(single_pass=provenance["passes"] == 1)
         (summary, advantages, stats, slopes, early), forward = recorder.record(
             lambda: engine.evaluate(inputs, request.ref_logits, request.batch, request.coefficients, plan)
@@ -73,7 +75,7 @@ class _Recording:
         rows = (request.batch.actions, stats, slopes._replace(upstream=upstream), plan.softmax)
         (gradient,), backward = recorder.record(lambda: engine.gradient(inputs, *rows, None))
         settle = [] if early is None else recorder.record(lambda: engine.gradient(inputs, *rows, early))[1]
-        self.complete = recorder.complete
+        self.complete, self.request = recorder.complete, request
 
         self.given_advantages = names.index("advantages") if "advantages" in names else None
         self.actions = names.index("action_ids")
@@ -138,7 +140,10 @@ def replayed(
     parse: Callable[[Mapping[str, Any]], Request],
     arguments: Mapping[str, Any],
 ) -> GRPOLossResult[Tensor]:
-    """`call(arguments)`, whose checks are `parse`. A signature is recorded when it comes a second time."""
+    """`call(arguments)`, which `parse` reads. A signature is recorded when it comes a second time.
+
+    The arguments start with `policy_logits`, and name `action_ids` and any `advantages` as `grpo_loss` does.
+    """
     if torch.compiler.is_compiling() or (signature := _signature(arguments)) is None:
         return call(arguments)
     key, tensors = signature

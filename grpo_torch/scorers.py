@@ -17,7 +17,7 @@ def chunk_rows(hidden_size: int) -> int:
     """Each chunk reads and writes all of the float32 dW, so few are best. Up to `hidden_size` rows cost no
     memory: their logits are no larger than the final dW, which is allocated after they are freed.
     """
-    return max(2048, hidden_size // 512 * 512)
+    return max(2432, hidden_size // 512 * 512)
 
 
 class Logits:

@@ -4,11 +4,15 @@ import os
 
 import pytest
 import torch
+import triton_interpreter
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # Compiling takes most of the time. The tests of bits across meshes turn the optimiser back on.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+triton_interpreter.patch_once_per_launch()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax  # noqa: E402

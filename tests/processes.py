@@ -19,6 +19,7 @@ def run_all(commands, seconds=240, **environment):
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": "1",
+        "XLA_FLAGS": None,
     }
     env = {name: value for name, value in {**os.environ, **settings, **environment}.items() if value is not None}
     deadline = time.monotonic() + seconds

@@ -67,7 +67,7 @@ def test_the_command_prints_and_saves_its_results(tmp_path):
     rows = json.loads(output.read_text())["rows"]
     assert {row["status"] for row in rows} <= {"ok", "skipped"}
     timed = {row["label"] for row in rows if "gradient_error" in row and "ms" in row}
-    assert timed == {OURS, "eager PyTorch"}
+    assert timed == {OURS, "ours, one thread", "eager PyTorch"}
     assert command("--from-json", output).stdout == done.stdout
 
 

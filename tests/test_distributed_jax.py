@@ -48,7 +48,7 @@ def compiled_step(case, mesh, spec=SPEC, variants=({},), plain=False):
 
     placed = {name: place(name, x) for name, x in arrays.items()}
     with jax.set_mesh(mesh):
-        return jax.jit(step).lower(placed).compile(), placed
+        return jax.jit(step).lower(placed).compile({"xla_backend_optimization_level": 3}), placed
 
 
 def run(*arguments, **keywords):

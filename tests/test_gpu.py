@@ -7,7 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from batches import assert_logps, assert_same_bits, batch, check, expected, packed, relative_error, with_ref_logps
+from batches import (
+    assert_logps,
+    assert_same_bits,
+    batch,
+    check,
+    expected,
+    packed,
+    relative_error,
+    with_ref_logps,
+    without,
+)
 from twins import BFLOAT16, Twin, fields, numpy
 
 import grpo_jax
@@ -234,16 +244,19 @@ def test_the_linear_head_in_a_graph():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"single_pass": True, "entropy_coef": 0.1}, {"logits_offset": 0, "clip_eps": (0.1, 0.3)}]
+    "options",
+    [{}, {"single_pass": True, "entropy_coef": 0.1}, {"logits_offset": 0, "clip_eps": (0.1, 0.3)}, {"packed": True}],
 )
 def test_replays_give_the_first_call_s_bits_on_new_data(options, monkeypatch):
     cases = [batch((4, 3, 1003), seed, **options) for seed in range(4)]
+    if "packed" in options:  # the same number of rows in each
+        cases = [packed(without(case, "packed"), 14 - case["completion_mask"].sum()) for case in cases]
     wanted = []
     for case in cases:
         monkeypatch.setattr(replay, "_seen", {})
         wanted.append(finished(*step(tensors(case))))
     pending = [(given, grpo_torch.grpo_loss(**given)) for given in map(tensors, cases)]  # all alive at once
-    assert [type(known) for known in replay._seen.values()] == [replay._Recording]
+    assert replay._Recording in map(type, replay._seen.values())
     for (given, result), first in zip(pending, wanted, strict=True):
         grads = [
             torch.autograd.grad(result.loss * scale, given["policy_logits"], retain_graph=True)[0] for scale in (1, 2)

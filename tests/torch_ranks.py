@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import triton_interpreter
 from batches import assert_logps, batch, expected, relative_error, with_advantages, with_ref_logps, without
 
 import grpo_torch
@@ -200,6 +201,7 @@ def data_parallel_head(place):
 
 
 def main():
+    triton_interpreter.patch_once_per_launch()
     if ARGS.device == "cuda":
         torch.cuda.set_device(ARGS.rank if ARGS.transport == "nccl" else 0)
         torch.cuda.set_per_process_memory_fraction(0.2)

@@ -17,7 +17,7 @@ def _unless_nan(x: Any, value: Any) -> Any:
     return jnp.where(x == x, value, jnp.nan)
 
 
-def strict(method: Callable[..., Any]) -> Callable[..., Any]:
+def strict(method: Callable[..., Any], barrier: bool = True) -> Callable[..., Any]:
     """Makes a function's bits independent of the shapes, constants and code around it.
 
     XLA folds constants with arithmetic of its own, fuses a product into a sum wherever the two meet in a kernel,
@@ -28,14 +28,15 @@ def strict(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def pinned(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(lambda: method(*arguments), return_shape=True)()
-        values = dict(zip(traced.jaxpr.constvars, map(lax.optimization_barrier, traced.consts), strict=True))
+        inputs = map(lax.optimization_barrier, traced.consts) if barrier else traced.consts
+        values = dict(zip(traced.jaxpr.constvars, inputs, strict=True))
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else values[atom]
 
         for equation in traced.jaxpr.eqns:
             name, operands = equation.primitive.name, list(map(read, equation.invars))
-            rounds = name in ("mul", "div") and jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating)
+            rounds = name in ("mul", "div") and jnp.issubdtype(jnp.result_type(*operands), jnp.floating)
             if rounds and name == "div":
                 operands[1] = _unless_nan(*operands)
             out = equation.primitive.bind(*operands, **equation.params)
@@ -52,11 +53,12 @@ class XlaKernels(Kernels):
 
     tile_stats = strict(Kernels.tile_stats)
     merge_tiles = strict(Kernels.merge_tiles)
-    row_factors = strict(Kernels.row_factors)
     row_gradient = strict(Kernels.row_gradient)
     advantages = strict(Kernels.advantages)
     sequence_terms = strict(Kernels.sequence_terms)
-    summarize = strict(Kernels.summarize)
+    # These take the results of the others, which are never constants, and a barrier would cost a launch.
+    summarize = strict(Kernels.summarize, barrier=False)
+    row_factors = strict(Kernels.row_factors, barrier=False)
 
     def __init__(self) -> None:
         super().__init__(arrays)

@@ -81,10 +81,11 @@ class Request(NamedTuple):
     batch: Batch
     coefficients: Coefficients
     plan: Plan
-    objective: Objective
-    groups: Groups
     token_shape: tuple[int, ...]
     advantages_shape: tuple[int, ...]
+    # As the caller described them, for the checks that follow.
+    objective: Any = None
+    groups: Any = None
 
 
 def logits_source(xp: Ops, name: str, logits: Any) -> Source:
@@ -311,10 +312,10 @@ def parse_loss(
         batch,
         Coefficients(*(xp.coefficient(value, like) for value in objective.coefficients())),
         Plan(softmax, objective.variant(), groups.size, single_pass),
-        objective,
-        groups,
         shape,
         (sequences,) if rewards is not None else tuple(given["advantages"].shape),
+        objective,
+        groups,
     )
 
 

@@ -24,8 +24,8 @@ def fold(x: Array) -> Array:
 
 
 def tree_sum(xp: Ops, x: Array) -> Array:
-    """`fold`, held apart from its neighbours, whose code a compiler would otherwise repeat for each term."""
-    return xp.materialize(fold(xp.materialize(x)))
+    """`fold`, held apart from its neighbours if it is long: a compiler would repeat their code for each term."""
+    return fold(x) if x.shape[-1] <= 16 else xp.materialize(fold(xp.materialize(x)))
 
 
 class Rows:

@@ -24,7 +24,7 @@ from grpo_torch.kernels.device import (
     terms,
 )
 
-BLOCK = tl.constexpr(256)
+BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
@@ -118,6 +118,12 @@ def sequence_terms_kernel(
     start, end = index * padded_length, (index + 1) * padded_length
     if batch.cu_seqlens is not None:
         start, end = tl.load(batch.cu_seqlens + index), tl.load(batch.cu_seqlens + index + 1)
+        # No sequence owns the rows after the last, so all programs clear them together.
+        spare = tl.load(batch.cu_seqlens + tl.num_programs(0)) + index * BLOCK
+        while spare < padded_length:
+            for field in tl.static_range(2):
+                tl.store(slopes[field] + spare + tl.arange(0, BLOCK), 0.0, spare + tl.arange(0, BLOCK) < padded_length)
+            spare += tl.num_programs(0) * BLOCK
     length, mean_log_ratio, shared_slope = 1.0, 0.0, 0.0
     if VARIANT.sequence_mean or VARIANT.ratio_level != "token":
         length, mean_log_ratio = _length_and_mean_log_ratio(logps, batch, start, end)
@@ -183,10 +189,8 @@ def ratio_kl_kernel(logps: Value, batch: Value, out: Value, tokens: tl.int64) ->
 
 
 def sequence_terms(logps: Tensor, entropy: Tensor, batch: Batch, c: Coefficients, plan: Plan) -> tuple[Totals, Slopes]:
-    packed = batch.cu_seqlens is not None
     sequences = logps.shape[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
-    allocate = logps.new_zeros if packed else logps.new_empty  # no sequence owns a packing's last rows
-    slopes = Slopes(allocate(logps.shape), allocate(logps.shape))
+    slopes = Slopes(logps.new_empty(logps.shape), logps.new_empty(logps.shape))
     totals = Totals(logps.new_empty((4, sequences)), logps.new_empty((4, sequences), dtype=torch.int32))
     launch(
         sequence_terms_kernel,
@@ -201,7 +205,7 @@ def sequence_terms(logps: Tensor, entropy: Tensor, batch: Batch, c: Coefficients
         logps.shape[1],
         plan.softmax.vocab_size,
         **formulas(plan.variant),
-        threads=BLOCK.value,
+        threads=512,
     )
     return totals, slopes
 
@@ -218,7 +222,7 @@ def summarize(totals: Totals, c: Coefficients, plan: Plan) -> Summary:
         coefficients_argument(c),
         out,
         SEQUENCE_MEAN=plan.variant.sequence_mean,
-        threads=128,
+        threads=256,
     )
     return Summary(*out, totals)
 
