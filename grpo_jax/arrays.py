@@ -41,6 +41,17 @@ def stored(x: Array) -> Array:
     return lax.platform_dependent(x, cpu=_through_a_loop, default=lambda value: value)
 
 
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The axes of a caller's shard_map that any of these arrays differs along, if it tracks them."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+
+
+def varying_like(tree: Any, sources: Any) -> Any:
+    """Marks arrays as differing wherever `sources` do. Left unmarked, their cotangents would be summed over shards."""
+    axes = varying_axes(sources)
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying_axes(x)), to="varying"), tree) if axes else tree
+
+
 def fma(a: Array, b: Array | float, c: Array | float) -> Array:
     return a * b + c
 

@@ -92,13 +92,10 @@ class Engine:
 
 def _typed_like(gradient: Any, x: Any) -> Array:
     """A gradient with its input's sharding and, inside a caller's shard_map, its input's varying axes."""
-    have, want = jax.typeof(gradient), jax.typeof(x)
-    if want.sharding.mesh.explicit_axes:
-        gradient = jax.sharding.reshard(gradient, want.sharding)
-    varying, wanted = spmd.varying_axes(have), spmd.varying_axes(want)
-    if varying - wanted:
-        gradient = lax.psum(gradient, tuple(varying - wanted))
-    return lax.pcast(gradient, tuple(wanted - varying), to="varying") if wanted - varying else gradient
+    if (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
+        gradient = jax.sharding.reshard(gradient, sharding)
+    shared = arrays.varying_axes(gradient) - arrays.varying_axes(x)
+    return arrays.varying_like(lax.psum(gradient, tuple(shared)) if shared else gradient, x)
 
 
 def engine_for(backend: str | None, source: str, inputs: Any) -> Engine:

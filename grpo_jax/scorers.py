@@ -179,7 +179,9 @@ class Head:
 
         totals = ((hidden.shape, hidden.dtype), (weight.shape, jnp.float32), (weight.shape[:1], jnp.float32))
         gradients = tuple(jnp.zeros(*total) if keep else None for total, keep in zip(totals, wanted, strict=True))
-        carry = (RowStats(*[jnp.zeros(size, jnp.float32)] * 4), gradients)
+        carry = arrays.varying_like(
+            (RowStats(*[jnp.zeros(size, jnp.float32)] * 4), gradients), (inputs, needed, record)
+        )
         small, done = min(SMALL_CHUNK_ROWS, size), 0 * count
         if large > small:
             chunks = count // large + (count % large > large - small // 2)

@@ -177,11 +177,6 @@ def run(
     return jax.tree.unflatten(jax.tree.structure(results), values)
 
 
-def varying_axes(aval: Any) -> frozenset[Any]:
-    """The manual axes that a value differs along, where a caller's shard_map tracks them."""
-    return aval.manual_axis_type.varying
-
-
 def replicated(x: Any) -> Any:
     """Gathers a small array whose type is sharded; such an array cannot be sliced across shards."""
     if not isinstance(x, Array) or not jax.typeof(x).sharding.mesh.explicit_axes:

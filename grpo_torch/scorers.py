@@ -9,13 +9,14 @@ from torch import Tensor
 
 from grpo_jax.semantics.pipeline import Inputs
 from grpo_jax.semantics.portable import Kernels
-from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Slopes, Softmax, token_run
 from grpo_torch import arrays
 
 
 def chunk_rows(hidden_size: int) -> int:
     """Each chunk reads and writes all of the float32 dW, so few are best. Up to `hidden_size` rows cost no
-    memory: their logits are no larger than the final dW, which is allocated after they are freed.
+    memory: their logits are no larger than the final dW, which is allocated after they are freed. The floor is
+    as many as keep a small model's peak under that of a head which recomputes its logits.
     """
     return max(2432, hidden_size // 512 * 512)
 
@@ -118,10 +119,6 @@ class _Chunks:
         return of_hidden, of_weight, None if of_bias is None else of_bias[0]
 
 
-def _rows(record: Any, at: slice) -> Any:
-    return type(record)(*(x if x is None or x.ndim == 0 else x[:, at] for x in record))
-
-
 class Head:
     """Scores `(hidden, weight, bias)`, in the hidden states' dtype. `wanted` says which need a gradient."""
 
@@ -131,7 +128,7 @@ class Head:
     def stats(self, inputs: Inputs, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats:
         chunks, softmax = _Chunks(inputs, mask, actions.shape, softmax.offset), softmax._replace(offset=0)
         packed = Batch(chunks.pack(actions), chunks.pack(mask))
-        return chunks.unpack([self.kernels.row_stats(x, *_rows(packed, at)[:2], softmax) for at, _, x in chunks])
+        return chunks.unpack([self.kernels.row_stats(x, *token_run(packed, at)[:2], softmax) for at, _, x in chunks])
 
     def single_pass(self, inputs: Inputs, batch: Batch, c: Coefficients, plan: Plan) -> tuple[RowStats, Any]:
         chunks = _Chunks(inputs, batch.mask, batch.actions.shape, plan.softmax.offset)
@@ -139,7 +136,7 @@ class Head:
         parts = []
 
         def gradient_of(at: slice, logits: Tensor) -> Tensor:
-            stats, gradient = self.kernels.single_pass(logits, _rows(packed, at), c, plan, True)
+            stats, gradient = self.kernels.single_pass(logits, token_run(packed, at), c, plan, True)
             parts.append(stats)
             return gradient
 
@@ -157,7 +154,7 @@ class Head:
         slopes = Slopes(*map(chunks.pack, slopes))
 
         def gradient_of(at: slice, logits: Tensor) -> Tensor:
-            rows = (_rows(batch, at).actions, _rows(stats, at), _rows(slopes, at))
+            rows = (token_run(batch, at).actions, token_run(stats, at), token_run(slopes, at))
             return self.kernels.row_gradient(logits, *rows, softmax, 0, True)
 
         gradients = chunks.backpropagate(self.wanted, gradient_of)

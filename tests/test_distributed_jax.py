@@ -155,17 +155,23 @@ def test_a_vmapped_axis_is_not_gathered_either():
 
 
 @eight_devices
-def test_inside_the_caller_s_shard_map():
-    case = without(batch((4, 3, 37), denominator=12.0), "ref_logits", "beta")
-    names = ("policy_logits", "action_ids", "old_logps", "rewards", "completion_mask")
+@pytest.mark.parametrize("source", ["logps", "head"])
+def test_inside_the_caller_s_shard_map(jax_twin, source):
+    case, weight = with_ref_logps(batch((4, 3, 130), denominator=12.0)), np.eye(130, dtype=np.float32)
+    arrays = {name: value for name, value in case.items() if isinstance(value, np.ndarray)}
 
-    def local(*arrays):
-        return jax.lax.psum(grpo_jax.grpo_loss(**{**case, **dict(zip(names, arrays, strict=True))}).loss, "dp")
+    def local(weight, logits, arrays):
+        given = without({**case, **arrays}, "policy_logits")
+        if source == "head":
+            return jax.lax.psum(jax_twin.call("linear_grpo_loss", hidden=logits, weight=weight, **given).loss, "dp")
+        logps = jax_twin.call("token_logps", logits=logits @ weight.T, action_ids=given.pop("action_ids"))
+        return jax.lax.psum(jax_twin.call("grpo_loss_from_logps", logps=logps, **given).loss, "dp")
 
-    loss = jax.shard_map(local, mesh=mesh_of(2, 1, 1), in_specs=P("dp"), out_specs=P())
-    assert (
-        relative_error(np.asarray(jax.jit(jax.grad(loss))(*(case[name] for name in names))), expected(case).grad) < 2e-5
-    )
+    loss = jax.shard_map(local, mesh=mesh_of(2, 1, 1), in_specs=(P(), P("dp"), P("dp")), out_specs=P())
+    of_weight, of_logits = jax.jit(jax.grad(loss, (0, 1)))(weight, case["policy_logits"], arrays)
+    wanted = expected(case).grad
+    assert relative_error(np.asarray(of_logits), wanted) < 2e-5
+    assert relative_error(np.asarray(of_weight), np.einsum("btv,bth->vh", wanted, case["policy_logits"])) < 2e-5
 
 
 @eight_devices

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from grpo_jax.arrays import varying_like
 from grpo_jax.semantics.softmax import EXCLUDED
 
 Ref: TypeAlias = Any
@@ -109,7 +110,8 @@ def launch(
         "thread_name": "warpgroup",
     }
     if updated is None:
-        return list(plgpu.kernel(body, out_type=tuple(outputs), scratch_types=scratch, **grid, **options)(*inputs))
+        call = plgpu.kernel(body, out_type=tuple(outputs), scratch_types=scratch, **grid, **options)
+        return varying_like(list(call(*inputs)), inputs)
 
     @jax.custom_batching.sequential_vmap
     def in_place(buffer: Array, *operands: Array) -> list[Array]:

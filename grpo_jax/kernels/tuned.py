@@ -2,6 +2,7 @@
 
 from jax import Array
 
+from grpo_jax.arrays import varying_axes
 from grpo_jax.kernels.row_gradient import row_gradient
 from grpo_jax.kernels.row_stats import row_stats
 from grpo_jax.kernels.single_pass import MAX_PADDING, single_pass
@@ -56,7 +57,8 @@ class PallasKernels(XlaKernels):
     def gains_from_single_pass(self, logits: Array, softmax: Softmax) -> bool:
         width = logits.shape[-1]
         fits = row_stays_on_chip(width, logits.dtype.itemsize)
-        return fits and logits.size > 0 and width - softmax.vocab_size <= MAX_PADDING
+        # Pallas cannot update a buffer in place inside a shard_map that tracks varying axes.
+        return fits and not varying_axes(logits) and logits.size > 0 and width - softmax.vocab_size <= MAX_PADDING
 
     def single_pass(
         self, logits: Array, batch: Batch, c: Coefficients, plan: Plan, overwrite: bool = False

@@ -26,6 +26,9 @@ class Scorer(Protocol):
 
     def stats(self, inputs: Inputs, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats: ...
 
+    def single_pass(self, inputs: Inputs, batch: Batch, c: Coefficients, plan: Plan) -> tuple[RowStats, Any]:
+        """Also gives the gradients for an upstream gradient of 1. Needed only if `plan.single_pass` is set."""
+
     def gradient(
         self, inputs: Inputs, actions: Array, stats: RowStats, slopes: Slopes, softmax: Softmax, early: Any
     ) -> Inputs:
@@ -85,14 +88,14 @@ def foresee(kernels: Kernels, batch: Batch, c: Coefficients, plan: Plan) -> tupl
 
 def evaluate(
     kernels: Kernels,
-    scorer: Any,
+    scorer: Scorer,
     inputs: Inputs,
     ref_logits: Array | None,
     batch: Batch,
     c: Coefficients,
     plan: Plan,
 ) -> Evaluation:
-    """The forward pass. `plan.single_pass` needs a scorer with a `single_pass` method."""
+    """The forward pass."""
     actions, mask, early = batch.actions, batch.mask, None
     if ref_logits is not None:
         reference = scorer.stats((ref_logits,), actions, mask, plan.softmax._replace(entropy=False))

@@ -111,3 +111,8 @@ class Summary(NamedTuple):
     invalid_actions: Array
     denominator: Array
     totals: Totals
+
+
+def token_run(record: Any, tokens: slice) -> Any:
+    """A record of per-token arrays and scalars, cut to a run of token positions."""
+    return type(record)(*(x if x is None or x.ndim == 0 else x[:, tokens] for x in record))

@@ -1,19 +1,16 @@
 """The portable backend in PyTorch operations, a few rows at a time to bound its float32 temporaries."""
 
 from collections.abc import Iterator
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from grpo_jax.semantics.portable import Kernels
-from grpo_jax.semantics.records import RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import RowStats, Slopes, Softmax, token_run
 from grpo_torch import arrays
 
 CHUNK_ELEMENTS = {"cpu": 1 << 20}  # stays in cache
 DEVICE_CHUNK_ELEMENTS = 1 << 25  # amortises the launches
-
-Record = TypeVar("Record", RowStats, Slopes)
 
 
 def _windows(logits: Tensor, tokens: int, softmax: Softmax) -> Iterator[tuple[slice, Tensor]]:
@@ -23,10 +20,6 @@ def _windows(logits: Tensor, tokens: int, softmax: Softmax) -> Iterator[tuple[sl
     for start in range(0, max(tokens, 1), step):
         end = min(start + step, tokens)
         yield slice(start, end), logits[:, softmax.offset + start : softmax.offset + end]
-
-
-def _at(record: Record, window: slice) -> Record:
-    return type(record)(*(x if x is None or x.ndim == 0 else x[:, window] for x in record))
 
 
 class NativeKernels(Kernels):
@@ -71,8 +64,8 @@ class NativeKernels(Kernels):
             scoring[:, at] = super().row_gradient(
                 rows,
                 actions[:, at],
-                _at(stats, at),
-                _at(slopes, at),
+                token_run(stats, at),
+                token_run(slopes, at),
                 softmax._replace(offset=0),
                 first_column,
             )
