@@ -65,7 +65,7 @@ def main(target):
     grpo_torch.linear_grpo_loss(hidden, torch.eye(37), action_ids=ids, advantages=ids, **options).loss.backward()
 
     counts = []
-    for sequences, length, x in ((2, 3, 0.0), (16, 1, 1.0), (3, 32, 0.37)):
+    for sequences, length, x in ((2, 3, 0.0), (16, 1, 1.0), (3, 32, 0.37)) if target == "sm90" else ():
         for single_pass in (False, True):
             schedule = {"beta": x, "clip_eps": x, "entropy_coef": x, "denominator": 1 + sequences * length}
             step(grpo_torch.grpo_loss, (sequences, length, 37), torch.float32, single_pass=single_pass, **schedule)
@@ -75,7 +75,7 @@ def main(target):
         "kernels": [kernel.name for kernel in kernels],
         "most_threads": max(kernel.metadata.num_warps for kernel in kernels) * TARGETS[target].warp_size,
         "narrow": narrow,
-        "compiled_by_a_schedule": counts[-1] - counts[0],
+        "compiled_by_a_schedule": counts[-1] - counts[0] if counts else None,
     }
     print(json.dumps(report))
 

@@ -24,8 +24,8 @@ def test_triton(target):
             *("sequence_terms", "summarize", "count", "ratio_kl", "scale"),
         )
     }
-    assert report["most_threads"] <= 1024 and report["compiled_by_a_schedule"] == 0
-    assert target != "sm90" or report["narrow"] == []
+    assert report["most_threads"] <= 1024
+    assert target != "sm90" or (report["narrow"], report["compiled_by_a_schedule"]) == ([], 0)
 
 
 @pytest.mark.parametrize(

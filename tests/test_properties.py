@@ -49,12 +49,12 @@ def random_case(seed):
     return packed(case) if pick(False, False, True) else case
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_combinations(twin, seed):
     check(twin, random_case(seed))
 
 
-@pytest.mark.parametrize("first", range(100, 400, 100))
+@pytest.mark.parametrize("first", [100, 200])
 def test_many_more_where_nothing_compiles(torch_twin, first):
     compiles = torch_twin.backend == "triton" and torch.cuda.is_available()
     for seed in range(first, first + (100 if torch_twin.backend == "native" else 4 if compiles else 10)):

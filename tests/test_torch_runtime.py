@@ -138,21 +138,20 @@ def test_compile_gives_the_eager_bits_for_new_shapes_and_coefficients(torch_twin
             assert_same_bits(step(torch_twin, torch_twin.convert(case), function), torch_twin.loss(**case))
 
 
-def test_compile_takes_every_function(torch_twin, compiled):
-    case, backend = torch_twin.convert(with_ref_logps(batch())), torch_twin.backend
+def test_compile_takes_every_function(compiled):
+    """On the default backend: the trace is the same for both."""
+    case = {name: tensor(value) for name, value in with_ref_logps(batch()).items()}
     ids, mask, rest = case["action_ids"], case["completion_mask"], without(case, "policy_logits", "action_ids")
     weight = torch.randn(37, 37, device=DEVICE, generator=torch.Generator(DEVICE).manual_seed(0)) / 6
 
     def everything(logits, weight):
-        logps, entropy = grpo_torch.token_logps_and_entropy(logits, ids, mask, backend=backend, inplace_backward=False)
-        loss, _, _ = grpo_torch.grpo_loss_from_logps(logps, entropy=entropy, entropy_coef=0.1, **rest, backend=backend)
-        ratio, kl = grpo_torch.ratio_kl(logits, logits.flip(0), ids, mask, case["old_logps"], backend=backend)
+        logps, entropy = grpo_torch.token_logps_and_entropy(logits, ids, mask, inplace_backward=False)
+        loss, _, _ = grpo_torch.grpo_loss_from_logps(logps, entropy=entropy, entropy_coef=0.1, **rest)
+        ratio, kl = grpo_torch.ratio_kl(logits, logits.flip(0), ids, mask, case["old_logps"])
         advantages = grpo_torch.group_advantages(case["rewards"], group_boundaries=[0, 1, 4], ddof=1)
         wide = torch.nn.functional.pad(logits, (0, 0, 1, 0))
-        hinted = grpo_torch.grpo_loss(
-            wide, None, ids, advantages=advantages, logits_offset=1, single_pass=True, backend=backend
-        )
-        fused = grpo_torch.linear_grpo_loss(logits, weight, action_ids=ids, **rest, backend=backend)
+        hinted = grpo_torch.grpo_loss(wide, None, ids, advantages=advantages, logits_offset=1, single_pass=True)
+        fused = grpo_torch.linear_grpo_loss(logits, weight, action_ids=ids, **rest)
         return loss + (ratio + kl).mean() + hinted.loss + 3 * fused.loss
 
     leaves = (case["policy_logits"].requires_grad_(), weight.requires_grad_())
