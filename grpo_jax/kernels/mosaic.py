@@ -47,7 +47,10 @@ class Blocks:
         return plgpu.load(row.at[pl.ds(start, self.size)], layout=self.layout, optimized=False)
 
     def store(self, row: Ref, start: Any, block: Array) -> None:
-        row[pl.ds(start, self.size)] = block.astype(row.dtype)
+        if hasattr(plgpu, "store"):  # from jax 0.12, an assignment refuses narrow and bank-conflicting stores
+            plgpu.store(row.at[pl.ds(start, self.size)], block.astype(row.dtype), optimized=False)
+        else:
+            row[pl.ds(start, self.size)] = block.astype(row.dtype)
 
     def full(self, value: float) -> Array:
         return plgpu.layout_cast(jnp.full((self.size,), value, jnp.float32), self.layout)
