@@ -191,3 +191,31 @@ def test_any_integer_ids_and_any_mask_dtype(twin, ids, mask):
     case = batch()
     other = {"action_ids": case["action_ids"].astype(ids), "completion_mask": case["completion_mask"].astype(mask)}
     assert_same_bits(twin.loss(**{**case, **other}), twin.loss(**case))
+
+
+@both_passes
+@pytest.mark.parametrize("count", [2, 64])
+def test_several_nans_in_a_row_do_not_cancel(twin, count, single_pass):
+    """Triton adds the threads' sums as integers, where an even number of NaNs would wrap round to nothing."""
+    case = batch((2, 1, 2048), single_pass=single_pass)
+    case["action_ids"][0, 0] = 1
+    case["policy_logits"][0, 0, : 8 * count : 8] = np.nan
+    result = twin.loss(**case)
+    assert np.isnan(result.loss) and np.isnan(result.logps[0, 0]) and np.isnan(result.grad[0, 0]).all()
+    assert np.isfinite(result.grad[1]).all() and result.grad[1].any()
+
+
+@both_passes
+def test_a_row_where_only_the_action_is_finite(twin, single_pass):
+    case = batch((2, 2, 1500), entropy_coef=0.1, softcap=30.0, single_pass=single_pass)
+    for name in ("policy_logits", "ref_logits"):
+        case[name][0, 0, np.arange(1500) != case["action_ids"][0, 0]] = -np.inf
+    case["old_logps"][0, 0] = 0
+    result = check(twin, case)
+    assert result.logps[0, 0] == 0 and not result.grad[0, 0].any()
+
+
+@pytest.mark.parametrize(("policy", "frozen"), [(BFLOAT16, np.float32), (np.float32, np.float16)])
+def test_policy_and_reference_logits_of_different_dtypes(twin, policy, frozen):
+    case = batch((2, 2, 264), dtype=policy)
+    check(twin, {**case, "ref_logits": case["ref_logits"].astype(frozen)})

@@ -141,3 +141,13 @@ def test_recomputing_gives_the_same_loss(portable):
     one, two = (portable.loss("linear_grpo_loss", HEAD, **head, **case, single_pass=flag) for flag in (True, False))
     assert_same_bits(one, two, ("logps",))
     assert two.provenance["passes"] == 2 and relative_error(two.grads[1], one.grads[1]) < 1e-6
+
+
+@pytest.mark.parametrize("single_pass", [False, True])
+def test_tokens_whose_only_slope_is_the_entropy_s(twin, single_pass):
+    head, case, logits = head_case(entropy_coef=0.5, beta=0.0, single_pass=single_pass)
+    case["rewards"][:2] = 1
+    wanted = expected({**case, "policy_logits": logits}).grad
+    result = twin.loss("linear_grpo_loss", HEAD, **head, **case)
+    assert relative_error(result.grad[:2], chain(head, wanted)[0][:2]) < 2e-5
+    assert relative_error(result.grads[1], chain(head, wanted)[1]) < 2e-5

@@ -3,11 +3,22 @@
 import numpy as np
 import pytest
 import torch
-from batches import assert_same_bits, batch, expected, packed, relative_error, with_ref_logps, without
+from batches import (
+    assert_logps,
+    assert_matches,
+    assert_same_bits,
+    batch,
+    expected,
+    packed,
+    relative_error,
+    with_ref_logps,
+    without,
+)
 from torch.utils.checkpoint import checkpoint
-from twins import DEVICE, fields, numpy, tensor
+from twins import DEVICE, Twin, fields, numpy, tensor
 
 import grpo_torch
+from grpo_jax.semantics.reference import Distribution
 
 
 def step(twin, given, function=grpo_torch.grpo_loss):
@@ -158,3 +169,28 @@ def test_compile_takes_every_function(compiled):
     eager, traced = (torch.autograd.grad(f(*leaves), leaves) for f in (everything, compiled(everything)))
     for actual, wanted in zip(traced, eager, strict=True):
         assert relative_error(numpy(actual), numpy(wanted)) < 1e-6
+
+
+EVERY_OPTION = [
+    {"softcap": 3.0, "temperature": 0.7, "vocab_size": 35, "entropy_coef": 0.1, "dual_clip": 1.1, "kl_clamp": 0.1},
+    {"surrogate": "sapo", "sapo_tau": (0.7, 2.0), "ratio_level": "sequence", "kl_times_ratio": True},
+    {"surrogate": "cispo", "clip_eps": (0.1, 0.3), "kl_estimator": "k1+", "normalizer": "per_sequence_then_mean"},
+    {"denominator": 3.5, "return_entropy": True, "token_weights": np.float32([1, 2, 3, 4])},
+]
+
+
+@pytest.mark.parametrize("options", EVERY_OPTION, ids=lambda options: next(iter(options)))
+def test_compile_drops_no_option(compiled, options):
+    twin, case = Twin("native"), batch(**options)
+    assert_matches(step(twin, twin.convert(case), compiled(grpo_torch.grpo_loss)), expected(case))
+
+
+def test_compile_drops_no_option_of_the_scoring_functions(compiled):
+    softmax = {"softcap": 3.0, "temperature": 0.7, "vocab_size": 35}
+    case, seeds = batch(**softmax), np.random.default_rng(0).standard_normal((2, 4, 2), np.float32)
+    logits, ids = tensor(case["policy_logits"]).requires_grad_(), case["action_ids"][:, 1:]
+    outputs = compiled(grpo_torch.token_logps_and_entropy)(logits, tensor(ids), logits_offset=1, **softmax)
+    (grad,) = torch.autograd.grad(outputs, logits, tuple(tensor(seeds)))
+    policy = Distribution(case["policy_logits"][:, 1:], **softmax)
+    assert_logps(numpy(outputs[0]), policy.logps(ids))
+    assert relative_error(numpy(grad[:, 1:]), policy.pullback(ids, *seeds)) < 2e-5 and not grad[:, 0].any()
