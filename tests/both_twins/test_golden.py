@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from batches import packed, relative_error, without
 
-FILES = sorted((Path(__file__).parent / "golden").glob("*.npz"))
+FILES = sorted((Path(__file__).parents[1] / "golden").glob("*.npz"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

@@ -7,12 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
-TESTS = Path(__file__).parent
+HELPERS = Path(__file__).parent
+ROOT = HELPERS.parents[1]
 
 
 def run_all(commands, seconds=240, **environment):
     """Runs `python <command>` for each at once, and returns their outputs. A value of None unsets a variable."""
-    path = os.pathsep.join([str(TESTS.parent), str(TESTS), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(ROOT), str(HELPERS), os.environ.get("PYTHONPATH", "")])
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     settings = {
         "PYTHONPATH": path,

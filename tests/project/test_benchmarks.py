@@ -17,7 +17,7 @@ from benchmarks.report import Results, render
 from benchmarks.workers import share_out
 from benchmarks.workload import uneven_lengths
 
-SCRIPT = Path(__file__).parents[1] / "benchmarks" / "benchmark_grpo_loss.py"
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "benchmark_grpo_loss.py"
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from processes import TESTS, run_all
+from processes import HELPERS, run_all
 from twins import require
 
 import grpo_jax
@@ -15,7 +15,7 @@ import grpo_jax
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
 def test_triton(target):
     require("triton")
-    (output,) = run_all([[TESTS / "offline_triton.py", target]], TRITON_INTERPRET=None)
+    (output,) = run_all([[HELPERS / "offline_triton.py", target]], TRITON_INTERPRET=None)
     report = json.loads(output.splitlines()[-1])
     assert set(report["kernels"]) == {
         f"{name}_kernel"

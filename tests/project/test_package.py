@@ -6,12 +6,11 @@ import inspect
 import re
 
 import pytest
-from processes import TESTS, run_all
+from processes import ROOT, run_all
 
 import grpo_jax
 import grpo_torch
 
-ROOT = TESTS.parent
 ONE_SIDED = {"inplace_backward", "tp_group", "dp_group", "mesh", "logits_spec"}
 
 

@@ -10,7 +10,7 @@ import pytest
 from batches import assert_matches, assert_same_bits, batch, expected, packed, relative_error, with_ref_logps, without
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from processes import TESTS, run_all
+from processes import HELPERS, run_all
 from twins import fields, require
 
 import grpo_jax
@@ -241,7 +241,7 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    outputs = run_all([[TESTS / "jax_processes.py", address, index] for index in (0, 1)], 150, JAX_PLATFORMS="cpu")
+    outputs = run_all([[HELPERS / "jax_processes.py", address, index] for index in (0, 1)], 150, JAX_PLATFORMS="cpu")
     assert all("all scenarios passed" in output for output in outputs)
 
 

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from processes import TESTS, run_all
+from processes import HELPERS, run_all
 from twins import require
 
 
 def run_ranks(folder, world, transport, device, backend, brief=False):
     require(backend)
     arguments = (world, transport, device, backend, int(brief))
-    outputs = run_all([[TESTS / "torch_ranks.py", folder / "store", rank, *arguments] for rank in range(world)])
+    outputs = run_all([[HELPERS / "torch_ranks.py", folder / "store", rank, *arguments] for rank in range(world)])
     assert all("all scenarios passed" in output for output in outputs)
 
 

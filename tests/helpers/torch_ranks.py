@@ -1,4 +1,4 @@
-"""As a script: one of the ranks that `test_distributed_torch` starts. Each compares its shard with degree 1."""
+"""As a script: one of the ranks that `test_ranks` starts. Each compares its shard with degree 1."""
 
 import argparse
 import datetime
