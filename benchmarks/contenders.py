@@ -1,6 +1,6 @@
 """The contenders that read the same in both frameworks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -15,7 +15,6 @@ def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Conte
     twin = import_module(package)
     options: dict[str, Any] = {
         "samples_per_prompt": shape.samples,
-        "beta": BETA,
         "clip_eps": CLIP_EPS,
         "temperature": call.temperature,
         "entropy_coef": call.entropy_coef,
@@ -46,6 +45,7 @@ def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Conte
             old_logps=a["old_logps"],
             rewards=a["rewards"],
             completion_mask=a["mask"],
+            beta=a.get("beta", BETA),
             **{name: a[name] for name in ("ref_logits", "ref_logps", "cu_seqlens") if name in a},
             **options,
         )
@@ -57,35 +57,37 @@ def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Conte
 
 def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Contender:
     """The kernels that one tensor-parallel rank runs in a step. Returns outputs and gradients."""
-    from grpo_jax.semantics.advantages import DEFAULT_SCALING
+    from grpo_jax.semantics.axes import Axes, Axis
     from grpo_jax.semantics.options import Objective
-    from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Softmax
+    from grpo_jax.semantics.pipeline import Pipeline
+    from grpo_jax.semantics.plan import Plan
+    from grpo_jax.semantics.records import Batch, Inputs, Softmax
+    from grpo_jax.semantics.sources import Logits
 
-    select = import_module(f"{package}.kernels").select
+    backends, xp = import_module(f"{package}.kernels").BACKENDS, import_module(f"{package}.arrays")
     objective = Objective(beta=BETA, clip_eps=CLIP_EPS)
-    softmax = Softmax(1.0, None, shape.vocab * call.tp)
-    plan = Plan(softmax, objective.variant(), shape.samples)
+    plan = Plan(Softmax(1.0, None, shape.vocab * call.tp), objective.variant(), shape.samples)
+
+    class FirstRank(Axes[Array]):
+        """Has the other ranks' tiles at hand, in place of the all-gather."""
+
+        tiles = TILES // call.tp
+
+        def __init__(self, other_tiles: Array) -> None:
+            self.other_tiles = other_tiles
+
+        def gather(self, arrays: Sequence[Array], axis: Axis, dim: int) -> Sequence[Array]:
+            return [xp.concatenate([arrays[0], self.other_tiles])] if axis == "vocabulary" and call.tp > 1 else arrays
 
     def step(inputs: Arrays, a: dict[str, Array]) -> tuple[Arrays, Arrays]:
-        logits, mask = inputs[0], a["mask"]
-        kernels = select(None, logits)
-        xp, notes["backend"] = kernels.xp, kernels.name
-        ids = xp.index(a["ids"])
-        c = Coefficients(*(xp.coefficient(value, logits) for value in objective.coefficients()))
-
-        def row_stats(shard: Array) -> RowStats:
-            tiles = kernels.tile_stats(shard, ids, mask, softmax, 0, TILES // call.tp)
-            if call.tp > 1:  # in place of the all-gather
-                tiles = xp.concatenate([tiles, a["other_tiles"]])
-            return kernels.merge_tiles(tiles, ids, mask, softmax)
-
-        ref_logps, stats = row_stats(a["ref_logits"]).logps, row_stats(logits)
-        advantages = kernels.advantages(a["rewards"], shape.samples, None, DEFAULT_SCALING)
-        batch = Batch(ids, mask, a["old_logps"], ref_logps, advantages)
-        totals, slopes = kernels.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
-        summary = kernels.summarize(totals, c, plan)
-        slopes = slopes._replace(upstream=a["upstream"], denominator=summary.denominator)
-        return (summary.loss,), (kernels.row_gradient(logits, ids, stats, slopes, softmax, 0),)
+        notes["backend"] = backends.choose(None, backends.default_device())
+        kernels, logits = backends.load(notes["backend"], backends.default_device()), Inputs(inputs[0])
+        pipeline = Pipeline(Logits(kernels), FirstRank(a["other_tiles"]), kernels)
+        batch = Batch(xp.index(a["ids"]), a["mask"], a["old_logps"], rewards=a["rewards"])
+        done = pipeline.evaluate(logits, a["ref_logits"], batch, objective.coefficients(), plan)
+        slopes = done.slopes._replace(upstream=a["upstream"])
+        gradients = pipeline.gradient(logits, batch, done.stats.saved(), slopes, plan.softmax, None)
+        return (done.summary.loss,), (gradients.scores,)
 
     return step
 
@@ -102,6 +104,6 @@ def plain(xp: ModuleType, call: Call, logps_of: Callable[..., Array]) -> Contend
             return xp.where(a["mask"], ratio, 1.0), xp.where(a["mask"], kl, 0.0)
         advantages = a["advantages"][:, None]
         policy = -xp.minimum(ratio * advantages, xp.clip(ratio, 1 - CLIP_EPS, 1 + CLIP_EPS) * advantages)
-        return (((policy + BETA * kl) * a["mask"]).sum() / a["mask"].sum(),)
+        return (((policy + a.get("beta", BETA) * kl) * a["mask"]).sum() / a["mask"].sum(),)
 
     return loss

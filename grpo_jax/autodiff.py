@@ -2,95 +2,50 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from grpo_jax import arrays, kernels, spmd
-from grpo_jax.scorers import SHARDED_HEAD, ByRow, GlobalBatch, Head, Logits
-from grpo_jax.semantics import pipeline
+from grpo_jax import arrays, kernels
+from grpo_jax.arrays import xp
+from grpo_jax.axes import MeshAxes
 from grpo_jax.semantics.arguments import Request, Scoring
-from grpo_jax.semantics.pipeline import Evaluation, GivenLogps, Inputs
-from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Slopes, Softmax, Summary
-from grpo_jax.semantics.result import GRPOLossResult, flatten, make_result, unflatten
-from grpo_jax.spmd import Layout
-
-jax.tree_util.register_pytree_with_keys(
-    GRPOLossResult,
-    lambda result: (
-        [(jax.tree_util.GetAttrKey(k), x) for k, x in flatten(result)[0].items()],
-        flatten(result)[1],
-    ),
-    unflatten,
+from grpo_jax.semantics.pipeline import chain
+from grpo_jax.semantics.plan import Conditions, Plan, plan_loss
+from grpo_jax.semantics.portable import ObjectiveKernels
+from grpo_jax.semantics.records import (
+    Batch,
+    Coefficients,
+    Gradients,
+    Inputs,
+    SavedStats,
+    Slopes,
+    Softmax,
+    Summary,
 )
+from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_result, unflatten
+from grpo_jax.semantics.sources import map_gradients
+from grpo_jax.sources import EVERY_INPUT, ShardedPipeline, visible_axes
 
-# Each source's axes, in `spmd`'s letters, and those of its gradients. Per-token arrays hold whole sequences.
-_INPUT_DIMS = {"logits": ("btv",), "head": ("bt_", "v_", "v"), "logps": ("b_", "b_")}
-_GRADIENT_DIMS = {**_INPUT_DIMS, "head": ("bt_", "__", "_")}
-_TOKENS = "b_"
-_BATCH = Batch(*[_TOKENS] * len(Batch._fields))._replace(cu_seqlens="_", rewards="_", boundaries="_")
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Engine:
-    """A backend, a source ("logits", "head" or "logps") and, if it is known, their layout on a mesh."""
-
-    kernels: Any
-    source: str
-    layout: Layout | None
-    tiles: int | None = None
-    wanted: tuple[bool, ...] = ()  # which inputs need a gradient
-
-    def _scorer(self, layout: Layout) -> Any:
-        if self.source == "logps":
-            return GivenLogps(arrays)
-        if self.source == "head":
-            return ByRow(Head(self.kernels, layout, self.wanted), layout)
-        return ByRow(Logits(self.kernels, layout, self.tiles), layout)
-
-    def _run(self, local: Any, inputs: Inputs, others: dict[str, tuple[Any, Any]], out_dims: Any) -> Any:
-        dims, operands = zip(*others.values(), strict=True)
-        in_dims = (_INPUT_DIMS[self.source], *dims)
-        return spmd.run(local, self.layout, self.kernels.interpreted, in_dims, out_dims, inputs, *operands)
-
-    def stats(self, inputs: Inputs, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats:
-        def local(layout: Layout, *shards: Any) -> RowStats:
-            return self._scorer(layout).stats(*shards, softmax)
-
-        return self._run(local, inputs, {"actions": (_TOKENS, actions), "mask": (_TOKENS, mask)}, _TOKENS)
-
-    def evaluate(
-        self, inputs: Inputs, ref_logits: Array | None, batch: Batch, c: Coefficients, plan: Plan
-    ) -> Evaluation:
-        def local(layout: Layout, inputs: Inputs, ref_logits: Any, batch: Batch, c: Coefficients) -> Evaluation:
-            return pipeline.evaluate(GlobalBatch(layout), self._scorer(layout), inputs, ref_logits, batch, c, plan)
-
-        early = _GRADIENT_DIMS[self.source] if plan.single_pass else ""
-        others = {"ref_logits": ("btv", ref_logits), "batch": (_BATCH, batch), "c": ("", c)}
-        return self._run(local, inputs, others, Evaluation("__", _TOKENS, _TOKENS, _TOKENS, early))  # type: ignore[arg-type]
-
-    def gradient(
-        self, inputs: Inputs, actions: Array, stats: RowStats, slopes: Slopes, softmax: Softmax, early: Any
-    ) -> Inputs:
-        def local(layout: Layout, inputs: Inputs, rows: Any, early: Any) -> Inputs:
-            return self._scorer(layout).gradient(inputs, *rows, softmax, early)
-
-        dims = _GRADIENT_DIMS[self.source]
-        others = {
-            "rows": (_TOKENS, (actions, stats, slopes)),
-            "early": ("" if early is None else dims, early),
-        }
-        gradients = self._run(local, inputs, others, dims)
-        return tuple(
-            _typed_like(g, x) if keep else None for g, x, keep in zip(gradients, inputs, self.wanted, strict=True)
-        )
+Tree = TypeVar("Tree")
+Constants: TypeAlias = tuple[Array | None, Batch[Array], Coefficients[Array | float]]
+"""The reference logits, the batch and the coefficients."""
+Outputs: TypeAlias = tuple[Summary[Array], Array, Array]
+"""The summary, the advantages and the log-probabilities."""
 
 
-def _typed_like(gradient: Any, x: Any) -> Array:
+def _flatten_with_keys(result: GRPOLossResult[Array]) -> tuple[list[tuple[object, Array]], Context]:
+    values, context = flatten(result)
+    return list(zip(map(jax.tree_util.GetAttrKey, context[0]), values, strict=True)), context
+
+
+jax.tree_util.register_pytree_with_keys(GRPOLossResult, _flatten_with_keys, unflatten)
+
+
+def _typed_like(gradient: Array, x: Array) -> Array:
     """A gradient with its input's sharding and, inside a caller's shard_map, its input's varying axes."""
     if (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
         gradient = jax.sharding.reshard(gradient, sharding)
@@ -98,88 +53,129 @@ def _typed_like(gradient: Any, x: Any) -> Array:
     return arrays.varying_like(lax.psum(gradient, tuple(shared)) if shared else gradient, x)
 
 
-def engine_for(backend: str | None, source: str, inputs: Any) -> Engine:
-    layout = spmd.visible_layout(inputs[0], _INPUT_DIMS[source][0].rstrip("_"))
-    if source == "head" and (head := spmd.visible_layout(inputs[1], "v")) is not None:
-        if head.degree("v") > 1:
-            raise ValueError(SHARDED_HEAD)
-        layout = layout or (Layout(head.mesh) if head.mesh.explicit_axes else None)
-    return Engine(kernels.select(backend, inputs[0]), source, layout)
-
-
 @jax.custom_jvp
-def _first_order(inputs: Any) -> Any:
+def _first_order(inputs: Tree) -> Tree:
     return inputs
 
 
 @_first_order.defjvp
-def _(primals: Any, tangents: Any) -> Any:
+def _(primals: object, tangents: object) -> NoReturn:
     raise NotImplementedError("The GRPO loss has an analytic first derivative and no second one.")
 
 
-def _unwrapped(engine: Engine, inputs: Any, *constants: Any) -> tuple[Any, ...]:
-    """A forward rule's arguments as arrays, and an engine that knows which inputs are differentiated."""
-    wanted = tuple(x is not None and x.perturbed for x in inputs)
-    inputs, *values = custom_vjp_primal_tree_values((inputs, *constants))
-    return dataclasses.replace(engine, wanted=wanted), _first_order(inputs), *values
+def _unwrapped(
+    pipeline: ShardedPipeline, inputs: Inputs[Array], constants: Tree
+) -> tuple[ShardedPipeline, Inputs[Array], Tree]:
+    """A forward rule's arguments as arrays, and a pipeline that knows which inputs are differentiated."""
+    wanted = Inputs(*[getattr(x, "perturbed", False) for x in inputs])
+    inputs, constants = custom_vjp_primal_tree_values((inputs, constants))
+    return dataclasses.replace(pipeline, wanted=wanted), _first_order(inputs), constants
+
+
+class _Saved(NamedTuple):
+    """What both backward rules need."""
+
+    pipeline: ShardedPipeline
+    inputs: Inputs[Array]
+    actions: Array | None
+    stats: SavedStats[Array]
+    unit_gradients: Gradients[Array] | None = None
+
+    def gradients(self, slopes: Slopes[Array], softmax: Softmax) -> Gradients[Array]:
+        found = self.pipeline.gradient(
+            self.inputs, Batch(self.actions), self.stats, slopes, softmax, self.unit_gradients
+        )
+        found = Inputs(*[g if keep else None for g, keep in zip(found, self.pipeline.wanted, strict=True)])
+        return map_gradients(_typed_like, found, self.inputs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _loss(engine: Engine, plan: Plan, inputs: Inputs, constants: Any) -> tuple[Summary, Array, Array]:
-    ref_logits, batch, c = constants
-    evaluation = engine.evaluate(inputs, ref_logits, batch, c, plan._replace(single_pass=False))
-    return evaluation.summary, evaluation.advantages, evaluation.stats.logps
+def _loss(pipeline: ShardedPipeline, plan: Plan, inputs: Inputs[Array], constants: Constants) -> Outputs:
+    done = pipeline.evaluate(inputs, *constants, plan._replace(single_pass=False))  # nothing is differentiated
+    return done.summary, done.advantages, done.stats.logps
 
 
-def _loss_forward(engine: Engine, plan: Plan, inputs: Any, constants: Any) -> Any:
-    engine, inputs, (ref_logits, batch, c) = _unwrapped(engine, inputs, constants)
-    summary, advantages, stats, slopes, early = engine.evaluate(inputs, ref_logits, batch, c, plan)
-    return (summary, advantages, stats.logps), (
-        engine,
-        inputs,
-        batch.actions,
-        stats._replace(logps=stats.entropy),
-        slopes,
-        early,
-    )
+def _loss_forward(
+    pipeline: ShardedPipeline, plan: Plan, inputs: Inputs[Array], constants: Constants
+) -> tuple[Outputs, tuple[_Saved, Slopes[Array]]]:
+    pipeline, inputs, (ref_logits, batch, c) = _unwrapped(pipeline, inputs, constants)
+    done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
+    saved = _Saved(pipeline, inputs, batch.actions, done.stats.saved(), done.unit_gradients)
+    return (done.summary, done.advantages, done.stats.logps), (saved, done.slopes)
 
 
-def _loss_backward(_: Engine, plan: Plan, saved: Any, cotangents: Any) -> Any:
-    (engine, inputs, actions, stats, slopes, early), upstream = saved, cotangents[0].loss
+def _loss_backward(
+    _: ShardedPipeline, plan: Plan, residuals: tuple[_Saved, Slopes[Array]], cotangents: Outputs
+) -> tuple[Gradients[Array] | None, None]:
+    (saved, slopes), upstream = residuals, cotangents[0].loss
     if isinstance(upstream, SymbolicZero):
         return None, None
-    return engine.gradient(inputs, actions, stats, slopes._replace(upstream=upstream), plan.softmax, early), None
+    return saved.gradients(slopes._replace(upstream=upstream), plan.softmax), None
 
 
 _loss.defvjp(_loss_forward, _loss_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _logps(engine: Engine, softmax: Softmax, inputs: Inputs, tokens: Any) -> tuple[Array, Array]:
-    actions, mask = tokens
-    return engine.stats(inputs, actions, mask, softmax)[:2]
+def _logps(
+    pipeline: ShardedPipeline, softmax: Softmax, inputs: Inputs[Array], batch: Batch[Array]
+) -> tuple[Array, Array]:
+    stats = pipeline.stats(inputs, batch, softmax)
+    return stats.logps, stats.entropy
 
 
-def _logps_forward(engine: Engine, softmax: Softmax, inputs: Any, tokens: Any) -> Any:
-    engine, inputs, tokens = _unwrapped(engine, inputs, tokens)
-    stats = engine.stats(inputs, *tokens, softmax)
-    return stats[:2], (engine, inputs, tokens, stats)
+def _logps_forward(
+    pipeline: ShardedPipeline, softmax: Softmax, inputs: Inputs[Array], batch: Batch[Array]
+) -> tuple[tuple[Array, Array], tuple[_Saved, Array, Array | None]]:
+    pipeline, inputs, batch = _unwrapped(pipeline, inputs, batch)
+    stats = pipeline.stats(inputs, batch, softmax)
+    return (stats.logps, stats.entropy), (
+        _Saved(pipeline, inputs, batch.actions, stats.saved()),
+        stats.logps,
+        batch.mask,
+    )
 
 
-def _logps_backward(_: Engine, softmax: Softmax, saved: Any, cotangents: Any) -> Any:
-    engine, inputs, (actions, mask), stats = saved
+def _logps_backward(
+    _: ShardedPipeline, softmax: Softmax, residuals: tuple[_Saved, Array, Array | None], cotangents: tuple[Array, Array]
+) -> tuple[Gradients[Array], None]:
+    saved, logps, mask = residuals
     active = True if mask is None else mask
     by_logp, by_entropy = (None if isinstance(x, SymbolicZero) else jnp.where(active, x, 0.0) for x in cotangents)
-    by_logp = jnp.where(stats.logps == -jnp.inf, 0.0, jnp.zeros_like(stats.logps) if by_logp is None else by_logp)
-    return engine.gradient(inputs, actions, stats, Slopes(by_logp, by_entropy), softmax, None), None
+    by_logp = jnp.where(logps == -jnp.inf, 0.0, jnp.zeros_like(logps) if by_logp is None else by_logp)
+    return saved.gradients(Slopes(by_logp, by_entropy), softmax), None
 
 
 _logps.defvjp(_logps_forward, _logps_backward, symbolic_zeros=True)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _ratio_kl(objective: ObjectiveKernels[Array], logps: Array, batch: Batch[Array]) -> tuple[Array, Array]:
+    return objective.ratio_kl(logps, batch)[:2]
+
+
+def _ratio_kl_forward(
+    objective: ObjectiveKernels[Array], logps: Array, batch: Batch[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
+    ratio, kl, kl_slope = objective.ratio_kl(logps, batch)
+    return (ratio, kl), (logps, ratio, kl_slope)
+
+
+def _ratio_kl_backward(
+    _: ObjectiveKernels[Array], residuals: tuple[Array, Array, Array], cotangents: tuple[Array, Array]
+) -> tuple[Array, None]:
+    logps, *slopes = residuals
+    # Each output varies along its own axes in a caller's shard_map, so each is summed over its own.
+    parts = [_typed_like(chain(xp, [slope], [seed]), logps) for slope, seed in zip(slopes, cotangents, strict=True)]
+    return parts[0] + parts[1], None
+
+
+_ratio_kl.defvjp(_ratio_kl_forward, _ratio_kl_backward)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled_loss(engine: Engine, plan: Plan, inputs: Inputs, constants: Any) -> tuple[Summary, Array, Array]:
-    outputs = _loss(engine, plan, inputs, constants)
+def _compiled_loss(pipeline: ShardedPipeline, plan: Plan, inputs: Inputs[Array], constants: Constants) -> Outputs:
+    outputs = _loss(pipeline, plan, inputs, constants)
     summary, advantages, logps = lax.stop_gradient(outputs)
     return summary._replace(loss=outputs[0].loss), advantages, logps
 
@@ -187,40 +183,37 @@ def _compiled_loss(engine: Engine, plan: Plan, inputs: Inputs, constants: Any) -
 _compiled_logps = jax.jit(_logps, static_argnums=(0, 1))
 
 
+def _prepare(scoring: Scoring[Array], axes: MeshAxes | None) -> tuple[ShardedPipeline, str]:
+    """The pipeline and its backend's name. Without `axes`, it follows the inputs."""
+    platform = arrays.platform(scoring.inputs.scores, None if axes is None else axes.mesh)
+    backend = kernels.BACKENDS.choose(scoring.backend, platform)
+    axes = axes or visible_axes(scoring.source, scoring.inputs)
+    return ShardedPipeline(scoring.source, kernels.BACKENDS.load(backend, platform), axes), backend
+
+
 def differentiable_loss(
-    engine: Engine, inputs: Inputs, request: Request, single_pass: bool, **provenance: Any
+    request: Request[Array], axes: MeshAxes | None = None, **notes: object
 ) -> GRPOLossResult[Array]:
-    c = jax.tree.map(arrays.float32, request.coefficients)
-    summary, advantages, logps = _compiled_loss(
-        engine, request.plan._replace(single_pass=single_pass), inputs, (request.ref_logits, request.batch, c)
-    )
-    return make_result(
-        request,
-        summary,
-        advantages,
-        logps,
-        {"backend": engine.kernels.name, "passes": 1 if single_pass else 2, **provenance},
-    )
+    """`notes` are added to the provenance, which is made before anyone knows what will be differentiated."""
+    scoring = request.scoring
+    pipeline, backend = _prepare(scoring, axes)
+    conditions, known_axes = Conditions(backend, EVERY_INPUT), pipeline.axes or MeshAxes()
+    plan, provenance = plan_loss(xp, request, conditions, known_axes, pipeline.kernels.fits_on_chip)
+    constants = scoring.ref_logits, scoring.batch, jax.tree.map(arrays.float32, request.coefficients)
+    summary, advantages, logps = _compiled_loss(pipeline, plan, scoring.inputs, constants)
+    return make_result(request, summary, advantages, logps, {**provenance, **notes})
 
 
-def differentiable_logps(engine: Engine, inputs: Inputs, scoring: Scoring) -> tuple[Array, Array]:
+def differentiable_logps(scoring: Scoring[Array], axes: MeshAxes | None = None) -> tuple[Array, Array]:
     """Log-probabilities and entropy in the caller's layout."""
-    logps, entropy = _compiled_logps(engine, scoring.softmax, inputs, (scoring.actions, scoring.mask))
+    logps, entropy = _compiled_logps(_prepare(scoring, axes)[0], scoring.softmax, scoring.inputs, scoring.batch)
     return logps.reshape(scoring.token_shape), entropy.reshape(scoring.token_shape)
 
 
-@jax.custom_vjp
-def ratio_and_kl(logps: Array, batch: Batch) -> tuple[Array, Array]:
-    return kernels.load("xla").ratio_kl(logps, batch)[:2]
-
-
-def _ratio_and_kl_forward(logps: Array, batch: Batch) -> Any:
-    ratio, kl, kl_slope = kernels.load("xla").ratio_kl(logps, batch)
-    return (ratio, kl), (ratio, kl_slope)
-
-
-def _ratio_and_kl_backward(slopes: Any, cotangents: Any) -> Any:
-    return pipeline.chain(arrays, slopes, cotangents), None
-
-
-ratio_and_kl.defvjp(_ratio_and_kl_forward, _ratio_and_kl_backward)
+def differentiable_ratio_kl(scoring: Scoring[Array]) -> tuple[Array, Array]:
+    pipeline, tokens = _prepare(scoring, None)[0], Batch(scoring.batch.actions, scoring.batch.mask)
+    ref_logps = logps = _compiled_logps(pipeline, scoring.softmax, scoring.inputs, tokens)[0]
+    if scoring.ref_logits is not None:
+        ref_logps = _compiled_logps(pipeline, scoring.softmax, Inputs(scoring.ref_logits), tokens)[0]
+    ratio, kl = _ratio_kl(pipeline.kernels, logps, scoring.batch._replace(ref_logps=lax.stop_gradient(ref_logps)))
+    return ratio.reshape(scoring.token_shape), kl.reshape(scoring.token_shape)

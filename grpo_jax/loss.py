@@ -5,29 +5,30 @@ from typing import Unpack
 
 from jax import Array
 
-from grpo_jax import arrays
-from grpo_jax.autodiff import differentiable_loss, engine_for
-from grpo_jax.semantics.arguments import logits_source, parse_loss
-from grpo_jax.semantics.options import Options
+from grpo_jax.arrays import xp
+from grpo_jax.autodiff import differentiable_loss
+from grpo_jax.keywords import ArrayLike, BackendName, Options
+from grpo_jax.semantics import operands
+from grpo_jax.semantics.arguments import parse_loss
 from grpo_jax.semantics.result import GRPOLossResult
 
 
 def grpo_loss(
-    policy_logits: Array,
-    ref_logits: Array | None = None,
-    action_ids: Array | None = None,
-    old_logps: Array | None = None,
-    rewards: Array | None = None,
-    completion_mask: Array | None = None,
+    policy_logits: ArrayLike,
+    ref_logits: ArrayLike | None = None,
+    action_ids: ArrayLike | None = None,
+    old_logps: ArrayLike | None = None,
+    rewards: ArrayLike | None = None,
+    completion_mask: ArrayLike | None = None,
     *,
     samples_per_prompt: int | None = None,
-    group_boundaries: Sequence[int] | Array | None = None,
-    advantages: Array | None = None,
-    ref_logps: Array | None = None,
-    token_weights: Array | None = None,
-    cu_seqlens: Sequence[int] | Array | None = None,
+    group_boundaries: Sequence[int] | ArrayLike | None = None,
+    advantages: ArrayLike | None = None,
+    ref_logps: ArrayLike | None = None,
+    token_weights: ArrayLike | None = None,
+    cu_seqlens: Sequence[int] | ArrayLike | None = None,
     logits_offset: int | None = None,
-    backend: str | None = None,
+    backend: BackendName | None = None,
     check: bool | None = None,
     single_pass: bool = False,
     **options: Unpack[Options],
@@ -72,11 +73,8 @@ def grpo_loss(
         "logits_offset": logits_offset,
         "check": check,
         "single_pass": single_pass,
+        "backend": backend,
         **options,
     }
-    request = parse_loss(arrays, logits_source(arrays, "policy_logits", policy_logits), given, ref_logits)
-    inputs = (request.scores,)
-    engine = engine_for(backend, "logits", inputs)
-    single_pass = request.plan.single_pass and (engine.layout is None or engine.layout.degree("v") == 1)
-    single_pass = single_pass and engine.kernels.gains_from_single_pass(request.scores, request.plan.softmax)
-    return differentiable_loss(engine, inputs, request, single_pass)
+    logits = operands.from_logits(xp, "policy_logits", policy_logits)
+    return differentiable_loss(parse_loss(xp, logits, given, ref_logits))

@@ -1,102 +1,57 @@
 """Runs a per-shard function on global arrays, so that no kernel ever makes XLA gather the logits.
 
-Axes are named by letters: b for sequences, t for rows of logits, v for the vocabulary. Any other letter
-is an axis that every shard holds whole. The first operand's sharding decides the layout.
+The first operand's sharding decides how the work is split. `dims` give each array's axes in the letters of
+`grpo_jax.axes`.
 """
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import jax
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax import arrays
+from grpo_jax.axes import MeshAxes, Names, names_of
+from grpo_jax.semantics.records import present
 
-Names = tuple[Any, ...]
-
-
-def names_of(entry: Any) -> Names:
-    """The mesh axes in one entry of a `PartitionSpec`."""
-    return () if entry is None else tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
+T = TypeVar("T")
+Shardings: TypeAlias = tuple[NamedSharding, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """The mesh axes that each letter is split over. Inside a shard, also its view of the others."""
-
-    mesh: Any = None
-    split: tuple[tuple[str, Names], ...] = ()
-
-    @classmethod
-    def of(cls, mesh: Any, letters: str, spec: Any) -> "Layout":
-        return cls(mesh, tuple(zip(letters, map(names_of, spec), strict=False)))
-
-    def names(self, letters: str) -> Names:
-        return tuple(name for letter, names in self.split if letter in letters for name in names)
-
-    def degree(self, letter: str) -> int:
-        return math.prod(self.mesh.shape[name] for name in self.names(letter))
-
-    def spec(self, letters: str) -> PartitionSpec:
-        return PartitionSpec(*(self.names(letter) or None for letter in letters))
-
-    def start(self, letter: str, size: int) -> Array | int:
-        """Where this shard's `size` entries begin."""
-        return lax.axis_index(self.names(letter)) * size if self.degree(letter) > 1 else 0
-
-    def own(self, x: Array, letter: str, axis: int) -> Array:
-        size = x.shape[axis] // self.degree(letter)
-        return lax.dynamic_slice_in_dim(x, self.start(letter, size), size, axis) if self.degree(letter) > 1 else x
-
-    def gather(self, x: Array, letter: str, axis: int) -> Array:
-        return lax.all_gather(x, self.names(letter), axis=axis, tiled=True) if self.degree(letter) > 1 else x
-
-    def total(self, x: Any, letters: str) -> Any:
-        return lax.psum(x, self.names(letters)) if self.names(letters) else x
-
-
-def visible_layout(x: Any, letters: str) -> Layout | None:
-    """`x`'s layout if its type or its buffers show it. Under jit with Auto axes only the compiler knows."""
-    sharding = x.sharding if arrays.is_concrete(x) else jax.typeof(x).sharding
-    if not isinstance(sharding, NamedSharding) or sharding.mesh.empty or sharding.mesh.manual_axes:
-        return None
-    if not arrays.is_concrete(x) and not sharding.mesh.explicit_axes:
-        return None
-    return Layout.of(sharding.mesh, letters, sharding.spec)
-
-
-def _letters(dims: Any, tree: Any) -> list[str]:
+def _letters(dims: object, tree: object) -> list[str]:
     """One string for each leaf. `dims` is a prefix of `tree`, and a leaf takes as many letters as it has axes."""
     each = jax.tree.map(lambda letters, part: [letters[: x.ndim] for x in jax.tree.leaves(part)], dims, tree)
     return jax.tree.leaves(each)
 
 
 Flat = Callable[..., Sequence[Array]]
-"""Takes a `Layout`, then arrays."""
+"""Takes `MeshAxes`, then arrays."""
 
 
-def _on_mesh(local: Flat, layout: Layout, ins: list[str], outs: list[str], operands: Sequence[Array]) -> Any:
-    specs, mesh = tuple(map(layout.spec, ins)), layout.mesh
+def _on_mesh(
+    local: Flat, axes: MeshAxes, ins: list[str], outs: list[str], operands: Sequence[Array]
+) -> Sequence[Array]:
+    mesh = present(axes.mesh)
     if mesh.explicit_axes:  # shard_map insists that these axes match already
-        explicit = Layout(mesh, tuple((k, tuple(n for n in v if n in mesh.explicit_axes)) for k, v in layout.split))
+        explicit = MeshAxes(mesh, tuple((k, tuple(n for n in v if n in mesh.explicit_axes)) for k, v in axes.split))
         targets = [NamedSharding(mesh, explicit.spec(letters)) for letters in ins]
         operands = [jax.sharding.reshard(x, target) for x, target in zip(operands, targets, strict=True)]
     return jax.shard_map(
-        lambda *xs: list(local(layout, *xs)),
+        lambda *xs: list(local(axes, *xs)),
         mesh=mesh,
-        in_specs=specs,
-        out_specs=list(map(layout.spec, outs)),
+        in_specs=tuple(map(axes.spec, ins)),
+        out_specs=list(map(axes.spec, outs)),
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
     )(*operands)
 
 
-def _chosen_layout(mesh: Any, ins: list[str], operands: Sequence[Any]) -> Layout:
-    """The layout that the compiler propagated to the first operand, and to the first with a vocabulary."""
+def _chosen_axes(mesh: Mesh, ins: list[str], operands: Sequence[ShapeDtypeStruct]) -> MeshAxes:
+    """The split that the compiler propagated to the first operand, and to the first with a vocabulary."""
     split: dict[str, Names] = {}
     for letters, x in zip(ins, operands, strict=True):
         for letter, size, entry in zip(letters, x.shape, (*x.sharding.spec, *[None] * x.ndim), strict=False):
@@ -109,10 +64,10 @@ def _chosen_layout(mesh: Any, ins: list[str], operands: Sequence[Any]) -> Layout
                     stacklevel=2,
                 )
                 split[letter] = ()
-    return Layout(mesh, tuple(split.items()))
+    return MeshAxes(mesh, tuple(split.items()))
 
 
-def _sharding_rule(letters: Sequence[str], shapes: Sequence[Any], inputs: int) -> str:
+def _sharding_rule(letters: Sequence[str], shapes: Sequence[Array], inputs: int) -> str:
     """Ties together the axes that can be split; every other axis is a factor of its own."""
     sizes: dict[str, int] = {}
     words = []
@@ -122,15 +77,17 @@ def _sharding_rule(letters: Sequence[str], shapes: Sequence[Any], inputs: int) -
     return f"{', '.join(words[:inputs])} -> {', '.join(words[inputs:])}"
 
 
-def _by_compiler(local: Flat, ins: list[str], outs: list[str], level: int = 0) -> Callable[..., Any]:
-    def partition(mesh: Any, operands: Any, results: Any) -> Any:
-        layout = _chosen_layout(mesh, ins, operands)
-        shardings = [tuple(NamedSharding(mesh, layout.spec(letters)) for letters in side) for side in (outs, ins)]
-        return mesh, lambda *xs: tuple(local(layout, *xs)), *shardings
+def _by_compiler(local: Flat, ins: list[str], outs: list[str], level: int = 0) -> Flat:
+    def partition(
+        mesh: Mesh, operands: Sequence[ShapeDtypeStruct], results: object
+    ) -> tuple[Mesh, Flat, Shardings, Shardings]:
+        axes = _chosen_axes(mesh, ins, operands)
+        of_outs, of_ins = [tuple(NamedSharding(mesh, axes.spec(letters)) for letters in side) for side in (outs, ins)]
+        return mesh, lambda *xs: tuple(local(axes, *xs)), of_outs, of_ins
 
     @jax.custom_batching.custom_vmap
-    def call(*operands: Array) -> Any:
-        whole = jax.jit(lambda *xs: tuple(local(Layout(), *xs)), inline=True)
+    def call(*operands: Array) -> Sequence[Array]:
+        whole = jax.jit(lambda *xs: tuple(local(MeshAxes(), *xs)), inline=True)
         partitioned = custom_partitioning(lambda *xs: whole(*xs))
         partitioned.def_partition(
             partition,
@@ -140,11 +97,11 @@ def _by_compiler(local: Flat, ins: list[str], outs: list[str], level: int = 0) -
         return partitioned(*operands)
 
     @call.def_vmap
-    def _(size: int, batched: Sequence[bool], *operands: Array) -> Any:
-        letter, axes = chr(ord("A") + level), tuple(0 if flag else None for flag in batched)
+    def _(size: int, batched: Sequence[bool], *operands: Array) -> tuple[Sequence[Array], tuple[bool, ...]]:
+        letter, in_axes = chr(ord("A") + level), tuple(0 if flag else None for flag in batched)
 
-        def mapped(layout: Layout, *xs: Array) -> Sequence[Array]:
-            return jax.vmap(lambda *ys: local(layout, *ys), axes)(*xs)
+        def mapped(axes: MeshAxes, *xs: Array) -> Sequence[Array]:
+            return jax.vmap(lambda *ys: local(axes, *ys), in_axes)(*xs)
 
         wider = [letter * flag + letters for flag, letters in zip(batched, ins, strict=True)]
         return _by_compiler(mapped, wider, [letter + x for x in outs], level + 1)(*operands), (True,) * len(outs)
@@ -153,33 +110,36 @@ def _by_compiler(local: Flat, ins: list[str], outs: list[str], level: int = 0) -
 
 
 def run(
-    local: Callable[..., Any],
-    layout: Layout | None,
+    local: Callable[..., T],
+    axes: MeshAxes | None,
     interpreted: bool,
-    in_dims: Any,
-    out_dims: Any,
-    *operands: Any,
-) -> Any:
-    """`local(layout, *shards)` on every shard. Without a `layout`, the compiler's choice is followed."""
+    in_dims: object,
+    out_dims: object,
+    *operands: object,
+) -> T:
+    """`local(axes, *shards)` on every shard. Without `axes`, the compiler's choice is followed."""
     context = jax.sharding.get_abstract_mesh()
-    if layout is None and (jax.device_count() == 1 or interpreted or context.manual_axes):
-        # The partitioner cannot wrap the interpreter, and inside a shard_map the caller has split the work.
-        return local(Layout(), *operands)
+    if context.manual_axes and (axes is None or context.are_all_axes_manual):
+        # The caller's shard_map has split the work, and inside one the compiler does not say what it splits further.
+        return local(axes or MeshAxes(), *operands)
+    if axes is None and (jax.device_count() == 1 or interpreted):  # the partitioner cannot wrap the interpreter
+        return local(MeshAxes(), *operands)
     leaves, structure = jax.tree.flatten(operands)
-    plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
-    results = jax.eval_shape(lambda *xs: local(Layout(), *xs), *plain)
+    plain = jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype), operands)
+    results = jax.eval_shape(lambda *xs: local(MeshAxes(), *xs), *plain)
     ins, outs = _letters(in_dims, operands), _letters(out_dims, results)
 
-    def flat(shard: Layout, *xs: Array) -> list[Array]:
+    def flat(shard: MeshAxes, *xs: Array) -> list[Array]:
         return jax.tree.leaves(local(shard, *jax.tree.unflatten(structure, xs)))
 
-    values = _by_compiler(flat, ins, outs)(*leaves) if layout is None else _on_mesh(flat, layout, ins, outs, leaves)
-    return jax.tree.unflatten(jax.tree.structure(results), values)
+    values = _by_compiler(flat, ins, outs)(*leaves) if axes is None else _on_mesh(flat, axes, ins, outs, leaves)
+    # Neither way tracks which axes of a caller's shard_map the results differ along.
+    return jax.tree.unflatten(jax.tree.structure(results), arrays.varying_like(list(values), leaves))
 
 
-def replicated(x: Any) -> Any:
+def replicated(x: T) -> T:
     """Gathers a small array whose type is sharded; such an array cannot be sliced across shards."""
     if not isinstance(x, Array) or not jax.typeof(x).sharding.mesh.explicit_axes:
         return x
-    layout: Any = visible_layout(x, "")
-    return x if layout is None else jax.sharding.reshard(x, NamedSharding(layout.mesh, PartitionSpec()))
+    axes = MeshAxes.visible_in(x, "")
+    return x if axes is None else jax.sharding.reshard(x, NamedSharding(present(axes.mesh), PartitionSpec()))

@@ -1,6 +1,7 @@
 """The GRPO loss for PyTorch, on Triton kernels."""
 
 import importlib
+from typing import TYPE_CHECKING
 
 from grpo_jax.semantics.contracts import GRPOLossContract, LogprobContract, LossContractError, ShardingSpec
 from grpo_jax.semantics.options import Objective, TokenNormalizer
@@ -36,7 +37,11 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    if name == "bridge":  # on demand, because it imports jax
-        return importlib.import_module(f"{__name__}.bridge")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:  # a checker that saw __getattr__ would accept any misspelt name
+    from grpo_torch import bridge as bridge
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "bridge":  # on demand, because it imports jax
+            return importlib.import_module(f"{__name__}.bridge")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

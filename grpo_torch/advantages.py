@@ -6,38 +6,16 @@ import torch
 from torch import Tensor
 
 from grpo_jax.semantics import advantages as shared
-from grpo_torch import arrays, kernels
-
-
-def _eager(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: shared.Scaling) -> Tensor:
-    return kernels.select(None, rewards).advantages(rewards, size, boundaries, scaling)
-
-
-@torch.library.custom_op("grpo::advantages", mutates_args=())
-def _opaque(
-    rewards: Tensor,
-    size: int,
-    boundaries: Tensor | None,
-    std: str | None,
-    ddof: int,
-    eps: float,
-    eps_mode: str,
-    leave_one_out: bool,
-    nan_policy: str,
-) -> Tensor:
-    """Traced, the sums' loops would compile anew for each batch size."""
-    return _eager(
-        rewards, size, boundaries, shared.Scaling(std, ddof, eps, eps_mode, leave_one_out, nan_policy)
-    ).clone()
-
-
-_opaque.register_fake(lambda rewards, *_: rewards.new_empty(rewards.shape, dtype=torch.float32))
+from grpo_torch import kernels
+from grpo_torch.arrays import xp
 
 
 def _compute(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: shared.Scaling) -> Tensor:
     if torch.compiler.is_compiling():
-        return _opaque(rewards, size, boundaries, *scaling)
-    return _eager(rewards, size, boundaries, scaling)
+        from grpo_torch.custom_ops import advantages
+
+        return advantages(rewards, size, boundaries, scaling)
+    return kernels.select(None, rewards).advantages(rewards, size, boundaries, scaling)
 
 
 def group_advantages(
@@ -46,20 +24,22 @@ def group_advantages(
     samples_per_prompt: int | None = None,
     group_boundaries: Sequence[int] | Tensor | None = None,
     group_ids: Sequence[Hashable] | Tensor | None = None,
-    std: str | None = "group",
+    std: shared.StdScope | None = "group",
     ddof: int = 0,
     eps: float = 1e-6,
-    eps_mode: str = "floor",
+    eps_mode: shared.EpsMode = "floor",
     leave_one_out: bool = False,
-    nan_policy: str = "propagate",
+    nan_policy: shared.NanPolicy = "propagate",
 ) -> Tensor:
     """(reward - group mean) / max(std, eps), as `[B]` float32. Equal rewards give exactly 0.
 
     Args:
         rewards: `[B]`, grouped by exactly one of `samples_per_prompt`, the offsets in `group_boundaries`,
-            and the labels in `group_ids`, which may come in any order.
+            and the labels in `group_ids`, which may come in any order. Outside an array, a label may be an
+            integer, a string or a tuple.
         std: Over each `"group"`, over the `"batch"`, or None to leave the differences unscaled.
         ddof: The variance divides by the count minus this.
+        eps: Keeps a group with almost equal rewards from dividing by almost 0.
         eps_mode: `"floor"` divides by max(std, eps) and `"add"` by std + eps.
         leave_one_out: Subtract the mean of the group's other rewards.
         nan_policy: `"omit"` leaves NaN rewards out of the statistics and gives them 0.
@@ -68,4 +48,4 @@ def group_advantages(
     [-1.0, 1.0, 0.0, 0.0]
     """
     scaling = shared.Scaling(std, ddof, eps, eps_mode, leave_one_out, nan_policy)
-    return shared.group_advantages(arrays, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling)
+    return shared.group_advantages(xp, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling)

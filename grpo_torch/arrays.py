@@ -1,13 +1,21 @@
-"""PyTorch as the shared semantics see it: the `xp` of their checks and arithmetic."""
+"""PyTorch as the shared code sees it. `semantics.namespace.Framework` explains each function."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from grpo_jax.semantics.advantages import integer_addends
+from grpo_jax.semantics.namespace import Framework
 from grpo_jax.semantics.softmax import LN2
+from grpo_torch import arrays
+
+xp: Framework[Tensor] = arrays
+"""This module, checked against the protocol, for passing to the shared code."""
 
 abs = torch.abs
 amax = torch.amax
@@ -19,8 +27,23 @@ moveaxis = torch.movedim
 roll = torch.roll
 sqrt = torch.sqrt
 stack = torch.stack
-where = torch.where
 zeros_like = torch.zeros_like
+
+_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
+
+_WEIGHT_ADVICE = (
+    "Gather it with {name}.full_tensor(grad_placements=[...]), which takes one entry for each dimension of its mesh: "
+    "Partial('avg') where the ranks hold different tokens, as under FSDP, and Replicate() where they hold the same "
+    "tokens, as under tensor parallelism. Without grad_placements, FSDP's ranks would lose each other's gradients."
+)
+_TOKENS_ADVICE = (
+    "If it is split by sequence or not at all, pass {name}.to_local() and a denominator for the global batch. If it "
+    "is split along the vocabulary, pass {name}.to_local() to distributed_grpo_loss or distributed_token_logps."
+)
+
+
+def where(condition: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
+    return torch.where(condition, chosen, otherwise)
 
 
 def exp2(x: Tensor) -> Tensor:
@@ -44,16 +67,12 @@ def argsort(x: Tensor) -> Tensor:
     return torch.argsort(x, stable=True)
 
 
-def searchsorted(ascending: Tensor, values: Tensor, side: str) -> Tensor:
+def searchsorted(ascending: Tensor, values: Tensor, side: Literal["left", "right"]) -> Tensor:
     return torch.searchsorted(ascending, values, side=side)
 
 
 def pad_rows(x: Tensor, before: int, rows: int) -> Tensor:
     return x if rows == x.shape[1] else torch.nn.functional.pad(x, (0, 0, before, rows - before - x.shape[1]))
-
-
-def unflatten(x: Tensor, sequences: int, length: int) -> Tensor:
-    return x.reshape(sequences, length, *x.shape[1:])
 
 
 def materialize(x: Tensor) -> Tensor:
@@ -68,29 +87,30 @@ def constant(x: Tensor) -> Tensor:
     return x.detach() if x.requires_grad else x
 
 
-def astype(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)
+def cast_like(x: Tensor, like: Tensor) -> Tensor:
+    return x.to(like.dtype)
 
 
 def float32(x: Tensor) -> Tensor:
-    return astype(x, torch.float32)
+    return x if x.dtype is torch.float32 else x.float()
 
 
 def int32(x: Tensor) -> Tensor:
-    return astype(x, torch.int32)
+    return x.int()
 
 
 def index(x: Tensor) -> Tensor:
-    return astype(x, torch.int64)
+    return x if x.dtype is torch.int64 else x.long()
 
 
 def boolean(x: Tensor) -> Tensor:
-    return astype(x, torch.bool)
+    return x if x.dtype is torch.bool else x.bool()
 
 
-def precise(x: Tensor) -> Tensor:
-    """Floats that keep float64's digits, for rewards that differ only there."""
-    return x if x.dtype == torch.float64 else float32(x)
+def precise(rewards: Tensor) -> Tensor:
+    if rewards.dtype in _WIDE_INTEGERS:
+        return integer_addends(xp, rewards) if rewards.is_mps else rewards.double()
+    return rewards if rewards.dtype is torch.float64 else float32(rewards)
 
 
 def scalar(value: Tensor | float, like: Tensor) -> Tensor:
@@ -100,13 +120,11 @@ def scalar(value: Tensor | float, like: Tensor) -> Tensor:
     return torch.ones((), dtype=torch.float32, device=like.device) * value
 
 
-def coefficient(value: Any, like: Tensor) -> Tensor | float | None:
-    if value is None or isinstance(value, float):
-        return value
-    require_array("A coefficient that is not a Python number", value, None)
-    if value.is_cpu and not like.is_cpu and not torch.compiler.is_compiling():
-        return float(value.detach())
-    return value.detach().to(like.device, torch.float32)
+def coefficient(value: object, like: Tensor) -> Tensor | float:
+    number = constant(require_array("A coefficient that is not a Python number", value, None))
+    if number.is_cpu and not like.is_cpu and not torch.compiler.is_compiling():
+        return float(number)
+    return number.to(like.device, torch.float32)
 
 
 def is_capturing(like: Tensor) -> bool:
@@ -114,7 +132,6 @@ def is_capturing(like: Tensor) -> bool:
 
 
 def upload(values: Sequence[int], like: Tensor) -> Tensor:
-    """Host integers on `like`'s device, without a sync."""
     if is_capturing(like):  # a captured copy would read freed host memory at each replay
         return torch.stack([torch.full((), value, device=like.device) for value in values])
     if torch.compiler.is_compiling():
@@ -122,30 +139,39 @@ def upload(values: Sequence[int], like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu").to(like.device, non_blocking=like.is_cuda)
 
 
-def require_array(name: str, value: object, like: Tensor | None) -> None:
+def require_local_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}. Use torch.as_tensor.")
     if type(value) is not Tensor and hasattr(value, "placements"):
-        raise TypeError(
-            f"{name} is a DTensor. Pass its full_tensor(); for a sharded vocabulary, pass each rank's local "
-            "logits to distributed_grpo_loss."
+        advice = _WEIGHT_ADVICE if name in ("weight", "bias") else _TOKENS_ADVICE
+        raise TypeError(f"{name} is a DTensor. {advice.format(name=name)}")
+    return value
+
+
+def require_array(name: str, value: object, like: Tensor | None) -> Tensor:
+    tensor = require_local_tensor(name, value)
+    if like is not None and tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the call is on {like.device}. Move it with .to().")
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # the kernels would drop the tangent unseen
+        raise NotImplementedError(
+            f"{name} is a dual tensor, but forward-mode differentiation is not supported. Use reverse mode, or "
+            "detach it if it is a constant."
         )
-    if like is not None and value.device != like.device:
-        raise ValueError(f"{name} is on {value.device}, but the call is on {like.device}. Move it with .to().")
+    return tensor
 
 
 def dtype_name(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
-def on_host(tensors: Sequence[Tensor]) -> bool:
-    return all(tensor.is_cpu for tensor in tensors if isinstance(tensor, Tensor))
+def on_host(values: Sequence[object]) -> bool:
+    return all(value.is_cpu for value in values if isinstance(value, Tensor))
 
 
-def is_traced(tensors: Sequence[Tensor]) -> bool:
-    return torch.compiler.is_compiling() or any(isinstance(t, Tensor) and is_capturing(t) for t in tensors[:1])
+def is_traced(values: Sequence[object]) -> bool:
+    return torch.compiler.is_compiling() or (isinstance(values[0], Tensor) and is_capturing(values[0]))
 
 
-def to_numpy(x: Tensor) -> np.ndarray:
+def to_numpy(x: Tensor) -> NDArray[np.float64 | np.int64]:
     x = x.detach().cpu()
     return (x.double() if x.is_floating_point() else x).numpy()

@@ -5,18 +5,19 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.arguments import LossKeywords, ScoringKeywords, head_source, parse_loss, parse_scoring
-from grpo_jax.semantics.pipeline import Inputs
+from grpo_jax.semantics import operands
+from grpo_jax.semantics.arguments import parse_loss, parse_scoring
 from grpo_jax.semantics.result import GRPOLossResult
-from grpo_torch import arrays
-from grpo_torch.autograd import differentiable_logps, differentiable_loss
-from grpo_torch.engine import engine_for
+from grpo_torch.arrays import xp
+from grpo_torch.autodiff import differentiable_logps, differentiable_loss
+from grpo_torch.keywords import LossKeywords, ScoringKeywords
 
 
-def _inputs(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Inputs:
-    if torch.is_autocast_enabled(hidden.device.type):
-        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
-    return hidden, weight, bias
+def _head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> operands.Operands[Tensor]:
+    head = operands.from_head(xp, hidden, weight, bias)
+    if not torch.is_autocast_enabled(hidden.device.type):
+        return head
+    return head._replace(inputs=head.inputs._replace(scores=hidden.to(torch.get_autocast_dtype(hidden.device.type))))
 
 
 def linear_grpo_loss(
@@ -43,20 +44,10 @@ def linear_grpo_loss(
         "old_logps": old_logps,
         "rewards": rewards,
         "completion_mask": completion_mask,
+        "single_pass": True,
+        **keywords,
     }
-    request = parse_loss(arrays, head_source(arrays, hidden, weight, bias), {**given, "single_pass": True, **keywords})
-    inputs = _inputs(request.scores, weight, bias)
-    # A float16 gradient needs the loss scale before it is rounded, and only the backward pass knows that.
-    single_pass = request.plan.single_pass and getattr(inputs[0], "dtype", None) != torch.float16
-    return differentiable_loss(engine_for(keywords.get("backend"), "head", inputs), inputs, request, single_pass)
-
-
-def _score(
-    head: Inputs, action_ids: Tensor, mask: Tensor | None, keywords: ScoringKeywords, entropy: bool
-) -> tuple[Tensor, Tensor]:
-    scoring = parse_scoring(arrays, head_source(arrays, *head), action_ids, mask, keywords, entropy)
-    inputs = _inputs(scoring.scores, *head[1:])
-    return differentiable_logps(engine_for(keywords.get("backend"), "head", inputs), inputs, scoring)
+    return differentiable_loss(parse_loss(xp, _head(hidden, weight, bias), given))
 
 
 def linear_token_logps(
@@ -69,7 +60,7 @@ def linear_token_logps(
     **keywords: Unpack[ScoringKeywords],
 ) -> Tensor:
     """`token_logps` of `hidden @ weight.T + bias`. The backward pass recomputes the logits."""
-    return _score((hidden, weight, bias), action_ids, mask, keywords, False)[0]
+    return differentiable_logps(parse_scoring(xp, _head(hidden, weight, bias), action_ids, mask, keywords))[0]
 
 
 def linear_token_logps_and_entropy(
@@ -82,4 +73,6 @@ def linear_token_logps_and_entropy(
     **keywords: Unpack[ScoringKeywords],
 ) -> tuple[Tensor, Tensor]:
     """`linear_token_logps` and each row's entropy, both differentiable."""
-    return _score((hidden, weight, bias), action_ids, mask, keywords, True)
+    scoring = parse_scoring(xp, _head(hidden, weight, bias), action_ids, mask, keywords, entropy=True)
+    logps, entropy = differentiable_logps(scoring)
+    return logps, entropy

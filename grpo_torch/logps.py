@@ -2,23 +2,14 @@
 
 from typing import Unpack
 
-import torch
 from torch import Tensor
 
-from grpo_jax.semantics.arguments import ScoringKeywords, logits_source, parse_ratio_kl, parse_scoring
-from grpo_jax.semantics.portable import Kernels
-from grpo_torch import arrays
-from grpo_torch.autograd import RatioKL, differentiable_logps, may_overwrite
-from grpo_torch.engine import engine_for
-
-
-def _score(
-    logits: Tensor, ids: Tensor, mask: Tensor | None, inplace: bool, keywords: ScoringKeywords, entropy: bool
-) -> tuple[Tensor, Tensor]:
-    scoring = parse_scoring(arrays, logits_source(arrays, "logits", logits), ids, mask, keywords, entropy)
-    inputs = (scoring.scores,)
-    engine = engine_for(keywords.get("backend"), "logits", inputs, may_overwrite("logits", logits, inplace))
-    return differentiable_logps(engine, inputs, scoring)
+from grpo_jax.semantics import operands
+from grpo_jax.semantics.arguments import parse_scoring
+from grpo_torch.arrays import xp
+from grpo_torch.autodiff import differentiable_logps, differentiable_ratio_kl
+from grpo_torch.keywords import ScoringKeywords
+from grpo_torch.sources.logits import may_overwrite
 
 
 def token_logps(
@@ -33,10 +24,12 @@ def token_logps(
 
     Logits are `[B, T, V]` or `[N, V]`. The values have the bits that `grpo_loss` computes, in any batch.
 
+    >>> import torch
     >>> token_logps(torch.zeros(2, 4), torch.tensor([3, 0]), torch.tensor([1, 0])).exp().tolist()
     [0.25, 1.0]
     """
-    return _score(logits, action_ids, mask, inplace_backward, keywords, False)[0]
+    scoring = parse_scoring(xp, operands.from_logits(xp, "logits", logits), action_ids, mask, keywords)
+    return differentiable_logps(scoring, may_overwrite("logits", logits, inplace_backward))[0]
 
 
 def token_logps_and_entropy(
@@ -48,7 +41,10 @@ def token_logps_and_entropy(
     **keywords: Unpack[ScoringKeywords],
 ) -> tuple[Tensor, Tensor]:
     """`token_logps` and each row's entropy, both differentiable, from one read of the logits."""
-    return _score(logits, action_ids, mask, inplace_backward, keywords, True)
+    given = operands.from_logits(xp, "logits", logits)
+    scoring = parse_scoring(xp, given, action_ids, mask, keywords, entropy=True)
+    logps, entropy = differentiable_logps(scoring, may_overwrite("logits", logits, inplace_backward))
+    return logps, entropy
 
 
 def ratio_kl(
@@ -62,14 +58,6 @@ def ratio_kl(
     **keywords: Unpack[ScoringKeywords],
 ) -> tuple[Tensor, Tensor]:
     """exp(logp - old) and the k3 estimate of the KL for each token, differentiable; 1 and 0 where masked."""
-    scoring, reference, batch = parse_ratio_kl(arrays, policy_logits, ref_logits, action_ids, mask, old_logps, keywords)
-    inputs, overwrite = (scoring.scores,), may_overwrite("policy_logits", policy_logits, inplace_backward)
-    engine = engine_for(keywords.get("backend"), "logits", inputs, overwrite)
-    logps = differentiable_logps(engine, inputs, scoring._replace(token_shape=tuple(scoring.actions.shape)))[0]
-    frozen = logps.detach()
-    ref_logps = (
-        frozen if reference is None else engine.stats((reference,), batch.actions, batch.mask, scoring.softmax)[0]
-    )
-    kernels = Kernels(arrays) if torch.compiler.is_compiling() else engine.kernels
-    ratio, kl = RatioKL.apply(kernels.ratio_kl(frozen, batch._replace(ref_logps=ref_logps)), logps)
-    return ratio.reshape(scoring.token_shape), kl.reshape(scoring.token_shape)
+    given = operands.from_logits(xp, "policy_logits", policy_logits)
+    scoring = parse_scoring(xp, given, action_ids, mask, keywords, ref_logits=ref_logits, old_logps=old_logps)
+    return differentiable_ratio_kl(scoring, may_overwrite("policy_logits", policy_logits, inplace_backward))

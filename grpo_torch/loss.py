@@ -1,63 +1,17 @@
 """The GRPO loss from logits."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Sequence
+from typing import Unpack
 
-import torch
 from torch import Tensor
 
-from grpo_jax.semantics.arguments import Request, logits_source, parse_loss
-from grpo_jax.semantics.options import Options
-from grpo_jax.semantics.records import Batch, Coefficients
+from grpo_jax.semantics import operands
+from grpo_jax.semantics.arguments import parse_loss
 from grpo_jax.semantics.result import GRPOLossResult
-from grpo_torch import arrays
-from grpo_torch.autograd import differentiable_loss, may_overwrite
-from grpo_torch.engine import engine_for
-from grpo_torch.replay import replayed
-
-_MASKS = (torch.int64, torch.int32, torch.uint8, torch.float32, torch.bfloat16, torch.float16)
-
-
-def _parse(arguments: Mapping[str, Any]) -> Request:
-    given = dict(arguments)
-    logits, ref_logits = given.pop("policy_logits"), given.pop("ref_logits")
-    del given["inplace_backward"]
-    return parse_loss(arrays, logits_source(arrays, "policy_logits", logits), given, ref_logits)
-
-
-def _assemble(parts: Mapping[str, Any]) -> Request:
-    batch = Batch(parts["action_ids"], *[parts[name] for name in Batch._fields[1:]])
-    coefficients = Coefficients(*[parts[name] for name in Coefficients._fields])
-    scores, shapes = (parts["policy_logits"], parts["ref_logits"]), (parts["token_shape"], parts["advantages_shape"])
-    return Request(*scores, batch, coefficients, parts["plan"], *shapes)
-
-
-def _evaluate(parts: Mapping[str, Any]) -> GRPOLossResult[Tensor]:
-    request, overwrite = _assemble(parts), parts["overwrite"]
-    inputs = (request.scores,)
-    engine = engine_for(parts["backend"], "logits", inputs, overwrite)
-    # Settling an early gradient writes to it, which a compiled backward may not.
-    single_pass = request.plan.single_pass and not overwrite and not torch.compiler.is_compiling()
-    single_pass = single_pass and engine.kernels.gains_from_single_pass(request.scores, request.plan.softmax)
-    return differentiable_loss(engine, inputs, request, single_pass, inplace_backward=overwrite)
-
-
-def _check_and_evaluate(arguments: Mapping[str, Any]) -> GRPOLossResult[Tensor]:
-    """Checks that convert or pack a tensor cannot be replayed, but the evaluation after them still can."""
-    request = _parse(arguments)
-    parts = {
-        "policy_logits": request.scores,
-        "ref_logits": request.ref_logits,
-        "action_ids": request.batch.actions,
-        **dict(zip(Batch._fields[1:], request.batch[1:], strict=True)),
-        **request.coefficients._asdict(),
-        "plan": request.plan,
-        "token_shape": request.token_shape,
-        "advantages_shape": request.advantages_shape,
-        "backend": arguments["backend"],
-        "overwrite": may_overwrite("policy_logits", arguments["policy_logits"], arguments["inplace_backward"]),
-    }
-    return replayed(_evaluate, _assemble, parts)
+from grpo_torch.arrays import xp
+from grpo_torch.autodiff import differentiable_loss
+from grpo_torch.keywords import BackendName, Options
+from grpo_torch.sources.logits import may_overwrite
 
 
 def grpo_loss(
@@ -75,7 +29,7 @@ def grpo_loss(
     token_weights: Tensor | None = None,
     cu_seqlens: Sequence[int] | Tensor | None = None,
     logits_offset: int | None = None,
-    backend: str | None = None,
+    backend: BackendName | None = None,
     check: bool | None = None,
     single_pass: bool = False,
     inplace_backward: bool = False,
@@ -101,6 +55,7 @@ def grpo_loss(
         inplace_backward: Write the gradient over `policy_logits`.
         **options: The fields of `Objective`.
 
+    >>> import torch
     >>> logits = torch.zeros(2, 1, 2, requires_grad=True)
     >>> ids, rewards = torch.tensor([[0], [1]]), torch.tensor([1.0, 0.0])
     >>> loss, policy_loss, kl = grpo_loss(logits, None, ids, None, rewards, samples_per_prompt=2)
@@ -108,16 +63,7 @@ def grpo_loss(
     >>> logits.grad[:, 0].tolist()
     [[-0.25, 0.25], [-0.25, 0.25]]
     """
-    if (
-        isinstance(completion_mask, Tensor)
-        and completion_mask.dtype in _MASKS
-        and completion_mask.is_cuda
-        and not check
-    ):
-        completion_mask = completion_mask.bool()  # ahead of the checks, as a replay makes no conversions
-    arguments = {
-        "policy_logits": policy_logits,
-        "ref_logits": ref_logits,
+    given = {
         "action_ids": action_ids,
         "old_logps": old_logps,
         "rewards": rewards,
@@ -132,7 +78,8 @@ def grpo_loss(
         "check": check,
         "single_pass": single_pass,
         "backend": backend,
-        "inplace_backward": inplace_backward,
         **options,
     }
-    return replayed(_check_and_evaluate, _parse, arguments)
+    request = parse_loss(xp, operands.from_logits(xp, "policy_logits", policy_logits), given, ref_logits)
+    overwrite = may_overwrite("policy_logits", policy_logits, inplace_backward)
+    return differentiable_loss(request, overwrite, inplace_backward=overwrite)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from grpo_jax import grpo_loss_from_logps, token_logps_and_entropy
-from grpo_jax.semantics.options import choice, number
-from grpo_jax.semantics.versions import require_trainer
+from grpo_jax.integrations.versions import require_trainer
+from grpo_jax.semantics.validators import choice, number
 
 require_trainer("tunix")
 

@@ -1,15 +1,13 @@
-"""The two backends, and the choice between them. Pallas is imported only once it is wanted."""
+"""JAX's backends. Pallas is imported only once it is wanted."""
 
-import functools
 import importlib.util
-from typing import Any
 
 import jax
 from jax import Array
 
 from grpo_jax import arrays
 from grpo_jax.kernels.xla import XlaKernels
-from grpo_jax.semantics.backends import choose
+from grpo_jax.semantics.backends import Backend, BackendTable
 from grpo_jax.semantics.portable import Kernels
 
 
@@ -21,25 +19,28 @@ def pallas_obstacle(platform: str) -> str | None:
     if platform == "cpu":
         return None
     device = jax.local_devices(backend=platform)[0]
-    capability = str(getattr(device, "compute_capability", ""))
-    if "cuda" not in device.client.platform_version.lower() or capability.partition(".")[0] not in (
-        "9",
-        "10",
-    ):
+    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    if "cuda" not in device.client.platform_version.lower() or generation not in ("9", "10"):
         return f"it needs a Hopper or data-centre Blackwell GPU, found {device.device_kind}"
     return None
 
 
-@functools.cache
-def load(name: str, interpreted: bool = False) -> Kernels:
-    if name == "xla":
-        return XlaKernels()
-    from grpo_jax.kernels.tuned import PallasKernels
+def _load_pallas(platform: str) -> Kernels[Array]:
+    from grpo_jax.kernels.pallas import PallasKernels
 
-    return PallasKernels(interpreted)
+    return PallasKernels(platform)
 
 
-def select(backend: str | None, like: Array, mesh: Any = None) -> Kernels:
-    platform = mesh.devices.flat[0].platform if isinstance(mesh, jax.sharding.Mesh) else arrays.platform(like)
-    name = choose(backend, "pallas", "xla", platform in ("gpu", "cuda", "rocm"), lambda: pallas_obstacle(platform))
-    return load(name, name == "pallas" and platform == "cpu")
+BACKENDS = BackendTable[str, Array](
+    [
+        Backend("pallas", _load_pallas, pallas_obstacle, needs_gpu=True),
+        Backend("xla", XlaKernels),
+    ],
+    is_gpu=lambda platform: platform not in ("cpu", "tpu"),
+    default_device=jax.default_backend,
+)
+
+
+def select(backend: str | None, like: Array) -> Kernels[Array]:
+    platform = arrays.platform(like)
+    return BACKENDS.load(BACKENDS.choose(backend, platform), platform)

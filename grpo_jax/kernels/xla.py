@@ -1,64 +1,108 @@
-"""The portable backend in jax.numpy, with its rounding pinned down."""
+"""The portable backend in jax.numpy, a block of rows at a time to bound its float32 temporaries."""
 
-import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import Literal
+from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from grpo_jax import arrays
+from grpo_jax.arrays import xp
+from grpo_jax.kernels.rounding import with_pinned_rounding
 from grpo_jax.semantics.portable import Kernels
+from grpo_jax.semantics.portable.vocabulary import block_shape
+from grpo_jax.semantics.records import SavedStats, Slopes, Softmax
+from grpo_jax.semantics.sources import has_slope
+
+Tree = TypeVar("Tree")
+
+CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache
+DEVICE_BLOCK_ELEMENTS = 1 << 24  # amortises the launches
+LEAST_BLOCKS = 32  # a block's temporaries are up to 8 times its own size
+LEAST_BLOCK_ELEMENTS = 1 << 15
 
 
-def _unless_nan(x: Any, value: Any) -> Any:
-    return jnp.where(x == x, value, jnp.nan)
+def _laid_out_like(block: Array, logits: Array) -> Array:
+    """Without this, a TPU's compiler transposes all the logits to suit the sum over one block's columns.
 
-
-def strict(method: Callable[..., Any], barrier: bool = True) -> Callable[..., Any]:
-    """Makes a function's bits independent of the shapes, constants and code around it.
-
-    XLA folds constants with arithmetic of its own, fuses a product into a sum wherever the two meet in a kernel,
-    and may turn a divisor that many elements share into a reciprocal. So the inputs go behind a barrier, and
-    each product and divisor through a select that changes no result.
+    It stores an array in tiles of 2, 4 or 8 rows, and takes them along the axis that needs the least padding.
     """
-
-    @functools.wraps(method)
-    def pinned(*arguments: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(lambda: method(*arguments), return_shape=True)()
-        inputs = map(lax.optimization_barrier, traced.consts) if barrier else traced.consts
-        values = dict(zip(traced.jaxpr.constvars, inputs, strict=True))
-
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
-        for equation in traced.jaxpr.eqns:
-            name, operands = equation.primitive.name, list(map(read, equation.invars))
-            rounds = name in ("mul", "div") and jnp.issubdtype(jnp.result_type(*operands), jnp.floating)
-            if rounds and name == "div":
-                operands[1] = _unless_nan(*operands)
-            out = equation.primitive.bind(*operands, **equation.params)
-            out = _unless_nan(out, out) if rounds else out
-            values.update(zip(equation.outvars, out if equation.primitive.multiple_results else [out], strict=True))
-        return jax.tree.unflatten(jax.tree.structure(shapes), [read(atom) for atom in traced.jaxpr.outvars])
-
-    return pinned
+    by_sequence, by_token = (0 if size in (2, 4) else -size % 8 / size for size in logits.shape[:2])
+    layout = Layout((1, 0, 2) if by_sequence < by_token else (0, 1, 2))
+    return lax.platform_dependent(block, tpu=lambda x: with_layout_constraint(x, layout), default=lambda x: x)
 
 
-class XlaKernels(Kernels):
-    name = "xla"
-    interpreted = False
+class XlaKernels(Kernels[Array]):
+    """Like every JAX backend, it is given one token for each row of logits, and so an offset of 0."""
 
-    tile_stats = strict(Kernels.tile_stats)
-    merge_tiles = strict(Kernels.merge_tiles)
-    row_gradient = strict(Kernels.row_gradient)
-    advantages = strict(Kernels.advantages)
-    sequence_terms = strict(Kernels.sequence_terms)
+    merge_tiles = with_pinned_rounding(Kernels.merge_tiles)
+    advantages = with_pinned_rounding(Kernels.advantages)
+    sequence_terms = with_pinned_rounding(Kernels.sequence_terms)
     # These take the results of the others, which are never constants, and a barrier would cost a launch.
-    summarize = strict(Kernels.summarize, barrier=False)
-    row_factors = strict(Kernels.row_factors, barrier=False)
+    summarize = with_pinned_rounding(Kernels.summarize, barrier=False)
+    row_factors = with_pinned_rounding(Kernels.row_factors, barrier=False)
 
-    def __init__(self) -> None:
-        super().__init__(arrays)
+    def __init__(self, platform: str) -> None:
+        super().__init__(xp)
+        self.block_elements = CPU_BLOCK_ELEMENTS if platform == "cpu" else DEVICE_BLOCK_ELEMENTS
+
+    def _by_blocks(
+        self, compute: Callable[[Array, Tree], Array], logits: Array, rows: Tree, needed: Array | None, axis: int
+    ) -> Array:
+        """`compute(logits, rows)`, whose result has its B and T from `axis` on, and is 0 where a row is not needed."""
+        elements = max(min(self.block_elements, logits.size // LEAST_BLOCKS), LEAST_BLOCK_ELEMENTS)
+        context = jax.sharding.get_abstract_mesh()
+        # Under a shard_map that leaves Auto axes the compiler may still split the logits, and would gather to slice.
+        if logits.size <= elements or (context.manual_axes and context.auto_axes):
+            return compute(logits, rows)
+        block = block_shape(logits.shape, elements)
+        grid = [math.ceil(size / step) for size, step in zip(logits.shape, block, strict=False)]
+
+        def step(index: Array, out: Array) -> Array:
+            # A slice that would overhang is moved back, and so repeats some rows with the same result.
+            start = [place * size for place, size in zip(jnp.divmod(index, grid[1]), block, strict=True)]
+            zero = jnp.zeros_like(index)
+
+            def cut(x: Array) -> Array:
+                return lax.dynamic_slice(x, [*start, zero][: x.ndim], (*block, *x.shape[2:])) if x.ndim else x
+
+            def computed() -> Array:
+                return compute(_laid_out_like(cut(logits), logits), jax.tree.map(cut, rows))
+
+            def skipped() -> Array:
+                shape = (*out.shape[:axis], *block, *out.shape[axis + 2 :])
+                return arrays.varying_like(jnp.zeros(shape, out.dtype), out)
+
+            part = computed() if needed is None else lax.cond(cut(needed).any(), computed, skipped)
+            return lax.dynamic_update_slice(out, part, [*[zero] * axis, *start, zero][: out.ndim])
+
+        whole = jax.eval_shape(compute, logits, rows)
+        return lax.fori_loop(
+            0, math.prod(grid), step, arrays.varying_like(jnp.zeros(whole.shape, whole.dtype), (logits, rows))
+        )
+
+    def tile_stats(
+        self, logits: Array, actions: Array, mask: Array | None, softmax: Softmax, first_column: Array | int, tiles: int
+    ) -> Array:
+        def compute(logits: Array, rows: tuple[Array, Array | None]) -> Array:
+            return with_pinned_rounding(Kernels.tile_stats)(self, logits, *rows, softmax, first_column, tiles)
+
+        return self._by_blocks(compute, logits, (actions, mask), mask, axis=2)
+
+    def row_gradient(
+        self,
+        logits: Array,
+        actions: Array,
+        stats: SavedStats[Array],
+        slopes: Slopes[Array],
+        softmax: Softmax,
+        first_column: Array | int = 0,
+        overwrite: bool = False,
+    ) -> Array:
+        def compute(logits: Array, rows: tuple[Array, SavedStats[Array], Slopes[Array]]) -> Array:
+            return with_pinned_rounding(Kernels.row_gradient)(self, logits, *rows, softmax, first_column)
+
+        return self._by_blocks(compute, logits, (actions, stats, slopes), has_slope(slopes), axis=0)

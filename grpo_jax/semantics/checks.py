@@ -1,62 +1,59 @@
-"""Checks on single arguments: their type, shape and, where reading them is free or asked for, values."""
+"""Checks on single arrays: their type, shape and, where reading them is free or asked for, values."""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-from grpo_jax.semantics.options import flag, is_dynamic
-from grpo_jax.semantics.records import Array, Ops
+from grpo_jax.semantics.namespace import A, Framework, Shaped
+from grpo_jax.semantics.validators import flag, is_framework_array
 
+# For each kind of argument: how its dtypes' names begin, and how an error describes them.
 _DTYPES = {
-    "logits": ("float16", "bfloat16", "float32"),
-    "floating": ("float", "bfloat"),
-    "integer": ("int", "uint"),
-    "real": ("float", "bfloat", "int", "uint", "bool"),
-}
-_DTYPE_ADVICE = {
-    "logits": "float16, bfloat16 or float32",
-    "floating": "a floating-point dtype",
-    "integer": "an integer dtype",
-    "real": "a real dtype",
+    "logits": (("float16", "bfloat16", "float32"), "float16, bfloat16 or float32"),
+    "floating": (("float", "bfloat"), "a floating-point dtype"),
+    "integer": (("int", "uint"), "an integer dtype"),
+    "real": (("float", "bfloat", "int", "uint", "bool"), "a real dtype"),
 }
 
 
-def array(xp: Ops, name: str, value: Any, kind: str, like: Array | None = None) -> Array:
+def array(
+    xp: Framework[A],
+    name: str,
+    value: object,
+    kind: Literal["logits", "floating", "integer", "real"],
+    like: A | None = None,
+) -> A:
     """`value`, once it is known to be the framework's array, of this kind of dtype and beside `like`."""
     if value is None:
         raise TypeError(f"{name} is required, got None.")
-    xp.require_array(name, value, like)
-    if not xp.dtype_name(value).startswith(_DTYPES[kind]):
-        raise TypeError(f"{name} must have {_DTYPE_ADVICE[kind]}, got {xp.dtype_name(value)}. Cast it first.")
-    return value
+    checked, (prefixes, description) = xp.require_array(name, value, like), _DTYPES[kind]
+    if not xp.dtype_name(checked).startswith(prefixes):
+        raise TypeError(f"{name} must have {description}, got {xp.dtype_name(checked)}. Cast it first.")
+    return checked
 
 
-def has_shape(value: Array, shape: Sequence[int]) -> bool:
-    return value.ndim == len(shape) and tuple(value.shape) == tuple(shape)
+def has_shape(value: Shaped, shape: tuple[int, ...]) -> bool:
+    return value.ndim == len(shape) and value.shape == shape
 
 
-def require_shape(name: str, value: Array, shape: Sequence[int], meaning: str) -> Array:
+def require_shape(name: str, value: Shaped, shape: tuple[int, ...], meaning: str) -> None:
     if not has_shape(value, shape):
         raise ValueError(f"{name} must have shape {list(shape)} ({meaning}), got {list(value.shape)}.")
-    return value
 
 
-def reads_values(xp: Ops, check: bool | None, arrays: Sequence[Array | None]) -> bool:
-    """What `check` means for these arguments."""
-    if check is not None and not flag("check", check):
-        return False
-    present = [value for value in arrays if value is not None]
+def reads_values(xp: Framework[A], check: object, arguments: Sequence[object]) -> bool:
+    """What `check` means for these arguments, of which only the arrays count."""
     if check is None:
-        return xp.on_host(present) and not xp.is_traced(present)
-    if xp.is_traced(present):
+        return xp.on_host(arguments) and not xp.is_traced(arguments)
+    if flag("check", check) and xp.is_traced(arguments):
         raise ValueError("check=True reads values, which tracing does not allow. Use check=None or False here.")
-    return True
+    return bool(check)
 
 
-def check_mask(xp: Ops, name: str, mask: Array | None) -> None:
-    if mask is not None and xp.dtype_name(mask) != "bool":
+def check_mask(xp: Framework[A], name: str, mask: A) -> None:
+    if xp.dtype_name(mask) != "bool":
         values = xp.to_numpy(mask)
         wrong = np.argwhere((values != 0) & (values != 1))
         if len(wrong):
@@ -66,11 +63,11 @@ def check_mask(xp: Ops, name: str, mask: Array | None) -> None:
             )
 
 
-def check_actions(xp: Ops, action_ids: Array, mask: Array | None, vocab_size: int) -> None:
+def check_actions(xp: Framework[A], action_ids: A, mask: A | None, vocab_size: int) -> None:
     ids = xp.to_numpy(action_ids)
     wrong = (ids < 0) | (ids >= vocab_size)
     if mask is not None:
-        wrong &= xp.to_numpy(mask).reshape(ids.shape)
+        wrong &= xp.to_numpy(mask).reshape(ids.shape) != 0
     if wrong.any():
         position = np.argwhere(wrong)[0]
         raise ValueError(
@@ -79,22 +76,21 @@ def check_actions(xp: Ops, action_ids: Array, mask: Array | None, vocab_size: in
         )
 
 
-def offsets(xp: Ops, name: str, value: Any, like: Array, read: bool) -> list[int] | Array:
+def offsets(xp: Framework[A], name: str, value: object, like: A, read: bool) -> list[int] | A:
     """Offsets as a list where their values can be had, else as the array that they came in."""
-    if not is_dynamic(value):
+    if not is_framework_array(value):
         value = value.tolist() if isinstance(value, np.ndarray) else value
         if not isinstance(value, (list, tuple, range)) or not all(
             isinstance(item, (int, np.integer)) and not isinstance(item, bool) for item in value
         ):
             raise TypeError(f"{name} must be a flat sequence or array of integers, got {value!r}.")
         return [item if isinstance(item, int) else int(item) for item in value]
-    array(xp, name, value, "integer")
-    if value.ndim != 1 or value.shape[0] == 0:
-        raise ValueError(f"{name} must be a 1-D array of offsets that starts with 0, got shape {list(value.shape)}.")
-    if read or (xp.on_host([value]) and not xp.on_host([like]) and not xp.is_traced([value, like])):
-        return xp.to_numpy(value).tolist()
-    xp.require_array(name, value, like)
-    return value
+    values = array(xp, name, value, "integer")
+    if values.ndim != 1 or values.shape[0] == 0:
+        raise ValueError(f"{name} must be a 1-D array of offsets that starts with 0, got shape {list(values.shape)}.")
+    if read or (xp.on_host([values]) and not xp.on_host([like]) and not xp.is_traced([values, like])):
+        return xp.to_numpy(values).tolist()
+    return xp.require_array(name, values, like)
 
 
 def check_offsets(name: str, values: Sequence[int], size: int, *, partition: bool) -> None:
@@ -106,9 +102,14 @@ def check_offsets(name: str, values: Sequence[int], size: int, *, partition: boo
         raise ValueError(f"{name} must start at 0, {rule}; got {np.array2string(np.array(values), threshold=24)}.")
 
 
-def defused(xp: Ops, values: Array, size: int, *, partition: bool) -> tuple[Array, Array]:
+def safe_offsets(xp: Framework[A], values: A, size: int, *, partition: bool) -> tuple[A, A]:
     """`check_offsets` without a sync: offsets that are safe to index with, and whether the given ones were."""
     values = xp.index(values)
     rising = values[1:] > values[:-1] if partition else values[1:] >= values[:-1]
     valid = rising.all() & (values[0] == 0) & (values[-1] == size if partition else values[-1] <= size)
     return xp.where(valid, values, xp.index(xp.arange(values.shape[0], values) > 0) * size), valid
+
+
+def nan_unless(xp: Framework[A], valid: A | None, values: A) -> A:
+    """NaN if unread offsets turn out wrong, which is how the error surfaces without a sync."""
+    return values if valid is None else xp.where(valid, values, float("nan"))

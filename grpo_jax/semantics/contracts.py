@@ -3,24 +3,26 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from math import lcm
-from typing import Any
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from grpo_jax.semantics.options import Objective, nearest
+from grpo_jax.semantics.options import Objective
+from grpo_jax.semantics.validators import nearest
 
-Bounds = tuple[tuple[int, int], ...]
-DETERMINISM = ("cross_degree", "run_to_run")
+Bounds: TypeAlias = tuple[tuple[int, int], ...]
+Determinism: TypeAlias = Literal["cross_degree", "run_to_run"]
+DETERMINISM = get_args(Determinism)
 
 
 class LossContractError(ValueError):
     """A parallel layout that is invalid, or that the ranks disagree on."""
 
 
-def count(name: str, value: Any, minimum: int = 0) -> int:
+def count(name: str, value: object, minimum: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or value < minimum:
         raise LossContractError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
     return int(value)
@@ -30,7 +32,7 @@ def bounds_of(sizes: Sequence[int]) -> Bounds:
     return tuple(pairwise(accumulate(sizes, initial=0)))
 
 
-def _partition(name: str, value: Any) -> Bounds:
+def _partition(name: str, value: Bounds) -> Bounds:
     try:
         pairs = [(start, end) for start, end in value]
     except (TypeError, ValueError):
@@ -45,10 +47,10 @@ def _partition(name: str, value: Any) -> Bounds:
     return bounds
 
 
-def _rank(name: str, value: Any, degree: int) -> int:
-    if count(name, value) >= degree:
+def _rank(name: str, value: object, degree: int) -> int:
+    if (rank := count(name, value)) >= degree:
         raise LossContractError(f"{name} must be below the number of shards, {degree}, got {value}.")
-    return int(value)
+    return rank
 
 
 def _require(name: str, value: object, kind: type) -> None:
@@ -61,7 +63,7 @@ def _check_determinism(value: str) -> None:
         raise LossContractError(f"Unknown determinism {value!r}. {nearest(value, DETERMINISM)}")
 
 
-def _set(record: object, **fields: Any) -> None:
+def _set(record: object, **fields: object) -> None:
     for name, value in fields.items():
         object.__setattr__(record, name, value)
 
@@ -75,7 +77,7 @@ def refuse_singletons(boundaries: Sequence[int]) -> None:
             )
 
 
-def digest(identity: dict[str, Any]) -> str:
+def digest(identity: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -122,7 +124,7 @@ class ShardingSpec:
         width = self.padded_vocab_size // self.num_vocab_tiles
         return tuple((end - start) // width for start, end in self.vocab_shard_bounds)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in ("vocab_size", "vocab_shard_bounds", "num_vocab_tiles")}
 
 
@@ -132,7 +134,7 @@ class LogprobContract:
 
     sharding: ShardingSpec
     num_tokens: int
-    determinism: str = "cross_degree"
+    determinism: Determinism = "cross_degree"
 
     def __post_init__(self) -> None:
         _require("sharding", self.sharding, ShardingSpec)
@@ -152,7 +154,7 @@ class GRPOLossContract:
     cp_rank: int = 0
     cp_world_size: int = 1
     objective: Objective = dataclasses.field(default_factory=Objective)
-    determinism: str = "cross_degree"
+    determinism: Determinism = "cross_degree"
 
     def __post_init__(self) -> None:
         _require("logprob", self.logprob, LogprobContract)
@@ -203,7 +205,7 @@ class GRPOLossContract:
     def dp_world_size(self) -> int:
         return len(self.sequence_shard_bounds)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         """Everything but this rank's own position."""
         shared = ("sequence_shard_bounds", "padded_seq_len", "group_boundaries", "determinism")
         return {

@@ -1,22 +1,29 @@
-"""The objective's options, declared and validated once."""
+"""The objective's options, declared, explained and validated once."""
 
 import dataclasses
-import difflib
 import enum
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from math import inf
-from typing import Any, TypeAlias, TypedDict
+from typing import Generic, Literal, TypeAlias, TypedDict, TypeVar, cast
 
-import numpy as np
-
+from grpo_jax.semantics.namespace import Shaped
 from grpo_jax.semantics.records import Coefficients, Variant
 from grpo_jax.semantics.terms import KL_ESTIMATORS, SURROGATES
+from grpo_jax.semantics.validators import choice, flag, integer, is_framework_array, number, pair, scalar
 
-Scalar: TypeAlias = Any
+ArrayT = TypeVar("ArrayT")
+
+Scalar: TypeAlias = float | Shaped
 """A number, or a scalar array that may be traced or live on a device."""
+
+Surrogate: TypeAlias = Literal["clip", "cispo", "sapo"]
+RatioLevel: TypeAlias = Literal["token", "sequence", "sequence_token"]
+KLEstimator: TypeAlias = Literal["k1", "k1+", "k2", "k2+", "k3", "k3+"]
+NormalizerName: TypeAlias = Literal["global_active_tokens", "per_sequence_then_mean", "fixed_constant"]
 
 RATIO_LEVELS = ("token", "sequence", "sequence_token")
 DEFAULT_SAPO_TAU = (1.0, 1.05)
+_ESTIMATOR_NAMES = tuple(name + plus for name in KL_ESTIMATORS for plus in ("", "+"))
 
 
 class TokenNormalizer(enum.StrEnum):
@@ -30,105 +37,96 @@ class TokenNormalizer(enum.StrEnum):
 _NORMALIZERS = {member.value: member for member in TokenNormalizer}
 
 
-class Options(TypedDict, total=False):
-    """`Objective`'s fields as keywords."""
+class TermOptions(TypedDict, Generic[ArrayT], total=False):
+    """The fields of `Objective` that apply to log-probabilities, as keywords."""
 
-    clip_eps: Scalar | Sequence[Scalar]
-    beta: Scalar
-    normalizer: TokenNormalizer | str
-    denominator: Scalar | None
-    surrogate: str
+    clip_eps: float | ArrayT | Sequence[float | ArrayT]
+    beta: float | ArrayT
+    normalizer: TokenNormalizer | NormalizerName
+    denominator: float | ArrayT | None
+    surrogate: Surrogate
     sapo_tau: Sequence[float]
     dual_clip: float | None
-    ratio_level: str
-    kl_estimator: str
+    ratio_level: RatioLevel
+    kl_estimator: KLEstimator
     kl_times_ratio: bool
     kl_clamp: float | None
-    entropy_coef: Scalar
+    entropy_coef: float | ArrayT
     return_entropy: bool
+
+
+class SoftmaxOptions(TypedDict, total=False):
+    """The fields of `Objective` that apply to logits, as keywords."""
+
     temperature: float
     softcap: float | None
     vocab_size: int | None
 
 
-OPTION_NAMES = tuple(Options.__annotations__)
-SOFTMAX_OPTIONS = ("temperature", "softcap", "vocab_size")
+class Options(TermOptions[ArrayT], SoftmaxOptions, total=False):
+    """All of `Objective`'s fields as keywords."""
 
 
-def nearest(name: object, known: Collection[str]) -> str:
-    """The end of an error message: the closest known name, or all of them."""
-    close = difflib.get_close_matches(str(name), known, n=1)
-    choices = ", ".join(map(repr, known))
-    return f"Did you mean {close[0]!r}? Choose from {choices}." if close else f"Choose from {choices}."
+OPTION_NAMES = dict.fromkeys(Options.__annotations__)
+SOFTMAX_OPTIONS = tuple(SoftmaxOptions.__annotations__)
 
 
-def choice(name: str, value: object, known: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in known:
-        raise ValueError(f"Unknown {name} {value!r}. {nearest(value, known)}")
-    return value
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"{name} must be True or False, got {value!r}.")
-    return bool(value)
-
-
-def integer(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
-        raise TypeError(f"{name} must be a Python int, got {value!r}.")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
-    return value if isinstance(value, int) else int(value)
-
-
-def number(name: str, value: Any, *, above: float = -inf, at_least: float = -inf, finite: bool = True) -> float:
-    if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} must be a Python number, got {value!r}.")
-    if not (value > above and value >= at_least and (value < inf or not finite)):
-        bound = f" above {above:g}" if above > -inf else f" of at least {at_least:g}" if at_least > -inf else ""
-        raise ValueError(f"{name} must be a {'finite ' if finite else ''}number{bound}, got {value}.")
-    return value if isinstance(value, float) else float(value)
-
-
-def is_dynamic(value: object) -> bool:
-    """Whether this is a framework's array, whose value cannot be read without a sync."""
-    return not isinstance(value, (int, float, np.generic, np.ndarray)) and hasattr(value, "ndim")
-
-
-def _scalar(name: str, value: Any, **limits: Any) -> Scalar:
-    if not is_dynamic(value):
-        return number(name, value, **limits)
-    if value.ndim != 0:
-        raise ValueError(f"{name} must be a scalar, got an array of shape {list(value.shape)}.")
-    return value
-
-
-def _pair(name: str, value: Any, meaning: str) -> Sequence[Any]:
-    if not isinstance(value, (tuple, list)) or len(value) != 2:
-        raise ValueError(f"{name} must be a pair {meaning}, got {value!r}.")
-    return value
+def checked_softmax(temperature: object, softcap: object, vocab_size: object) -> SoftmaxOptions:
+    return {
+        "temperature": number("temperature", temperature, above=0.0),
+        "softcap": None if softcap is None else number("softcap", softcap, above=0.0),
+        "vocab_size": None if vocab_size is None else integer("vocab_size", vocab_size, 1),
+    }
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """Which loss to compute. Every field is also a keyword of the loss functions.
 
+    A token with advantage A, weight w and entropy H adds `-w·A·f + beta·KL - entropy_coef·H` to a sum, which the
+    normaliser divides. Below, r is the ratio exp(logp - old) and d is ref - logp.
+
     `beta`, `clip_eps`, `entropy_coef` and `denominator` may be traced or device scalars. Those are not
     range-checked or fingerprinted, and count as non-zero.
+
+    Attributes:
+        clip_eps: How far r may move from 1: one number, or `(low, high)` for the range [1 - low, 1 + high].
+        beta: The weight of the KL term. Above 0 it needs a reference policy.
+        normalizer: `"global_active_tokens"` divides the sum by the number of active tokens.
+            `"per_sequence_then_mean"` averages within each sequence, then over the sequences that have an active
+            token. `"fixed_constant"` divides by `denominator`.
+        denominator: Replaces the normaliser's count of tokens or sequences. With one value for all micro-batches,
+            their gradients add up to the whole batch's. It may be 0 only if no token is active.
+        surrogate: f. `"clip"` is PPO's: min(r, 1 + high) where A ≥ 0, else max(r, 1 - low). `"cispo"` is logp times
+            the clipped r, taken as a constant. `"sapo"` is (4/τ)·sigmoid(τ·(r - 1)).
+        sapo_tau: `"sapo"`'s τ where A > 0, and elsewhere.
+        dual_clip: With `"clip"`, an upper bound on r where A < 0.
+        ratio_level: `"token"` gives each token its own r. `"sequence"` (GSPO) uses the sequence's mean of
+            logp - old. `"sequence_token"` has that value but each token's own gradient, which suits per-token
+            advantages.
+        kl_estimator: `"k1"` is -d, `"k2"` is d²/2 and `"k3"` is exp(d) - d - 1. A trailing `+` keeps the value and
+            takes k2's gradient.
+        kl_times_ratio: Multiply the KL term by r, which corrects it for sampling from the old policy.
+        kl_clamp: Clamp the KL term to ±this, before any product with r.
+        entropy_coef: The weight of the entropy bonus.
+        return_entropy: Report the entropy even if `entropy_coef` is 0.
+        temperature: Divides the policy's and the reference's logits, after any cap.
+        softcap: Replaces each logit x with softcap·tanh(x / softcap), as Gemma 2 does.
+        vocab_size: The real size of a padded vocabulary. Columns from this one on are ignored.
+
+    >>> Objective(clip_eps=[0.2, 0.28], normalizer="per_sequence_then_mean").clip_eps
+    (0.2, 0.28)
     """
 
     clip_eps: Scalar | Sequence[Scalar] = 0.2
     beta: Scalar = 0.0
-    normalizer: TokenNormalizer | str = TokenNormalizer.GLOBAL_ACTIVE_TOKENS
+    normalizer: TokenNormalizer | NormalizerName = TokenNormalizer.GLOBAL_ACTIVE_TOKENS
     denominator: Scalar | None = None
-    surrogate: str = "clip"
+    surrogate: Surrogate = "clip"
     sapo_tau: Sequence[float] = DEFAULT_SAPO_TAU
     dual_clip: float | None = None
-    ratio_level: str = "token"
-    kl_estimator: str = "k3"
+    ratio_level: RatioLevel = "token"
+    kl_estimator: KLEstimator = "k3"
     kl_times_ratio: bool = False
     kl_clamp: float | None = None
     entropy_coef: Scalar = 0.0
@@ -147,46 +145,46 @@ class Objective:
         if self.sapo_tau != DEFAULT_SAPO_TAU and self.surrogate != "sapo":
             raise ValueError(f"sapo_tau has no effect with surrogate={self.surrogate!r}. Drop it or use 'sapo'.")
 
-    def _validated(self) -> dict[str, Any]:
+    def _validated(self) -> dict[str, object]:
         choice("surrogate", self.surrogate, SURROGATES)
         choice("ratio_level", self.ratio_level, RATIO_LEVELS)
-        choice("kl_estimator", self.kl_estimator, [k + plus for k in KL_ESTIMATORS for plus in ("", "+")])
-        taus = _pair("sapo_tau", self.sapo_tau, "(for positive advantages, for the others)")
-        values: dict[str, Any] = {
-            "beta": _scalar("beta", self.beta, at_least=0.0),
-            "sapo_tau": tuple(number("sapo_tau", tau, above=0.0) for tau in taus),
+        choice("kl_estimator", self.kl_estimator, _ESTIMATOR_NAMES)
+        positive, negative = pair("sapo_tau", self.sapo_tau, "(for positive advantages, for the others)")
+        values: dict[str, object] = {
+            "sapo_tau": (number("sapo_tau", positive, above=0.0), number("sapo_tau", negative, above=0.0)),
+            "beta": scalar("beta", self.beta, at_least=0.0),
             "kl_times_ratio": flag("kl_times_ratio", self.kl_times_ratio),
-            "entropy_coef": _scalar("entropy_coef", self.entropy_coef),
+            "entropy_coef": scalar("entropy_coef", self.entropy_coef),
             "return_entropy": flag("return_entropy", self.return_entropy),
-            "temperature": number("temperature", self.temperature, above=0.0),
+            **checked_softmax(self.temperature, self.softcap, self.vocab_size),
         }
         if isinstance(self.clip_eps, (tuple, list)):
-            bounds = _pair("clip_eps", self.clip_eps, "(low, high) or one number")
-            values["clip_eps"] = tuple(_scalar("clip_eps", eps, at_least=0.0, finite=False) for eps in bounds)
+            bounds = pair("clip_eps", self.clip_eps, "(low, high) or one number")
+            values["clip_eps"] = tuple([scalar("clip_eps", eps, at_least=0.0, finite=False) for eps in bounds])
         else:
-            values["clip_eps"] = _scalar("clip_eps", self.clip_eps, at_least=0.0, finite=False)
+            values["clip_eps"] = scalar("clip_eps", self.clip_eps, at_least=0.0, finite=False)
         if not isinstance(self.normalizer, TokenNormalizer):
             values["normalizer"] = _NORMALIZERS[choice("normalizer", self.normalizer, _NORMALIZERS)]
         if self.denominator is not None:
-            values["denominator"] = _scalar("denominator", self.denominator, above=0.0)
+            values["denominator"] = scalar("denominator", self.denominator, at_least=0.0)
         if self.dual_clip is not None:
             values["dual_clip"] = number("dual_clip", self.dual_clip, above=1.0, finite=False)
         if self.kl_clamp is not None:
             values["kl_clamp"] = number("kl_clamp", self.kl_clamp, above=0.0, finite=False)
-        if self.softcap is not None:
-            values["softcap"] = number("softcap", self.softcap, above=0.0)
-        if self.vocab_size is not None:
-            values["vocab_size"] = integer("vocab_size", self.vocab_size, 1)
         return values
 
     @property
     def needs_entropy(self) -> bool:
-        return self.return_entropy or is_dynamic(self.entropy_coef) or self.entropy_coef != 0
+        return self.return_entropy or is_framework_array(self.entropy_coef) or self.entropy_coef != 0
+
+    @property
+    def needs_reference(self) -> bool:
+        return is_framework_array(self.beta) or self.beta != 0
 
     def reference_options(self) -> list[str]:
-        """The options in use that mean nothing without a reference policy."""
+        """The options in use that only act on a reference policy."""
         in_use = {
-            "beta": is_dynamic(self.beta) or self.beta != 0,
+            "beta": self.needs_reference,
             "kl_estimator": self.kl_estimator != "k3",
             "kl_times_ratio": self.kl_times_ratio,
             "kl_clamp": self.kl_clamp is not None,
@@ -203,8 +201,8 @@ class Objective:
             self.normalizer is TokenNormalizer.PER_SEQUENCE_THEN_MEAN,
         )
 
-    def coefficients(self) -> Coefficients:
-        low, high = self.clip_eps if isinstance(self.clip_eps, tuple) else (self.clip_eps, self.clip_eps)
+    def coefficients(self) -> Coefficients[Scalar]:
+        low, high = self.clip_eps if isinstance(self.clip_eps, tuple) else [cast(Scalar, self.clip_eps)] * 2
         return Coefficients(
             low,
             high,
@@ -217,29 +215,14 @@ class Objective:
             self.denominator,
         )
 
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in OPTION_NAMES}
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         """The numbers and choices that ranks must agree on, with a placeholder for each array."""
         numbers = self.coefficients()._asdict()
         return {
             **{name: value for name, value in self.keywords().items() if name not in ("clip_eps", "sapo_tau")},
             "normalizer": str(self.normalizer),
-            **{name: "an array" if is_dynamic(value) else value for name, value in numbers.items()},
+            **{name: "an array" if is_framework_array(value) else value for name, value in numbers.items()},
         }
-
-
-_MISPLACED = {
-    "inplace_backward": "Only PyTorch's functions that take logits have it; in JAX, XLA manages the buffers.",
-    "ref_logits": "Pass the reference as ref_logps.",
-    "group_ids": "Pass advantages=group_advantages(rewards, group_ids=...).",
-}
-
-
-def refuse_unknown(keywords: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in keywords:
-        if name not in known:
-            if name in SOFTMAX_OPTIONS:
-                raise TypeError(f"{name} concerns logits. Pass it to the function that computes the logps.")
-            raise TypeError(f"Unknown keyword {name!r}. {_MISPLACED.get(name) or nearest(name, known)}")

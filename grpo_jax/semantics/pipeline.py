@@ -1,117 +1,119 @@
-"""The order of a loss's steps, the same for every backend and every source of log-probabilities."""
+"""The order of a call's steps, which is the same for every source, split, objective and framework."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol
 
 from grpo_jax.semantics.advantages import DEFAULT_SCALING
-from grpo_jax.semantics.portable import Kernels, per_token, sequences_of
+from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.namespace import A, Ops
+from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.portable import ObjectiveKernels
+from grpo_jax.semantics.portable.objective import per_token, sequences_of
 from grpo_jax.semantics.records import (
-    Array,
     Batch,
     Coefficients,
-    Ops,
-    Plan,
+    Evaluation,
+    Gradients,
+    Inputs,
     RowStats,
+    SavedStats,
     Slopes,
     Softmax,
-    Summary,
+    Totals,
+    present,
 )
-
-Inputs = tuple[Array, ...]
-"""A scorer's differentiable arrays, or their gradients. Optional ones may be None."""
+from grpo_jax.semantics.sources import Source
 
 
-class Scorer(Protocol):
-    """Turns differentiable inputs into log-probabilities, and slopes back into their gradients."""
+class Steps(Protocol[A]):
+    """What autodiff calls: a `Pipeline`, or a twin's wrapper that runs one for a compiler."""
 
-    def stats(self, inputs: Inputs, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats: ...
+    def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]: ...
 
-    def single_pass(self, inputs: Inputs, batch: Batch, c: Coefficients, plan: Plan) -> tuple[RowStats, Any]:
-        """Also gives the gradients for an upstream gradient of 1. Needed only if `plan.single_pass` is set."""
-
-    def gradient(
-        self, inputs: Inputs, actions: Array, stats: RowStats, slopes: Slopes, softmax: Softmax, early: Any
-    ) -> Inputs:
-        """`early` is what `single_pass` left, or None."""
-
-
-class GivenLogps:
-    """The scorer of `(logps, entropy)` that the caller computed."""
-
-    def __init__(self, xp: Ops) -> None:
-        self.xp = xp
-
-    def stats(self, inputs: Inputs, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats:
-        xp = self.xp
-        logps = xp.float32(inputs[0])
-        zeros = xp.zeros_like(logps)
-        entropy = zeros if inputs[1] is None else xp.float32(inputs[1])
-        return RowStats(xp.where(zeros == 0 if mask is None else mask, logps, 0.0), entropy, None, None)
+    def evaluate(
+        self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> Evaluation[A]: ...
 
     def gradient(
-        self, inputs: Inputs, actions: Array, stats: RowStats, slopes: Slopes, softmax: Softmax, early: Any
-    ) -> Inputs:
-        xp, scale = self.xp, slopes.upstream / slopes.denominator
-        return tuple(
-            None if value is None else xp.astype(xp.where(slope == 0, 0.0, slope * scale), value.dtype)
-            for value, slope in zip(inputs, (slopes.logp, slopes.entropy), strict=True)
-        )
+        self,
+        inputs: Inputs[A],
+        batch: Batch[A],
+        stats: SavedStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        unit_gradients: Gradients[A] | None,
+    ) -> Gradients[A]: ...
 
 
-class Evaluation(NamedTuple):
-    summary: Summary
-    advantages: Array
-    stats: RowStats
-    slopes: Slopes
-    early: Any
+class Pipeline(NamedTuple, Generic[A]):
+    """Three independent values. Its methods take one device's arrays, which carry no gradient."""
+
+    source: Source[A]
+    axes: Axes[A]
+    objective: ObjectiveKernels[A]
+
+    def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+        rows, on_rows = self.axes.to_rows(Batch(batch.actions, batch.mask), inputs.scores.shape[1], softmax)
+        return self.axes.to_tokens(self.source.stats(self.axes, inputs, rows, on_rows), batch, softmax)
+
+    def evaluate(
+        self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> Evaluation[A]:
+        """The forward pass of a loss. Devices that share the batch repeat the same sums on the same values."""
+        axes, objective, unit_gradients = self.axes, self.objective, None
+        if ref_logits is not None:
+            reference = self.stats(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
+            batch = batch._replace(ref_logps=reference.logps)
+        if plan.single_pass:
+            batch = self._with_advantages(batch, plan)
+            stats, unit_gradients = self._single_pass(inputs, batch, c, plan)
+        else:  # the long kernel goes first, so that the device works while the host queues the rest
+            stats = self.stats(inputs, batch, plan.softmax)
+            batch = self._with_advantages(batch, plan)
+        totals, slopes = objective.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
+        summary = objective.summarize(Totals(*axes.gather(totals, "batch", 1)), c, plan)
+        slopes = Slopes(slopes.logp, slopes.entropy, None, summary.denominator)
+        return Evaluation(summary, present(batch.advantages), stats, slopes, unit_gradients)
+
+    def gradient(
+        self,
+        inputs: Inputs[A],
+        batch: Batch[A],
+        stats: SavedStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        unit_gradients: Gradients[A] | None,
+    ) -> Gradients[A]:
+        """The backward pass, of a loss or of `stats`."""
+        rows, on_rows = self.axes.to_rows((batch, stats, slopes), inputs.scores.shape[1], softmax)
+        return self.source.gradient(self.axes, inputs, *rows, on_rows, unit_gradients)
+
+    def _with_advantages(self, batch: Batch[A], plan: Plan) -> Batch[A]:
+        if batch.rewards is None:
+            return batch
+        (rewards,) = self.axes.gather([batch.rewards], "batch", 0)  # a group may straddle devices
+        advantages = self.objective.advantages(rewards, plan.group_size, batch.boundaries, DEFAULT_SCALING)
+        return batch._replace(advantages=self.axes.own(advantages, "batch", 0), rewards=None, boundaries=None)
+
+    def _single_pass(
+        self, inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> tuple[RowStats[A], Gradients[A]]:
+        """First fills in what a token's slope needs from other tokens, none of which depends on the logits."""
+        lengths = None
+        if c.denominator is None or plan.variant.sequence_mean:
+            lengths, count = self.objective.count_active(batch, plan.variant.sequence_mean)
+            c = c._replace(denominator=self.axes.total(count, "batch")) if c.denominator is None else c
+        values = [batch.advantages, batch.weights, lengths]
+        if batch.cu_seqlens is not None:  # a source knows rows, and not sequences
+            sequences = sequences_of(self.objective.xp, batch, present(batch.actions).shape[1])
+            values = [per_token(sequences, value) for value in values]
+        unpacked = Batch(batch.actions, batch.mask, batch.old_logps, batch.ref_logps, *values)
+        rows, on_rows = self.axes.to_rows(unpacked, inputs.scores.shape[1], plan.softmax)
+        stats, unit_gradients = self.source.single_pass(self.axes, inputs, rows, c, plan._replace(softmax=on_rows))
+        return self.axes.to_tokens(stats, batch, plan.softmax), unit_gradients
 
 
-def foresee(kernels: Kernels, batch: Batch, c: Coefficients, plan: Plan) -> tuple[Batch, Coefficients]:
-    """Fills in what a token's gradient needs from other tokens, none of which depends on the logits.
-
-    The batch comes back unpacked: its per-sequence values belong to rows of `actions`.
-    """
-    lengths = None
-    if c.denominator is None or plan.variant.sequence_mean:
-        lengths, denominator = kernels.count_active(batch, plan.variant.sequence_mean)
-        c = c._replace(denominator=denominator) if c.denominator is None else c
-    values = (batch.advantages, batch.weights, lengths)
-    if batch.cu_seqlens is not None:
-        sequences = sequences_of(kernels.xp, batch, batch.actions.shape)
-        values = (
-            per_token(sequences, values[0]),
-            per_token(sequences, values[1]),
-            per_token(sequences, lengths),
-        )
-    return Batch(batch.actions, batch.mask, batch.old_logps, batch.ref_logps, *values), c
-
-
-def evaluate(
-    kernels: Kernels,
-    scorer: Scorer,
-    inputs: Inputs,
-    ref_logits: Array | None,
-    batch: Batch,
-    c: Coefficients,
-    plan: Plan,
-) -> Evaluation:
-    """The forward pass."""
-    actions, mask, early = batch.actions, batch.mask, None
-    if ref_logits is not None:
-        reference = scorer.stats((ref_logits,), actions, mask, plan.softmax._replace(entropy=False))
-        batch = batch._replace(ref_logps=reference.logps)
-    # The long kernel goes first where it can, so that the device works while the host queues the rest.
-    stats = None if plan.single_pass else scorer.stats(inputs, actions, mask, plan.softmax)
-    if batch.rewards is not None:
-        advantages = kernels.advantages(batch.rewards, plan.group_size, batch.boundaries, DEFAULT_SCALING)
-        batch = batch._replace(advantages=advantages, rewards=None, boundaries=None)
-    if stats is None:
-        stats, early = scorer.single_pass(inputs, *foresee(kernels, batch, c, plan), plan)
-    totals, slopes = kernels.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
-    summary = kernels.summarize(totals, c, plan)
-    return Evaluation(summary, batch.advantages, stats, slopes._replace(denominator=summary.denominator), early)
-
-
-def chain(xp: Ops, slopes: Sequence[Array], upstream: Sequence[Array]) -> Array:
+def chain(xp: Ops[A], slopes: Sequence[A], upstream: Sequence[A]) -> A:
     """Σ slope·upstream over a function's outputs. An unused output adds nothing, even with an infinite slope."""
-    return sum(xp.where(seed == 0, 0.0, seed * slope) for slope, seed in zip(slopes, upstream, strict=True))
+    first, *others = [xp.where(seed == 0, seed, seed * slope) for slope, seed in zip(slopes, upstream, strict=True)]
+    return sum(others, first)

@@ -2,17 +2,17 @@
 
 Past the checks, every per-token array is `[B, T]` and every per-sequence array is `[B]`.
 Packed input is one row, `[1, N]`, cut into sequences by `cu_seqlens`. Floats are float32, and an array
-that a call does not have is None.
+that a call does not have is None. A slope is the derivative of the loss's sum in one token's value.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-Array: TypeAlias = Any
-"""An array of whichever framework is calling, or a block of values inside a kernel."""
+T = TypeVar("T", covariant=True)
+Value = TypeVar("Value")
+Record = TypeVar("Record", bound=tuple[Any, ...])
 
-Ops: TypeAlias = Any
-"""Array functions under NumPy's names: a twin's `arrays` module, or a kernel language's equivalent."""
+SourceName: TypeAlias = Literal["logits", "head", "logps"]
 
 
 class Softmax(NamedTuple):
@@ -21,13 +21,13 @@ class Softmax(NamedTuple):
     temperature: float
     softcap: float | None
     vocab_size: int
-    offset: int = 0
+    offset: int = 0  # the row that scores the first token
     entropy: bool = False
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The choices that select code, and so compile a kernel of their own."""
+    """The objective's choices. They select code, and so compile a kernel of their own."""
 
     surrogate: str
     ratio_level: str
@@ -37,82 +37,112 @@ class Variant:
     sequence_mean: bool
 
 
-class Coefficients(NamedTuple):
+class Coefficients(NamedTuple, Generic[T]):
     """The objective's numbers, as floats or scalar arrays. A bound that is off is infinite."""
 
-    clip_low: Array
-    clip_high: Array
-    dual_clip: Array
-    tau_positive: Array
-    tau_negative: Array
-    beta: Array
-    kl_clamp: Array
-    entropy_coef: Array
-    denominator: Array
+    clip_low: T
+    clip_high: T
+    dual_clip: T
+    tau_positive: T
+    tau_negative: T
+    beta: T
+    kl_clamp: T
+    entropy_coef: T
+    denominator: T | None
 
 
-class Batch(NamedTuple):
+class Inputs(NamedTuple, Generic[T]):
+    """The differentiable arrays of a call, or something about each of them, such as its gradient."""
+
+    scores: T  # logits, hidden states or log-probabilities
+    weight: T | None = None
+    bias: T | None = None
+    entropy: T | None = None  # beside log-probabilities
+
+
+Gradients: TypeAlias = Inputs[Value | None]
+
+
+class Batch(NamedTuple, Generic[T]):
     """Every array that the loss treats as a constant, apart from reference logits."""
 
-    actions: Array = None
-    mask: Array = None
-    old_logps: Array = None
-    ref_logps: Array = None
-    advantages: Array = None  # per sequence or per token
-    weights: Array = None  # per sequence or per token
-    lengths: Array = None  # active tokens of each token's sequence, where a single pass needs them
-    cu_seqlens: Array = None
-    rewards: Array = None
-    boundaries: Array = None
+    actions: T | None = None
+    mask: T | None = None
+    old_logps: T | None = None
+    ref_logps: T | None = None
+    advantages: T | None = None  # per sequence or per token
+    weights: T | None = None  # per sequence or per token
+    lengths: T | None = None  # active tokens of each token's sequence, where a single pass needs them
+    cu_seqlens: T | None = None
+    rewards: T | None = None  # as `Framework.precise` gives them
+    boundaries: T | None = None
 
 
-class Plan(NamedTuple):
-    """Everything about a call that is not an array."""
+class SavedStats(NamedTuple, Generic[T]):
+    """What the backward pass needs of a row's softmax."""
 
-    softmax: Softmax
-    variant: Variant
-    group_size: int  # 0 unless groups are uniform
-    single_pass: bool = False
+    entropy: T
+    top: T
+    log2_total: T
 
 
-class RowStats(NamedTuple):
+class RowStats(NamedTuple, Generic[T]):
     """What one read of the logits leaves per token; all 0 where masked.
 
     The maximum and the log-sum stay apart: their sum would lose digits on large logits.
     """
 
-    logps: Array
-    entropy: Array
-    top: Array
-    log2_total: Array
+    logps: T
+    entropy: T
+    top: T
+    log2_total: T
+
+    def saved(self) -> SavedStats[T]:
+        return SavedStats(self.entropy, self.top, self.log2_total)
 
 
-class Slopes(NamedTuple):
-    """Derivatives per token, still to be multiplied by `upstream / denominator`."""
+class Slopes(NamedTuple, Generic[T]):
+    """Derivatives per token, still to be multiplied by `upstream / denominator` if those are there."""
 
-    logp: Array
-    entropy: Array
-    upstream: Array = None
-    denominator: Array = None
+    logp: T
+    entropy: T | None
+    upstream: T | None = None
+    denominator: T | None = None
 
 
-class Totals(NamedTuple):
+class Totals(NamedTuple, Generic[T]):
     """Per-sequence totals."""
 
-    sums: Array  # [4, B] float32: policy term, KL term, entropy, old - logp
-    counts: Array  # [4, B] int32: active, clipped low, clipped high, invalid actions
+    sums: T  # [4, B] float32: policy term, KL term, entropy, old - logp
+    counts: T  # [4, B] int32: active, clipped low, clipped high, invalid actions
 
 
-class Summary(NamedTuple):
+class Summary(NamedTuple, Generic[T]):
     """The whole batch's figures."""
 
-    loss: Array
-    metrics: Array  # [6]: policy loss, KL, entropy, approximate KL, low and high clip fractions
-    invalid_actions: Array
-    denominator: Array
-    totals: Totals
+    loss: T
+    metrics: T  # [6]: policy loss, KL, entropy, approximate KL, low and high clip fractions
+    invalid_actions: T
+    denominator: T
+    totals: Totals[T]
 
 
-def token_run(record: Any, tokens: slice) -> Any:
-    """A record of per-token arrays and scalars, cut to a run of token positions."""
-    return type(record)(*(x if x is None or x.ndim == 0 else x[:, tokens] for x in record))
+class Evaluation(NamedTuple, Generic[T]):
+    """What a loss's forward pass leaves."""
+
+    summary: Summary[T]
+    advantages: T
+    stats: RowStats[T]
+    slopes: Slopes[T]
+    unit_gradients: Inputs[T | None] | None  # from a single pass: those for an upstream gradient of 1
+
+
+def present(value: Value | None) -> Value:
+    """A field that this kind of call always has."""
+    assert value is not None
+    return value
+
+
+def cut(record: Record, at: tuple[slice, slice]) -> Record:
+    """A flat record of per-token arrays and scalars, cut to some sequences and positions."""
+    return type(record)(*[x if x is None or x.ndim == 0 else x[at] for x in record])

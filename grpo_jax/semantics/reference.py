@@ -3,15 +3,16 @@
 It takes input that is already known to be valid, and loops over sequences.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from grpo_jax.semantics.options import Objective
+from grpo_jax.semantics.options import Objective, Options
+from grpo_jax.semantics.records import present
 
 Floats = NDArray[np.float64]
 
@@ -44,7 +45,7 @@ def group_advantages(
     *,
     samples_per_prompt: int | None = None,
     group_boundaries: Sequence[int] | None = None,
-    group_ids: ArrayLike | None = None,
+    group_ids: Iterable[Hashable] | None = None,
     std: str | None = "group",
     ddof: int = 0,
     eps: float = 1e-6,
@@ -57,7 +58,8 @@ def group_advantages(
         group_ids = np.arange(len(values)) // samples_per_prompt
     elif group_boundaries is not None:
         group_ids = np.repeat(np.arange(len(group_boundaries) - 1), np.diff(group_boundaries))
-    labels = np.asarray(group_ids)
+    numbers: dict[Hashable, int] = {}
+    labels = np.array([numbers.setdefault(label, len(numbers)) for label in present(group_ids)], np.int64)
     kept = ~np.isnan(values) if nan_policy == "omit" else np.ones(len(values), bool)
     advantages = np.zeros_like(values)
     for label in np.unique(labels[kept]):
@@ -85,7 +87,7 @@ class Distribution:
     ) -> None:
         x = _floats(logits)
         self.allowed = (x != -np.inf) & (np.arange(x.shape[-1]) < (vocab_size or x.shape[-1]))
-        x = np.where(self.allowed, x, 0.0)
+        x = np.where(self.allowed, np.where(x == np.inf, np.nan, x), 0.0)
         with np.errstate(over="ignore"):
             self.chain = (1.0 if softcap is None else np.cosh(x / softcap) ** -2) / temperature
         z = np.where(self.allowed, (x if softcap is None else softcap * np.tanh(x / softcap)) / temperature, -np.inf)
@@ -106,19 +108,30 @@ class Distribution:
         return (of_logp + of_entropy) * self.chain
 
 
-def _surrogate(
-    o: Objective, low: float, high: float, r: Floats, logp: Floats, a: Floats
-) -> tuple[Floats, Floats, Floats]:
-    """f, df/dr, and df/dlogp at a fixed r."""
-    zero = np.zeros_like(r)
-    if o.surrogate == "cispo":
-        return np.clip(r, low, high) * logp, zero, np.clip(r, low, high)
-    if o.surrogate == "sapo":
-        tau = np.where(a > 0, *o.sapo_tau)
-        sigmoid = (1 + np.tanh(tau * (r - 1) / 2)) / 2
-        return 4 / tau * sigmoid, 4 * sigmoid * (1 - sigmoid), zero
-    f = np.where(a >= 0, np.minimum(r, high), np.clip(r, low, o.dual_clip or np.inf))
-    return f, _floats(f == r), zero
+# A surrogate gives f, df/dr, and df/dlogp at a fixed r. `bounds` are 1 - low and 1 + high.
+Pieces: TypeAlias = tuple[Floats, Floats, Floats]
+
+
+def _clip(o: Objective, bounds: tuple[float, float], r: Floats, logp: Floats, a: Floats) -> Pieces:
+    f = np.where(a >= 0, np.minimum(r, bounds[1]), np.clip(r, bounds[0], o.dual_clip or np.inf))
+    return f, _floats(f == r), np.zeros_like(r)
+
+
+def _cispo(o: Objective, bounds: tuple[float, float], r: Floats, logp: Floats, a: Floats) -> Pieces:
+    return np.clip(r, *bounds) * logp, np.zeros_like(r), np.clip(r, *bounds)
+
+
+def _sapo(o: Objective, bounds: tuple[float, float], r: Floats, logp: Floats, a: Floats) -> Pieces:
+    tau = np.where(a > 0, *o.sapo_tau)
+    sigmoid = (1 + np.tanh(tau * (r - 1) / 2)) / 2
+    return 4 / tau * sigmoid, 4 * sigmoid * (1 - sigmoid), np.zeros_like(r)
+
+
+SURROGATES = {"clip": _clip, "cispo": _cispo, "sapo": _sapo}
+
+
+def _difference(logp: Floats, other: Floats) -> Floats:
+    return np.subtract(logp, other, out=np.zeros_like(logp), where=(logp != -np.inf) | (other != -np.inf))
 
 
 def _kl(o: Objective, d: Floats) -> tuple[Floats, Floats]:
@@ -151,11 +164,13 @@ def grpo_loss(
     token_weights: ArrayLike | None = None,
     cu_seqlens: Sequence[int] | None = None,
     logits_offset: int | None = None,
-    **options: Any,
+    **options: Unpack[Options[float]],
 ) -> Reference:
     o = Objective(**options)
-    eps_low, eps_high = o.clip_eps if isinstance(o.clip_eps, tuple) else (o.clip_eps, o.clip_eps)
+    eps_low, eps_high = np.broadcast_to(np.asarray(o.clip_eps, np.float64), 2)
     low, high = 1 - eps_low, 1 + eps_high
+    beta, entropy_coef = options.get("beta", 0.0), options.get("entropy_coef", 0.0)
+    denominator = options.get("denominator")
     logits, actions = np.asarray(policy_logits), np.asarray(action_ids)
     mask = np.ones(actions.shape, bool) if completion_mask is None else np.asarray(completion_mask) != 0
     if rewards is not None:
@@ -170,9 +185,9 @@ def grpo_loss(
     )
     lengths = np.array([len(at[-1]) for at in sequences], np.int64)
     tokens = max(int(lengths.sum()), 1)
-    share = np.full(len(lengths), 1 / (o.denominator or tokens))
+    share = np.full(len(lengths), 1 / (denominator or tokens))
     if o.normalizer == "per_sequence_then_mean":
-        share = 1 / np.maximum(lengths, 1) / (o.denominator or max(int((lengths > 0).sum()), 1))
+        share = 1 / np.maximum(lengths, 1) / (denominator or max(int((lengths > 0).sum()), 1))
 
     totals = np.zeros((6, len(lengths)))
     logps, grad = np.zeros(mask.shape), np.zeros(logits.shape)
@@ -184,10 +199,10 @@ def grpo_loss(
         a = _per_token(used_advantages, rewards is None and used_advantages.shape == mask.shape, b, at)
         weights = np.ones(mask.shape) if token_weights is None else _floats(token_weights)
         w = _per_token(weights, weights.shape == mask.shape, b, at)
-        log_r = np.zeros_like(logp) if old_logps is None else logp - _floats(old_logps)[at]
+        log_r = np.zeros_like(logp) if old_logps is None else _difference(logp, _floats(old_logps)[at])
         r = np.exp(log_r if o.ratio_level == "token" else np.full_like(logp, log_r.mean()))
 
-        f, f_by_r, f_by_logp = _surrogate(o, low, high, r, logp, a)
+        f, f_by_r, f_by_logp = SURROGATES[o.surrogate](o, (low, high), r, logp, a)
         by_r, by_logp = -w * a * f_by_r, -w * a * f_by_logp
         kl = np.zeros_like(logp)
         if ref_logits is not None or ref_logps is not None:
@@ -196,20 +211,20 @@ def grpo_loss(
                 ref = Distribution(frozen, o.temperature, o.softcap, o.vocab_size).logps(chosen)
             else:
                 ref = _floats(ref_logps)[at]
-            kl, kl_by_d = _kl(o, ref - logp)
-            if o.beta:
-                by_logp = by_logp - o.beta * kl_by_d * (r if o.kl_times_ratio else 1.0)
-                by_r = by_r + (o.beta * kl if o.kl_times_ratio else 0.0)
+            kl, kl_by_d = _kl(o, _difference(ref, logp))
+            if beta:
+                by_logp = by_logp - beta * kl_by_d * (r if o.kl_times_ratio else 1.0)
+                by_r = by_r + (beta * kl if o.kl_times_ratio else 0.0)
             kl = kl * r if o.kl_times_ratio else kl
 
         by_logp = by_logp + ((by_r * r).mean() if o.ratio_level == "sequence" else by_r * r)
-        grad[rows] = share[b] * policy.pullback(chosen, by_logp, -o.entropy_coef)
+        grad[rows] = share[b] * policy.pullback(chosen, by_logp, -entropy_coef)
         columns = (-w * a * f, kl, policy.entropy, (r < low) & (a < 0), (r > high) & (a > 0), -log_r)
         totals[:, b] = [column.sum() for column in columns]
 
     policy_loss, kl_loss, entropy = (totals[:3] * share).sum(1)
     clip_fraction_low, clip_fraction_high, approx_kl = totals[3:].sum(1) / tokens
-    loss = policy_loss + (o.beta * kl_loss if o.beta else 0.0) - o.entropy_coef * entropy
+    loss = policy_loss + (beta * kl_loss if beta else 0.0) - entropy_coef * entropy
     return Reference(
         loss=loss,
         policy_loss=policy_loss,

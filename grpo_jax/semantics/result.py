@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, overload
 
 from grpo_jax.semantics.arguments import Request
+from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.records import Summary
 
 ArrayT = TypeVar("ArrayT")
@@ -37,7 +38,7 @@ class GRPOLossResult(Generic[ArrayT]):
     invalid_actions: ArrayT
     """How many active ids lie outside the vocabulary. Any makes the loss NaN."""
     provenance: dict[str, Any]
-    """At least `backend` and `passes`."""
+    """What ran: at least `backend`, `passes` and the `reason` for that number."""
 
     def __iter__(self) -> Iterator[ArrayT]:
         return iter((self.loss, self.policy_loss, self.kl))
@@ -45,47 +46,57 @@ class GRPOLossResult(Generic[ArrayT]):
     def __len__(self) -> int:
         return 3
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> ArrayT: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[ArrayT, ...]: ...
+    def __getitem__(self, index: int | slice) -> ArrayT | tuple[ArrayT, ...]:
         return (self.loss, self.policy_loss, self.kl)[index]
 
 
 _ARRAY_FIELDS = tuple(field.name for field in dataclasses.fields(GRPOLossResult) if field.name != "provenance")
 
-
-def flatten(result: GRPOLossResult[Any]) -> tuple[dict[str, Any], tuple[Any, ...]]:
-    """The pytree view: the arrays that are there, by name, and a hashable context."""
-    arrays = {name: value for name in _ARRAY_FIELDS if (value := getattr(result, name)) is not None}
-    return arrays, (tuple(arrays), tuple(result.provenance.items()))
+Context = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
+"""The hashable part of a result: the names of the arrays that it has, and its provenance."""
 
 
-def unflatten(context: tuple[Any, ...], arrays: Iterable[Any]) -> GRPOLossResult[Any]:
+def flatten(result: GRPOLossResult[ArrayT]) -> tuple[list[ArrayT], Context]:
+    """The pytree view."""
+    names = tuple([name for name in _ARRAY_FIELDS if getattr(result, name) is not None])
+    return [getattr(result, name) for name in names], (names, tuple(result.provenance.items()))
+
+
+def unflatten(context: Context, arrays: Iterable[ArrayT]) -> GRPOLossResult[ArrayT]:
     names, provenance = context
     fields: dict[str, Any] = {**dict.fromkeys(_ARRAY_FIELDS), **dict(zip(names, arrays, strict=True))}
     return GRPOLossResult(**fields, provenance=dict(provenance))
 
 
-def _shaped(x: Any, shape: tuple[int, ...]) -> Any:
+def in_shape(x: A, shape: tuple[int, ...]) -> A:
+    """An array of the pipeline's, with the axes of size 1 that the caller's has."""
     return x if x.ndim == len(shape) else x.reshape(shape)
 
 
 def make_result(
-    request: Request, summary: Summary, advantages: Any, logps: Any, provenance: dict[str, Any]
-) -> GRPOLossResult[Any]:
-    policy_loss, kl, entropy, approx_kl, clip_fraction_low, clip_fraction_high = summary.metrics
+    request: Request[A], summary: Summary[A], advantages: A, logps: A, provenance: dict[str, object]
+) -> GRPOLossResult[A]:
+    metrics: Iterator[A] = summary.metrics.__iter__()
+    policy_loss, kl, entropy, approx_kl, clip_fraction_low, clip_fraction_high = metrics
+    sums, has_entropy = summary.totals.sums, request.scoring.softmax.entropy
     return GRPOLossResult(
         loss=summary.loss,
         policy_loss=policy_loss,
         kl=kl,
-        entropy=entropy if request.plan.softmax.entropy else None,
+        entropy=entropy if has_entropy else None,
         clip_fraction_low=clip_fraction_low,
         clip_fraction_high=clip_fraction_high,
         approx_kl=approx_kl,
-        per_sequence_policy=summary.totals.sums[0],
-        per_sequence_kl=summary.totals.sums[1],
-        per_sequence_entropy=summary.totals.sums[2] if request.plan.softmax.entropy else None,
+        per_sequence_policy=sums[0],
+        per_sequence_kl=sums[1],
+        per_sequence_entropy=sums[2] if has_entropy else None,
         per_sequence_active_tokens=summary.totals.counts[0],
-        advantages=_shaped(advantages, request.advantages_shape),
-        logps=_shaped(logps, request.token_shape),
+        advantages=in_shape(advantages, request.advantages_shape),
+        logps=in_shape(logps, request.scoring.token_shape),
         invalid_actions=summary.invalid_actions,
         provenance=provenance,
     )

@@ -4,7 +4,7 @@ A stretch of a row is summed up by three numbers. With d = (z - top)·log2(e) / 
 `top` is the largest capped logit z, `total` is Σ 2^d, and `weighted` is Σ d·2^d, for the entropy.
 """
 
-from grpo_jax.semantics.records import Array, Ops
+from grpo_jax.semantics.namespace import A, Elementwise
 
 LOG2E = 1.4426950408889634
 LN2 = 0.6931471805599453
@@ -13,7 +13,7 @@ LOWEST = -3.4028234663852886e38  # `top` starts finite, so that -inf - top is ne
 UNDERFLOW = -200.0  # 2^d is 0 from here down; stopping d here keeps d·2^d at 0 for d = -inf
 
 
-def tanh_and_slope(xp: Ops, u: Array) -> tuple[Array, Array]:
+def tanh_and_slope(xp: Elementwise[A], u: A) -> tuple[A, A]:
     """The hardware's tanh has 11 good bits, too few once a cap of 30 or 50 multiplies the error."""
     decay = xp.exp2(xp.abs(u) * (-2.0 * LOG2E))
     share = 1.0 / (1.0 + decay)
@@ -24,24 +24,24 @@ def tanh_and_slope(xp: Ops, u: Array) -> tuple[Array, Array]:
     return xp.where(square < 0.125, near, xp.where(u < 0, -far, far)), 4.0 * decay * share * share
 
 
-def capped(xp: Ops, x: Array, softcap: Array | None) -> Array:
+def capped(xp: Elementwise[A], x: A, softcap: A | float | None) -> A:
     z = x
-    if softcap is not None:
-        z = xp.where(x == EXCLUDED, x, softcap * tanh_and_slope(xp, x * (1.0 / softcap))[0])
+    if softcap is not None:  # -inf stays excluded, and +inf, an overflow, still turns the row to NaN
+        z = xp.where(xp.abs(x) == -EXCLUDED, x, softcap * tanh_and_slope(xp, x * (1.0 / softcap))[0])
     return z
 
 
-def exponents(xp: Ops, z: Array, top: Array, inverse_temperature: Array) -> Array:
+def exponents(xp: Elementwise[A], z: A, top: A, inverse_temperature: A | float) -> A:
     return (z - top) * (inverse_temperature * LOG2E)
 
 
-def entropy_terms(xp: Ops, exponent: Array, power: Array) -> Array:
+def entropy_terms(xp: Elementwise[A], exponent: A, power: A) -> A:
     return xp.maximum(exponent, UNDERFLOW) * power
 
 
 def rebased(
-    xp: Ops, top: Array, total: Array, weighted: Array, new_top: Array, inverse_temperature: Array
-) -> tuple[Array, Array]:
+    xp: Elementwise[A], top: A, total: A, weighted: A, new_top: A, inverse_temperature: A | float
+) -> tuple[A, A]:
     """`total` and `weighted`, measured from a higher top."""
     drop = xp.maximum(exponents(xp, top, new_top, inverse_temperature), UNDERFLOW)
     shrink = xp.exp2(drop)
@@ -49,14 +49,14 @@ def rebased(
 
 
 def token_stats(
-    xp: Ops,
-    picked: Array,
-    valid: Array,
-    top: Array,
-    total: Array,
-    weighted: Array,
-    inverse_temperature: Array,
-) -> tuple[Array, Array, Array]:
+    xp: Elementwise[A],
+    picked: A,
+    valid: A,
+    top: A,
+    total: A,
+    weighted: A,
+    inverse_temperature: A | float,
+) -> tuple[A, A, A]:
     """(logp, entropy, log2 of the total). An invalid action turns them, and so its gradient row, to NaN."""
     log2_total = xp.where(valid, xp.log2(total), float("nan"))
     logp = (picked - top) * inverse_temperature - log2_total * LN2
@@ -64,8 +64,8 @@ def token_stats(
 
 
 def row_factors(
-    xp: Ops, by_logp: Array, by_entropy: Array, entropy: Array, scale: Array, inverse_temperature: Array
-) -> tuple[Array, Array, Array]:
+    xp: Elementwise[A], by_logp: A, by_entropy: A, entropy: A, scale: A | float, inverse_temperature: A | float
+) -> tuple[A, A, A]:
     """(hit, base, tilt) such that a row's gradient is hit·onehot + p·(base + tilt·log2 p).
 
     The row is all zero if `hit` and `tilt` are, whatever `scale` is.
@@ -76,15 +76,15 @@ def row_factors(
 
 
 def logit_gradient(
-    xp: Ops,
-    x: Array,
-    is_action: Array,
-    top: Array,
-    log2_total: Array,
-    factors: tuple[Array, Array, Array],
-    inverse_temperature: Array,
-    softcap: Array | None,
-) -> Array:
+    xp: Elementwise[A],
+    x: A,
+    is_action: A,
+    top: A,
+    log2_total: A,
+    factors: tuple[A, A, A],
+    inverse_temperature: A | float,
+    softcap: A | float | None,
+) -> A:
     hit, base, tilt = factors
     log2_p = xp.fma(capped(xp, x, softcap) - top, inverse_temperature * LOG2E, -log2_total)
     factor = xp.fma(xp.maximum(log2_p, UNDERFLOW), tilt, base)

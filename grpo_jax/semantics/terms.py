@@ -5,38 +5,48 @@ positional arguments and `xp`'s elementwise functions. They select instead of mu
 because a ratio or a KL term may be infinite.
 """
 
-from collections.abc import Callable
+from typing import Protocol
 
-from grpo_jax.semantics.records import Array, Coefficients, Ops, Variant
+from grpo_jax.semantics.namespace import A, Elementwise
+from grpo_jax.semantics.records import Coefficients, Variant
 
 INFINITY = float("inf")
 
 
-def times(xp: Ops, a: Array, b: Array) -> Array:
+def times(xp: Elementwise[A], a: A, b: A) -> A:
     """a·b, where zero times infinity is zero and NaN stays NaN."""
     return xp.where(((a == 0) & (b == b)) | ((b == 0) & (a == a)), 0.0, a * b)
 
 
-def clamp(xp: Ops, x: Array, low: Array, high: Array) -> Array:
+def difference(xp: Elementwise[A], logp: A, other_logp: A) -> A:
+    """logp - other. Two policies that both rule a token out agree on it, so -inf - -inf is 0."""
+    return xp.where((logp == -INFINITY) & (other_logp == -INFINITY), 0.0, logp - other_logp)
+
+
+def clamp(xp: Elementwise[A], x: A, low: A, high: A) -> A:
     return xp.where(x < low, low, xp.where(x > high, high, x))
 
 
-# A surrogate returns f, its slope in log(ratio), and its slope in logp at a fixed ratio.
+class SurrogateFormula(Protocol):
+    __name__: str
+
+    def __call__(self, xp: Elementwise[A], ratio: A, logp: A, advantage: A, c: Coefficients[A], /) -> tuple[A, A, A]:
+        """f, its slope in log(ratio), and its slope in logp at a fixed ratio."""
 
 
-def clip(xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients) -> tuple[Array, Array, Array]:
+def clip(xp: Elementwise[A], ratio: A, logp: A, advantage: A, c: Coefficients[A]) -> tuple[A, A, A]:
     low = xp.where(advantage >= 0, 0.0, 1.0 - c.clip_low)
     high = xp.where(advantage >= 0, 1.0 + c.clip_high, c.dual_clip)
     flat = (ratio < low) | (ratio > high)
     return clamp(xp, ratio, low, high), xp.where(flat, 0.0, ratio), xp.zeros_like(ratio)
 
 
-def cispo(xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients) -> tuple[Array, Array, Array]:
+def cispo(xp: Elementwise[A], ratio: A, logp: A, advantage: A, c: Coefficients[A]) -> tuple[A, A, A]:
     weight = clamp(xp, ratio, 1.0 - c.clip_low, 1.0 + c.clip_high)
     return times(xp, weight, logp), xp.zeros_like(ratio), weight
 
 
-def sapo(xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients) -> tuple[Array, Array, Array]:
+def sapo(xp: Elementwise[A], ratio: A, logp: A, advantage: A, c: Coefficients[A]) -> tuple[A, A, A]:
     tau = xp.where(advantage > 0, c.tau_positive, c.tau_negative)
     decay = xp.exp(-tau * xp.abs(ratio - 1.0))
     larger = 1.0 / (1.0 + decay)  # of sigmoid and 1 - sigmoid; the smaller is decay times this
@@ -44,18 +54,22 @@ def sapo(xp: Ops, ratio: Array, logp: Array, advantage: Array, c: Coefficients) 
     return 4.0 / tau * gate, times(xp, 4.0 * decay * larger * larger, ratio), xp.zeros_like(ratio)
 
 
-# An estimator takes gap = ref - logp and returns the KL term and its slope in logp.
+class EstimatorFormula(Protocol):
+    __name__: str
+
+    def __call__(self, xp: Elementwise[A], gap: A, /) -> tuple[A, A]:
+        """The KL term and its slope in logp, from gap = ref - logp."""
 
 
-def k1(xp: Ops, gap: Array) -> tuple[Array, Array]:
+def k1(xp: Elementwise[A], gap: A) -> tuple[A, A]:
     return -gap, xp.zeros_like(gap) + 1.0
 
 
-def k2(xp: Ops, gap: Array) -> tuple[Array, Array]:
+def k2(xp: Elementwise[A], gap: A) -> tuple[A, A]:
     return 0.5 * gap * gap, -gap
 
 
-def k3(xp: Ops, gap: Array) -> tuple[Array, Array]:
+def k3(xp: Elementwise[A], gap: A) -> tuple[A, A]:
     # exp(gap) - gap - 1 cancels near zero, so its Taylor series stands in there.
     small = xp.abs(gap) < 0.5
     cubic = 1 / 6 + gap * (1 / 24 + gap * (1 / 120 + gap * (1 / 720 + gap * (1 / 5040 + gap * (1 / 40320)))))
@@ -64,28 +78,27 @@ def k3(xp: Ops, gap: Array) -> tuple[Array, Array]:
     return xp.where(small, series, xp.where(expm1 == INFINITY, expm1, expm1 - gap)), -expm1
 
 
-Formula = Callable[..., tuple[Array, ...]]
-SURROGATES: dict[str, Formula] = {"clip": clip, "cispo": cispo, "sapo": sapo}
-KL_ESTIMATORS: dict[str, Formula] = {"k1": k1, "k2": k2, "k3": k3}
+SURROGATES: dict[str, SurrogateFormula] = {"clip": clip, "cispo": cispo, "sapo": sapo}
+KL_ESTIMATORS: dict[str, EstimatorFormula] = {"k1": k1, "k2": k2, "k3": k3}
 
 
-def log_ratio_of(xp: Ops, logp: Array, old_logp: Array | None) -> Array:
+def log_ratio_of(xp: Elementwise[A], logp: A, old_logp: A | None) -> A:
     """logp - old. On-policy it is exactly 0, even where logp is -inf."""
-    return xp.where(logp == logp, 0.0, logp) if old_logp is None else logp - old_logp
+    return xp.where(logp == logp, 0.0, logp) if old_logp is None else difference(xp, logp, old_logp)
 
 
 def token_terms(
-    xp: Ops,
-    surrogate: Formula,
-    estimator: Formula,
+    xp: Elementwise[A],
+    surrogate: SurrogateFormula,
+    estimator: EstimatorFormula,
     variant: Variant,
-    c: Coefficients,
-    logp: Array,
-    log_ratio: Array,
-    ref_logp: Array | None,
-    advantage: Array,
-    weight: Array | None,
-) -> tuple[Array, Array, Array, Array, Array, Array]:
+    c: Coefficients[A],
+    logp: A,
+    log_ratio: A,
+    ref_logp: A | None,
+    advantage: A,
+    weight: A | None,
+) -> tuple[A, A, A, A, A, A]:
     """The policy and KL terms, their joint slopes in `log_ratio` and in `logp`, and the two clip flags."""
     ratio = xp.exp(log_ratio)
     pull = -advantage if weight is None else -advantage * weight
@@ -94,11 +107,12 @@ def token_terms(
     by_logp = times(xp, pull, gain_by_logp)
     kl = xp.zeros_like(ratio)
     if ref_logp is not None:
-        kl, kl_slope = estimator(xp, ref_logp - logp)
+        gap = difference(xp, ref_logp, logp)
+        kl, kl_slope = estimator(xp, gap)
         kl_slope = xp.where(xp.abs(kl) > c.kl_clamp, 0.0, kl_slope)
         kl = clamp(xp, kl, -c.kl_clamp, c.kl_clamp)
         if variant.kl_straight_through:
-            kl_slope = logp - ref_logp
+            kl_slope = -gap
         if variant.kl_times_ratio:
             kl = times(xp, kl, ratio)
             kl_slope = times(xp, kl_slope, ratio)
@@ -109,7 +123,7 @@ def token_terms(
     return times(xp, pull, gain), kl, by_ratio, by_logp, clipped_low, clipped_high
 
 
-def token_slopes(xp: Ops, c: Coefficients, logp: Array, slope: Array, length: Array | None) -> tuple[Array, Array]:
+def token_slopes(xp: Elementwise[A], c: Coefficients[A], logp: A, slope: A, length: A | None) -> tuple[A, A]:
     """A token's final slopes in logp and in entropy; `length` is given under a per-sequence mean."""
     by_logp = xp.where(logp == -INFINITY, 0.0, slope)  # no finite change of the logits moves -inf
     by_entropy = xp.zeros_like(logp) - c.entropy_coef
@@ -120,30 +134,30 @@ def token_slopes(xp: Ops, c: Coefficients, logp: Array, slope: Array, length: Ar
 
 
 def lone_token_slopes(
-    xp: Ops,
-    surrogate: Formula,
-    estimator: Formula,
+    xp: Elementwise[A],
+    surrogate: SurrogateFormula,
+    estimator: EstimatorFormula,
     variant: Variant,
-    c: Coefficients,
-    logp: Array,
-    old_logp: Array | None,
-    ref_logp: Array | None,
-    advantage: Array,
-    weight: Array | None,
-    length: Array | None,
-) -> tuple[Array, Array]:
+    c: Coefficients[A],
+    logp: A,
+    old_logp: A | None,
+    ref_logp: A | None,
+    advantage: A,
+    weight: A | None,
+    length: A | None,
+) -> tuple[A, A]:
     """`token_slopes` under a token-level ratio, where no other token matters."""
     log_ratio = log_ratio_of(xp, logp, old_logp)
     terms = token_terms(xp, surrogate, estimator, variant, c, logp, log_ratio, ref_logp, advantage, weight)
     return token_slopes(xp, c, logp, terms[2] + terms[3], length)
 
 
-def total_loss(xp: Ops, c: Coefficients, policy: Array, kl: Array, entropy: Array) -> Array:
+def total_loss(xp: Elementwise[A], c: Coefficients[A], policy: A, kl: A, entropy: A) -> A:
     penalty = xp.where(c.beta == 0, 0.0, c.beta * kl)
     return policy + penalty - xp.where(c.entropy_coef == 0, 0.0, c.entropy_coef * entropy)
 
 
-def ratio_and_kl(xp: Ops, logp: Array, old_logp: Array | None, ref_logp: Array) -> tuple[Array, Array, Array]:
+def ratio_and_kl(xp: Elementwise[A], logp: A, old_logp: A | None, ref_logp: A) -> tuple[A, A, A]:
     """The ratio, which is its own slope in logp, then k3 and its slope."""
-    kl, kl_slope = k3(xp, ref_logp - logp)
+    kl, kl_slope = k3(xp, difference(xp, ref_logp, logp))
     return xp.exp(log_ratio_of(xp, logp, old_logp)), kl, kl_slope

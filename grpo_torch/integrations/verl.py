@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from grpo_jax.semantics.versions import require_trainer
+from grpo_jax.integrations.versions import require_trainer
 from grpo_torch import token_logps, token_logps_and_entropy
 
 require_trainer("verl")

@@ -1,36 +1,33 @@
-"""The portable backend in PyTorch operations, a few rows at a time to bound its float32 temporaries."""
+"""The portable backend in PyTorch operations, a block of rows at a time to bound its float32 temporaries."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from grpo_jax.semantics.portable import Kernels
-from grpo_jax.semantics.records import RowStats, Slopes, Softmax, token_run
-from grpo_torch import arrays
+from grpo_jax.semantics.portable.vocabulary import block_shape
+from grpo_jax.semantics.records import SavedStats, Slopes, Softmax, cut
+from grpo_torch.arrays import xp
 
-CHUNK_ELEMENTS = {"cpu": 1 << 20}  # stays in cache
-DEVICE_CHUNK_ELEMENTS = 1 << 25  # amortises the launches
-
-
-def _windows(logits: Tensor, tokens: int, softmax: Softmax) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of token positions, each with the logits that score it."""
-    budget = CHUNK_ELEMENTS.get(logits.device.type, DEVICE_CHUNK_ELEMENTS)
-    step = max(budget // max(logits.shape[0] * logits.shape[2], 1), 1)
-    for start in range(0, max(tokens, 1), step):
-        end = min(start + step, tokens)
-        yield slice(start, end), logits[:, softmax.offset + start : softmax.offset + end]
+CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache
+DEVICE_BLOCK_ELEMENTS = 1 << 24  # amortises the launches
 
 
-class NativeKernels(Kernels):
-    name = "native"
+def _blocks(logits: Tensor) -> Iterator[tuple[slice, slice]]:
+    height, width = block_shape(logits.shape, CPU_BLOCK_ELEMENTS if logits.is_cpu else DEVICE_BLOCK_ELEMENTS)
+    for sequence, token in product(range(0, logits.shape[0], height), range(0, logits.shape[1], width)):
+        yield slice(sequence, sequence + height), slice(token, token + width)
 
+
+class NativeKernels(Kernels[Tensor]):
     def __init__(self) -> None:
-        super().__init__(arrays)
+        super().__init__(xp)
 
-    def scale(self, source: Tensor, factor: Tensor, target: Tensor) -> None:
-        """target = source·factor, rounded once. Both are contiguous, and may be the same."""
-        torch.mul(source, factor, out=target)
+    def scaled(self, gradient: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+        out = gradient if gradient.dtype == like.dtype else torch.empty_like(gradient, dtype=like.dtype)
+        return torch.mul(gradient, factor, out=out)
 
     def tile_stats(
         self,
@@ -38,36 +35,31 @@ class NativeKernels(Kernels):
         actions: Tensor,
         mask: Tensor | None,
         softmax: Softmax,
-        first_column: int,
+        first_column: Tensor | int,
         tiles: int,
     ) -> Tensor:
-        of_window, unshifted = super().tile_stats, softmax._replace(offset=0)
-        parts = [
-            of_window(rows, actions[:, at], None if mask is None else mask[:, at], unshifted, first_column, tiles)
-            for at, rows in _windows(logits, actions.shape[1], softmax)
-        ]
-        return torch.cat(parts, -1)
+        rows, unshifted = logits.narrow(1, softmax.offset, actions.shape[1]), softmax._replace(offset=0)
+        out = logits.new_empty((tiles, 3 + softmax.entropy, *actions.shape), dtype=torch.float32)
+        for at in _blocks(rows):
+            active = None if mask is None else mask[at]
+            out[:, :, *at] = super().tile_stats(rows[at], actions[at], active, unshifted, first_column, tiles)
+        return out
 
     def row_gradient(
         self,
         logits: Tensor,
         actions: Tensor,
-        stats: RowStats,
-        slopes: Slopes,
+        stats: SavedStats[Tensor],
+        slopes: Slopes[Tensor],
         softmax: Softmax,
-        first_column: int = 0,
+        first_column: Tensor | int = 0,
         overwrite: bool = False,
     ) -> Tensor:
-        gradient = logits if overwrite else logits.new_empty(logits.shape)
-        scoring = gradient[:, softmax.offset : softmax.offset + actions.shape[1]]
-        for at, rows in _windows(logits, actions.shape[1], softmax):
-            scoring[:, at] = super().row_gradient(
-                rows,
-                actions[:, at],
-                token_run(stats, at),
-                token_run(slopes, at),
-                softmax._replace(offset=0),
-                first_column,
+        gradient, unshifted = logits if overwrite else logits.new_empty(logits.shape), softmax._replace(offset=0)
+        rows, of_rows = (x.narrow(1, softmax.offset, actions.shape[1]) for x in (logits, gradient))
+        for at in _blocks(rows):
+            of_rows[at] = super().row_gradient(
+                rows[at], actions[at], cut(stats, at), cut(slopes, at), unshifted, first_column
             )
         gradient[:, : softmax.offset] = 0
         gradient[:, softmax.offset + actions.shape[1] :] = 0

@@ -1,4 +1,4 @@
-"""What only a GPU can show: real sizes, memory, syncs, graphs and replays."""
+"""What only a GPU can show: real sizes, memory, syncs, graphs and kept kernel handles."""
 
 import contextlib
 
@@ -9,6 +9,7 @@ import pytest
 import torch
 from batches import (
     assert_logps,
+    assert_matches,
     assert_same_bits,
     batch,
     check,
@@ -16,7 +17,6 @@ from batches import (
     packed,
     relative_error,
     with_ref_logps,
-    without,
 )
 from twins import BFLOAT16, Twin, fields, numpy
 
@@ -24,7 +24,7 @@ import grpo_jax
 import grpo_torch
 from grpo_jax.semantics.records import Slopes, Softmax
 from grpo_jax.semantics.reference import Distribution
-from grpo_torch import bridge, replay
+from grpo_torch import bridge
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
@@ -104,7 +104,7 @@ def test_more_than_2_to_the_32_elements(tuned, single_pass):
 
 
 def test_pallas_shards_one_after_another():
-    rng, vocab, kernels = np.random.default_rng(0), 151936, grpo_jax.kernels.load("pallas")
+    rng, vocab, kernels = np.random.default_rng(0), 151936, grpo_jax.kernels.BACKENDS.load("pallas", "gpu")
     logits = jnp.asarray(3 * rng.standard_normal((2, 16, vocab), np.float32), jnp.bfloat16)
     ids, seeds = (
         jnp.asarray(rng.integers(151665, size=(2, 16))),
@@ -243,28 +243,20 @@ def test_the_linear_head_in_a_graph():
     assert all(relative_error(numpy(a), numpy(b)) < 1e-6 for a, b in zip(captured, eager, strict=True))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"single_pass": True, "entropy_coef": 0.1}, {"logits_offset": 0, "clip_eps": (0.1, 0.3)}, {"packed": True}],
-)
-def test_replays_give_the_first_call_s_bits_on_new_data(options, monkeypatch):
-    cases = [batch((4, 3, 1003), seed, **options) for seed in range(4)]
-    if "packed" in options:  # the same number of rows in each
-        cases = [packed(without(case, "packed"), 14 - case["completion_mask"].sum()) for case in cases]
-    wanted = []
-    for case in cases:
-        monkeypatch.setattr(replay, "_seen", {})
-        wanted.append(finished(*step(tensors(case))))
-    pending = [(given, grpo_torch.grpo_loss(**given)) for given in map(tensors, cases)]  # all alive at once
-    assert replay._Recording in map(type, replay._seen.values())
-    for (given, result), first in zip(pending, wanted, strict=True):
-        grads = [
-            torch.autograd.grad(result.loss * scale, given["policy_logits"], retain_graph=True)[0] for scale in (1, 2)
-        ]
-        assert_same_bits(finished(result, grads[0]), first, ("loss", "kl", "logps", "advantages", "approx_kl", "grad"))
-        assert relative_error(numpy(grads[1]), 2 * first.grad) < 1e-6
-    with pytest.raises(TypeError, match="samples_per_prompt"):
-        grpo_torch.grpo_loss(**{**pending[0][0], "samples_per_prompt": 2.0})
+def test_kept_handles_serve_every_new_shape_dtype_and_coefficient():
+    """All calls are alive at once, and each differs from the last in something that must or must not recompile."""
+    cases = []
+    for seed, (sequences, length) in enumerate([(4, 3), (2, 1), (16, 16), (6, 17), (4, 3)]):
+        for options in ({}, {"single_pass": True, "entropy_coef": 0.1 * seed}, {"denominator": np.array(7 + seed)}):
+            case = batch((sequences, length, 1003), seed, beta=0.1 * seed, clip_eps=(0.1, 0.1 * seed), **options)
+            case["rewards"] = (9 * case["rewards"]).astype((np.float32, np.float64, np.int64)[seed % 3])
+            cases += [case, packed(case)]
+    pending = [(given, grpo_torch.grpo_loss(**given)) for given in map(tensors, cases)]
+    for (given, result), case in zip(pending, cases, strict=True):
+        wanted = expected(case)
+        grads = [torch.autograd.grad(result.loss * x, given["policy_logits"], retain_graph=True)[0] for x in (1, 2)]
+        assert_matches(finished(result, grads[0]), wanted)
+        assert relative_error(numpy(grads[1]), 2 * wanted.grad) < 2e-5
 
 
 @pytest.mark.multi_gpu

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from processes import HELPERS, run_all
-from twins import require
+from twins import pretend_a_gpu, require
 
 import grpo_jax
 
@@ -25,7 +25,9 @@ def test_triton(target):
         )
     }
     assert report["most_threads"] <= 1024
-    assert target != "sm90" or (report["narrow"], report["compiled_by_a_schedule"]) == ([], 0)
+    if target == "sm90":
+        assert (report["narrow"], report["compiled_by_a_schedule"]) == ([], 0)
+        assert report["shortcuts_of_a_new_shape"] == 2 * 6  # every launch of two steps with reference logits
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def test_triton(target):
 )
 def test_mosaic_gpu_lowers(vocab, options, monkeypatch):
     require("pallas")
-    monkeypatch.setattr(grpo_jax.kernels, "select", lambda *_: grpo_jax.kernels.load("pallas"))
+    pretend_a_gpu(monkeypatch)
     function = grpo_jax.grpo_loss
     if "logits_spec" in options:
         function, options = (
@@ -48,7 +50,9 @@ def test_mosaic_gpu_lowers(vocab, options, monkeypatch):
         )
 
     def loss(logits, ids, logps):
-        return function(logits, None, ids, logps, advantages=logps, ref_logps=logps, beta=0.1, **options).loss
+        return function(
+            logits, None, ids, logps, advantages=logps, ref_logps=logps, beta=0.1, backend="pallas", **options
+        ).loss
 
     shapes = (((32, 256, vocab), jnp.bfloat16), ((32, 256), jnp.int32), ((32, 256), jnp.float32))
     traced = jax.jit(jax.grad(loss)).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))

@@ -8,8 +8,8 @@ import torch.utils.flop_counter
 from batches import assert_logps, assert_same_bits, batch, expected, logps_of, packed, relative_error, with_ref_logps
 from twins import BFLOAT16, DEVICE, numpy, tensor
 
-import grpo_jax.scorers
-import grpo_torch.scorers
+import grpo_jax.sources.head
+import grpo_torch.sources.head
 from grpo_jax.semantics.reference import Distribution
 
 HEAD = ("hidden", "weight", "bias")
@@ -18,9 +18,9 @@ HEAD = ("hidden", "weight", "bias")
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """Several chunks, the last one short. A hidden size of 7 keeps these traces apart from other tests'."""
-    monkeypatch.setattr(grpo_torch.scorers, "chunk_rows", lambda hidden_size: 4)
-    monkeypatch.setattr(grpo_jax.scorers, "chunk_rows", lambda hidden_size: 4)
-    monkeypatch.setattr(grpo_jax.scorers, "SMALL_CHUNK_ROWS", 2)
+    monkeypatch.setattr(grpo_torch.sources.head, "chunk_rows", lambda hidden_size: 4)
+    monkeypatch.setattr(grpo_jax.sources.head, "chunk_rows", lambda hidden_size: 4)
+    monkeypatch.setattr(grpo_jax.sources.head, "SMALL_CHUNK_ROWS", 2)
 
 
 def head_case(dtype=np.float32, vocab=133, **options):

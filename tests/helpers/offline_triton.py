@@ -1,5 +1,6 @@
 """As a script: compiles the Triton kernels for a GPU that is not there, runs nothing, and prints a report."""
 
+import dataclasses
 import json
 import sys
 
@@ -8,8 +9,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-import grpo_torch.kernels
-from grpo_torch.kernels import device
+import grpo_torch
+from grpo_torch.kernels import BACKENDS
+from grpo_torch.kernels.triton import launch
 
 TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -28,19 +30,47 @@ class _Driver:
         return 0
 
 
+class _Handle:
+    """Stands in for a compiled kernel that the launcher keeps."""
+
+    def __init__(self, kernel, calls):
+        self.kernel, self.calls = kernel, calls
+
+    def __getitem__(self, grid):
+        return lambda *values, stream: self.calls.append((self.kernel, grid, values))
+
+
+def _with_addresses(x):
+    return (
+        x.data_ptr() if isinstance(x, torch.Tensor) else tuple(map(_with_addresses, x)) if isinstance(x, tuple) else x
+    )
+
+
 def compile_only(target):
-    """Returns the dictionary that collects each distinct compiled kernel. Lasts as long as the process."""
-    compiled, run = {}, JITFunction.run
+    """Returns what collects each distinct compiled kernel, and each launch of a kept one. Lasts as long as the process.
+
+    Each such launch must be the one that Triton's own dispatch would make.
+    """
+    compiled, shortcuts, run, launch_kernel = {}, [], JITFunction.run, launch.Kernel.launch
 
     def warm_up(self, *args, grid, warmup, **kwargs):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[id(kernel)] = kernel
+        return _Handle(kernel, shortcuts)
+
+    def checked(self, programs, like, *arguments, threads, registers=None, **constants):
+        before = len(shortcuts)
+        launch_kernel(self, programs, like, *arguments, threads=threads, registers=registers, **constants)
+        assert list(constants) == self.function.arg_names[len(arguments) :]
+        if len(shortcuts) > before:
+            own = self._dispatch(programs, arguments, threads, registers, constants).kernel
+            assert shortcuts[-1] == (own, (programs, 1, 1), (*_with_addresses(arguments), *constants.values()))
 
     triton.runtime.driver.set_active(_Driver(TARGETS[target]))
-    JITFunction.run = warm_up
-    grpo_torch.kernels.triton_obstacle = lambda device: None
-    device.warp_size = lambda: TARGETS[target].warp_size
-    return compiled
+    JITFunction.run, launch.Kernel.launch = warm_up, checked
+    BACKENDS.rows[0] = dataclasses.replace(BACKENDS.rows[0], obstacle=lambda device: None)
+    launch.warp_size = lambda: TARGETS[target].warp_size
+    return compiled, shortcuts
 
 
 def step(function, shape, dtype=torch.bfloat16, **options):
@@ -53,7 +83,7 @@ def step(function, shape, dtype=torch.bfloat16, **options):
 
 
 def main(target):
-    compiled = compile_only(target)
+    compiled, shortcuts = compile_only(target)
     step(grpo_torch.grpo_loss, (2, 2, 151936), single_pass=True)
     step(grpo_torch.distributed_grpo_loss, (2, 2, 151936))
     wide = [kernel for kernel in compiled.values() if kernel.name.startswith(("row", "single", "tile"))]
@@ -69,13 +99,14 @@ def main(target):
         for single_pass in (False, True):
             schedule = {"beta": x, "clip_eps": x, "entropy_coef": x, "denominator": 1 + sequences * length}
             step(grpo_torch.grpo_loss, (sequences, length, 37), torch.float32, single_pass=single_pass, **schedule)
-        counts.append(len(compiled))
+        counts.append((len(compiled), len(shortcuts)))
     kernels = [kernel for kernel in compiled.values() if kernel.kernel]
     report = {
         "kernels": [kernel.name for kernel in kernels],
         "most_threads": max(kernel.metadata.num_warps for kernel in kernels) * TARGETS[target].warp_size,
         "narrow": narrow,
-        "compiled_by_a_schedule": counts[-1] - counts[0] if counts else None,
+        "compiled_by_a_schedule": counts[-1][0] - counts[0][0] if counts else None,
+        "shortcuts_of_a_new_shape": counts[-1][1] - counts[-2][1] if counts else None,
     }
     print(json.dumps(report))
 

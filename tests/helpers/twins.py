@@ -30,6 +30,12 @@ def require(backend):
         (pytest.fail if os.environ.get("GRPO_REQUIRE_KERNELS") else pytest.skip)(reason)
 
 
+def pretend_a_gpu(monkeypatch):
+    """Makes JAX's calls trace the kernels as a GPU runs them, and not the interpreter."""
+    load = grpo_jax.kernels.BACKENDS.load
+    monkeypatch.setattr(grpo_jax.kernels.BACKENDS, "load", lambda name, platform: load(name, "gpu"))
+
+
 def tensor(x):
     if not isinstance(x, np.ndarray):
         return x

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_jax.semantics.versions import SUPPORTED
+from grpo_jax.integrations.versions import SUPPORTED
 
 ROOT = Path(__file__).parents[2]
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_jax.semantics.versions import SUPPORTED, require_trainer
+from grpo_jax.integrations.versions import SUPPORTED, require_trainer
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from batches import batch, expected, packed, relative_error, without
+from twins import pretend_a_gpu
 
 import grpo_jax
 
@@ -54,7 +55,7 @@ def test_checkpoint(jax_twin, single_pass, monkeypatch):
     case = batch(single_pass=single_pass)
     step = jax.jit(jax.grad(jax.checkpoint(loss_of(jax_twin, case))))
     if jax_twin.backend == "pallas" and jax.default_backend() == "cpu":  # remat refuses the interpreter's effects
-        monkeypatch.setattr(grpo_jax.kernels, "select", lambda *_: grpo_jax.kernels.load("pallas"))
+        pretend_a_gpu(monkeypatch)
         assert "mosaic_gpu" in step.trace(case["policy_logits"]).lower(lowering_platforms=("cuda",)).as_text()
     else:
         assert relative_error(np.asarray(step(case["policy_logits"])), expected(case).grad) < 2e-5

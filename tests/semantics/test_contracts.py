@@ -8,6 +8,7 @@ from batches import assert_matches, batch, expected
 from twins import fields, numpy
 
 from grpo_jax import GRPOLossContract, LogprobContract, LossContractError, Objective, ShardingSpec
+from grpo_jax.semantics.backends import Backend, BackendTable
 from grpo_jax.semantics.registry import KernelRegistry
 
 SHARDING = ShardingSpec(vocab_size=151665, vocab_shard_bounds=((0, 75968), (75968, 151936)), tp_rank=0)
@@ -105,7 +106,8 @@ def test_registered_backends_go_by_priority_and_support():
         def apply(self):
             pass
 
-    registry = KernelRegistry({}, lambda name: name, dict.fromkeys(("fast", "plain"), lambda _: None), lambda: False)
+    rows = [Backend("fast", None, needs_gpu=True), Backend("plain", None)]
+    registry = KernelRegistry({}, lambda name: name, BackendTable(rows, lambda device: False, lambda: "cpu"))
     assert registry.get_loss_op(CONTRACT).backend == "plain"
     picky = Op()
     registry.register_loss_backend("any", Op(), supports=lambda contract: None)

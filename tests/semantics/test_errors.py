@@ -5,10 +5,7 @@ import pytest
 from batches import batch, packed, with_advantages
 from twins import Twin
 
-from grpo_jax.semantics.backends import choose
-
 CASE = batch()
-NO_REFERENCE = {"ref_logits": None, "beta": 0.0}
 
 
 def floats(*shape):
@@ -42,9 +39,6 @@ REFUSED = [
     (ValueError, "cu_seqlens", {"cu_seqlens": [0, 3]}),
     (ValueError, "beta needs a reference", {"ref_logits": None}),
     (ValueError, "beta needs a reference", {"ref_logits": None, "beta": floats()}),
-    (ValueError, "kl_estimator needs a reference", {**NO_REFERENCE, "kl_estimator": "k1"}),
-    (ValueError, "kl_clamp needs a reference", {**NO_REFERENCE, "kl_clamp": 1.0}),
-    (ValueError, "kl_times_ratio needs a reference", {**NO_REFERENCE, "kl_times_ratio": True}),
     (ValueError, "beta must be a finite number of at least 0", {"beta": -0.1}),
     (ValueError, "beta must be a finite", {"beta": float("nan")}),
     (ValueError, "beta must be a scalar", {"beta": floats(4)}),
@@ -52,7 +46,9 @@ REFUSED = [
     (ValueError, "temperature must be a finite number above 0", {"temperature": 0}),
     (ValueError, "vocab_size=38 exceeds", {"vocab_size": 38}),
     (ValueError, "needs denominator", {"normalizer": "fixed_constant"}),
-    (ValueError, "denominator must be", {"denominator": 0}),
+    (ValueError, "denominator must be above 0", {"denominator": 0}),
+    (ValueError, "denominator must be above 0", {"denominator": 0, "completion_mask": None, "check": False}),
+    (ValueError, "denominator must be a finite", {"denominator": -1}),
     (ValueError, "dual_clip has no effect", {"surrogate": "cispo", "dual_clip": 3.0}),
     (ValueError, "sapo_tau has no effect", {"sapo_tau": (2.0, 2.0)}),
     (ValueError, "Did you mean 'sequence'", {"ratio_level": "sequense"}),
@@ -87,8 +83,8 @@ HEAD = {"hidden": floats(4, 3, 8), "weight": floats(37, 8), "action_ids": CASE["
         (
             "grpo_loss",
             ValueError,
-            r"\[4, 1\] \(per sequence\)",
-            {**packed(with_advantages(CASE)), "advantages": floats(4)},
+            r"\[4\] \(per sequence\)",
+            {**packed(with_advantages(CASE)), "advantages": floats(5)},
         ),
         ("grpo_loss", ValueError, "Pass cu_seqlens", {**packed(CASE), "cu_seqlens": None}),
         ("token_logps", ValueError, "logits_offset needs 3-D", {**ROWS, "logits_offset": 0}),
@@ -100,6 +96,14 @@ HEAD = {"hidden": floats(4, 3, 8), "weight": floats(37, 8), "action_ids": CASE["
         ("linear_grpo_loss", TypeError, "as ref_logps", {**HEAD, "ref_logits": floats(4, 3, 37)}),
         ("group_advantages", ValueError, "Unknown std", {"rewards": floats(4), "samples_per_prompt": 2, "std": "all"}),
         ("group_advantages", ValueError, "group_ids must have shape", {"rewards": floats(4), "group_ids": [1, 2]}),
+        ("group_advantages", ValueError, "group_ids must have shape", {"rewards": floats(4), "group_ids": "abab"}),
+        (
+            "group_advantages",
+            ValueError,
+            r"Make \[1, 2\] a tuple",
+            {"rewards": floats(2), "group_ids": [[1, 2], [1, 3]]},
+        ),
+        ("group_advantages", TypeError, "group_ids must hold", {"rewards": floats(2), "group_ids": [0.5, 0.5]}),
     ],
 )
 def test_the_other_functions(name, kind, words, arguments):
@@ -111,11 +115,3 @@ def test_unknown_backends_and_lists(portable):
         portable.call("grpo_loss", **CASE, backend="cuda")
     with pytest.raises(TypeError, match="rewards must be a"):
         portable.call("grpo_loss", **{**CASE, "rewards": [0.0, 1.0, 0.0, 1.0]})
-
-
-def test_a_gpu_falls_back_with_one_warning_and_a_named_backend_never(recwarn):
-    for _ in range(2):
-        assert choose(None, "tuned", "plain", True, lambda: "it is Tuesday") == "plain"
-    assert ["Tuesday" in str(warning.message) for warning in recwarn] == [True]
-    with pytest.raises(ValueError, match="cannot run: it is Tuesday"):
-        choose("tuned", "tuned", "plain", True, lambda: "it is Tuesday")

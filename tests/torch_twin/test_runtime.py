@@ -71,7 +71,7 @@ def test_inputs_are_left_alone(torch_twin, single_pass):
 
 
 def test_inplace_backward_takes_the_logits_memory_once(torch_twin):
-    for _ in range(3):  # on a GPU, the later calls are replays
+    for _ in range(3):  # on a GPU, the later calls launch kept handles
         given = torch_twin.convert(batch(inplace_backward=True))
         logits = given["policy_logits"].requires_grad_()
         loss = torch_twin.call("grpo_loss", **given).loss

@@ -1,6 +1,6 @@
 """TRL's `GRPOTrainer` on this library's loss: `from grpo_torch.integrations.trl import GRPOTrainer`."""
 
-from grpo_jax.semantics.versions import require_trainer
+from grpo_jax.integrations.versions import require_trainer
 
 require_trainer("trl")
 

@@ -1,0 +1,79 @@
+"""The Pallas backend: Mosaic GPU kernels on the vocabulary axis, and XLA for what is per token."""
+
+from jax import Array
+
+from grpo_jax.arrays import varying_axes
+from grpo_jax.kernels.pallas.row_gradient import row_gradient
+from grpo_jax.kernels.pallas.row_stats import row_stats
+from grpo_jax.kernels.pallas.single_pass import MAX_PADDING, single_pass
+from grpo_jax.kernels.pallas.tile_stats import tile_stats
+from grpo_jax.kernels.xla import XlaKernels
+from grpo_jax.semantics.plan import Plan, row_stays_on_chip
+from grpo_jax.semantics.records import Batch, Coefficients, RowStats, SavedStats, Slopes, Softmax, present
+
+
+class PallasKernels(XlaKernels):
+    """On a CPU the kernels run in an interpreter. An empty batch has no grid, and is left to XLA."""
+
+    def __init__(self, platform: str) -> None:
+        super().__init__(platform)
+        self.interpreted = platform == "cpu"
+
+    def row_stats(self, logits: Array, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats[Array]:
+        if not logits.size:
+            return super().row_stats(logits, actions, mask, softmax)
+        return row_stats(logits, actions, mask, softmax, self.interpreted)
+
+    def tile_stats(
+        self,
+        logits: Array,
+        actions: Array,
+        mask: Array | None,
+        softmax: Softmax,
+        first_column: Array | int,
+        tiles: int,
+    ) -> Array:
+        if not logits.size:
+            return super().tile_stats(logits, actions, mask, softmax, first_column, tiles)
+        return tile_stats(logits, actions, mask, softmax, first_column, tiles, self.interpreted)
+
+    def row_gradient(
+        self,
+        logits: Array,
+        actions: Array,
+        stats: SavedStats[Array],
+        slopes: Slopes[Array],
+        softmax: Softmax,
+        first_column: Array | int = 0,
+        overwrite: bool = False,
+    ) -> Array:
+        if not logits.size:
+            return logits
+        factors = self.row_factors(stats, slopes, softmax)
+        return row_gradient(logits, actions, stats, factors, softmax, first_column, self.interpreted)
+
+    def fits_on_chip(self, logits: Array, softmax: Softmax) -> bool:
+        width = logits.shape[-1]
+        fits = row_stays_on_chip(width, logits.dtype.itemsize)
+        # Pallas cannot update a buffer in place inside a shard_map that tracks varying axes.
+        return fits and not varying_axes(logits) and logits.size > 0 and width - softmax.vocab_size <= MAX_PADDING
+
+    def single_pass(
+        self, logits: Array, batch: Batch[Array], c: Coefficients[Array | float], plan: Plan, overwrite: bool = False
+    ) -> tuple[RowStats[Array], Array]:
+        if not self.fits_on_chip(logits, plan.softmax):
+            return super().single_pass(logits, batch, c, plan, overwrite)
+        return single_pass(logits, batch, c, plan, overwrite, self.interpreted)
+
+    def apply_upstream(
+        self,
+        unit_gradient: Array,
+        logits: Array,
+        actions: Array,
+        stats: SavedStats[Array],
+        slopes: Slopes[Array],
+        softmax: Softmax,
+        first_column: Array | int,
+    ) -> Array:
+        factors, unit = self.row_factors(stats, slopes, softmax), (unit_gradient, present(slopes.upstream))
+        return row_gradient(logits, actions, stats, factors, softmax, first_column, self.interpreted, unit)

@@ -1,0 +1,107 @@
+"""The gradient of the logits: one read and one write. A row whose gradient is zero is only written."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from grpo_jax.arrays import xp
+from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, as_rows, launch, repeat, row_actions
+from grpo_jax.semantics.records import SavedStats, Softmax
+from grpo_jax.semantics.softmax import logit_gradient
+
+DEPTH = 4  # blocks that one program loads before it stores
+
+
+def write_blocks(
+    blocks: Blocks,
+    target: Ref,
+    loaded: Sequence[tuple[Array, Position]],
+    limit: Position | None,
+    action: Array,
+    row: Sequence[Array],
+    softmax: Softmax,
+) -> None:
+    """`loaded` pairs blocks of logits with their starts; `row` is (top, log2_total, *row_factors)."""
+    top, log2_total, hit, base, tilt = row
+    for block, start in loaded:
+        x, is_action = xp.float32(blocks.before(block, start, limit)), blocks.lanes() == action - start
+        gradient = logit_gradient(
+            xp, x, is_action, top, log2_total, (hit, base, tilt), 1 / softmax.temperature, softmax.softcap
+        )
+        blocks.store(target, start, gradient)
+
+
+def write_zeros(blocks: Blocks, target: Ref, starts: Sequence[Position]) -> None:
+    for start in starts:
+        blocks.store(target, start, blocks.full(0.0))
+
+
+def row_gradient(
+    logits: Array,
+    actions: Array,
+    stats: SavedStats[Array],
+    factors: Sequence[Array],
+    softmax: Softmax,
+    first_column: Array | int,
+    interpreted: bool,
+    unit: tuple[Array, Array] | None = None,
+) -> Array:
+    """`unit` is a single pass's gradient and the upstream gradient. The first is kept if the second is 1."""
+    width = logits.shape[-1]
+    rows = as_rows(logits, width)
+    blocks = Blocks.of(rows.shape[1])
+    span = DEPTH * blocks.size
+    whole, spans = blocks.width // span, pl.cdiv(blocks.width, span)
+    tail = blocks.starts(whole * span, blocks.width)
+    limit = softmax.vocab_size - first_column
+    unpadded = isinstance(limit, int) and limit >= blocks.width
+
+    def starts_of(index: Position) -> list[Position]:
+        return [index * span + i * blocks.size for i in range(DEPTH)]
+
+    def writer(token: Array, refs: Sequence[Ref], out_ref: Ref) -> Callable[[Sequence[Position]], None]:
+        rows_ref, actions_ref, values_ref, limit_ref = refs
+        source, target, action = rows_ref.at[token], out_ref.at[token], actions_ref[token]
+        row, row_limit = [values_ref[field, token] for field in range(5)], None if unpadded else limit_ref[0]
+        live = (row[2] != 0) | (row[4] != 0)
+
+        def write(starts: Sequence[Position]) -> None:
+            def gradient() -> None:
+                loaded = [(blocks.load(source, start), start) for start in starts]
+                write_blocks(blocks, target, loaded, row_limit, action, row, softmax)
+
+            lax.cond(live, gradient, lambda: write_zeros(blocks, target, starts))
+
+        return write
+
+    def row_gradient_kernel(*refs: Ref) -> None:
+        program = lax.axis_index("program")
+        token, index = lax.div(program, jnp.int32(spans)), lax.rem(program, jnp.int32(spans))
+        write = writer(token, refs[:4], refs[4])
+        if whole:
+            pl.when(index < whole)(lambda: write(starts_of(index)))
+        if tail:
+            pl.when(index == whole)(lambda: write(tail))
+
+    def unless_unit_kernel(*refs: Ref) -> None:
+        """One program for each row, as they usually all return at once."""
+
+        @pl.when(refs[4][0] != 1.0)
+        def _() -> None:
+            write = writer(lax.axis_index("program"), refs[:4], refs[5])
+            repeat(0, whole, lambda index, _: write(starts_of(index)), None)
+            write(tail)
+
+    values = jnp.stack([stats.top, stats.log2_total, *factors]).reshape(5, -1)
+    limit = jnp.minimum(jnp.asarray(limit, jnp.int32), width)
+    inputs = (rows, row_actions(actions - first_column, None, limit), values, limit[None])
+    if unit is None:
+        output = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
+        (out,) = launch(row_gradient_kernel, len(rows) * spans, inputs, [output], interpreted)
+    else:
+        gradient, upstream = as_rows(unit[0], width), unit[1][None]
+        (out,) = launch(unless_unit_kernel, len(rows), (*inputs, upstream), [], interpreted, updated=gradient)
+    return out[:, :width].reshape(logits.shape)

@@ -1,0 +1,15 @@
+"""The keywords of JAX's public functions, as type checkers see them."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+from jax import Array
+
+from grpo_jax.semantics import keywords, options
+
+ArrayLike: TypeAlias = Array | np.ndarray
+BackendName: TypeAlias = Literal["pallas", "xla"]
+Options: TypeAlias = options.Options[ArrayLike]
+BatchKeywords: TypeAlias = keywords.BatchKeywords[ArrayLike, BackendName]
+LossKeywords: TypeAlias = keywords.LossKeywords[ArrayLike, BackendName]
+ScoringKeywords: TypeAlias = keywords.ScoringKeywords[BackendName]

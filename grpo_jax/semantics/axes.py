@@ -1,0 +1,46 @@
+"""How a call is split over devices. The base class is one device; each twin's `axes` module has the real splits."""
+
+from collections.abc import Sequence
+from typing import Generic, Literal, TypeAlias
+
+from grpo_jax.semantics.namespace import A
+from grpo_jax.semantics.records import Batch, Record, RowStats, Softmax
+
+Axis: TypeAlias = Literal["batch", "token", "vocabulary"]
+
+
+class Axes(Generic[A]):
+    """One device's view of the others. Arrays that concern tokens hold whole sequences on every device."""
+
+    @property
+    def tiles(self) -> int:
+        """How many tiles of the vocabulary this device holds; 0 if a row is reduced whole."""
+        return 0
+
+    def degree(self, axis: Axis) -> int:
+        """How many parts the axis is split into."""
+        return 1
+
+    def gather(self, arrays: Sequence[A], axis: Axis, dim: int) -> Sequence[A]:
+        """Each array with every device's part joined along `dim`, in order. It only moves bytes."""
+        return arrays
+
+    def own(self, x: A, axis: Axis, dim: int) -> A:
+        """This device's part of a whole array."""
+        return x
+
+    def total(self, count: A | float, axis: Axis) -> A | float:
+        """The sum of each device's count, which is exact because it is an integer."""
+        return count
+
+    def first_column(self, columns: int) -> A | int:
+        """Where this device's `columns` begin in the vocabulary."""
+        return 0
+
+    def to_rows(self, record: Record, rows: int, softmax: Softmax) -> tuple[Record, Softmax]:
+        """A record of per-token arrays, and the softmax's offset, for a source that holds `rows` of each sequence."""
+        return record, softmax
+
+    def to_tokens(self, stats: RowStats[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+        """Undoes `to_rows` for the tokens of `batch`."""
+        return stats

@@ -1,0 +1,58 @@
+"""The keywords that the public functions take, for type checkers and for refusing the others."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Generic, TypedDict, TypeVar
+
+from grpo_jax.semantics.options import SOFTMAX_OPTIONS, ArrayT, SoftmaxOptions, TermOptions
+from grpo_jax.semantics.validators import nearest
+
+BackendT = TypeVar("BackendT", bound=str)
+
+
+class CallKeywords(TypedDict, Generic[BackendT], total=False):
+    backend: BackendT | None
+    check: bool | None
+
+
+class ScoringKeywords(SoftmaxOptions, CallKeywords[BackendT], total=False):
+    """The keywords of the functions that give per-token values; `grpo_loss` explains them."""
+
+    logits_offset: int | None
+
+
+class BatchKeywords(TermOptions[ArrayT], CallKeywords[BackendT], total=False):
+    """The keywords that every loss function takes."""
+
+    samples_per_prompt: int | None
+    group_boundaries: Sequence[int] | ArrayT | None
+    advantages: ArrayT | None
+    ref_logps: ArrayT | None
+    token_weights: ArrayT | None
+    cu_seqlens: Sequence[int] | ArrayT | None
+
+
+class LossKeywords(BatchKeywords[ArrayT, BackendT], SoftmaxOptions, total=False):
+    """Those of the loss functions that score tokens themselves."""
+
+    logits_offset: int | None
+    single_pass: bool
+
+
+_POSITIONAL = ("old_logps", "rewards", "completion_mask")
+SCORING_KEYWORDS = dict.fromkeys(ScoringKeywords.__annotations__)
+LOSS_KEYWORDS = dict.fromkeys((*_POSITIONAL, "action_ids", *LossKeywords.__annotations__))
+LOGPS_LOSS_KEYWORDS = dict.fromkeys((*_POSITIONAL, *BatchKeywords.__annotations__))
+
+_MISPLACED = {
+    "inplace_backward": "Only PyTorch's functions that take logits have it; in JAX, XLA manages the buffers.",
+    "ref_logits": "Pass the reference as ref_logps.",
+    "group_ids": "Pass advantages=group_advantages(rewards, group_ids=...).",
+}
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            if name in SOFTMAX_OPTIONS:
+                raise TypeError(f"{name} concerns logits. Pass it to the function that computes the logps.")
+            raise TypeError(f"Unknown keyword {name!r}. {_MISPLACED.get(name) or nearest(name, known)}")

@@ -1,0 +1,15 @@
+"""A backend's two interfaces, implemented in plain array operations.
+
+The XLA and native backends are these classes, run a block of rows at a time. The others override what they have a
+kernel for.
+"""
+
+from grpo_jax.semantics.namespace import A
+from grpo_jax.semantics.portable.objective import ObjectiveKernels
+from grpo_jax.semantics.portable.vocabulary import VocabularyKernels
+
+__all__ = ["Kernels", "ObjectiveKernels", "VocabularyKernels"]
+
+
+class Kernels(VocabularyKernels[A], ObjectiveKernels[A]):
+    """A whole backend. A source sees only its vocabulary kernels, and the pipeline only its objective's."""

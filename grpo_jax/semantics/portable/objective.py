@@ -1,0 +1,104 @@
+"""The kernels that take log-probabilities to the loss and its slopes. They see no logits."""
+
+from math import prod
+from typing import Generic
+
+from grpo_jax.semantics import terms
+from grpo_jax.semantics.advantages import Scaling, normalize
+from grpo_jax.semantics.namespace import A, Ops
+from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.records import Batch, Coefficients, Slopes, Summary, Totals, present
+from grpo_jax.semantics.sums import Ragged, Rows, Segments, fold
+
+
+def sequences_of(xp: Ops[A], batch: Batch[A], tokens: int) -> Segments[A]:
+    return Rows(xp) if batch.cu_seqlens is None else Ragged(xp, batch.cu_seqlens, tokens)
+
+
+def per_token(sequences: Segments[A], value: A | None) -> A | None:
+    return sequences.spread(value) if value is not None and value.ndim == 1 else value
+
+
+def masked(xp: Ops[A], mask: A | None, value: A) -> A:
+    return value if mask is None else xp.where(mask, value, 0)
+
+
+def as_scalars(xp: Ops[A], c: Coefficients[A | float], like: A) -> Coefficients[A]:
+    return Coefficients._make([None if value is None else xp.scalar(value, like) for value in c])
+
+
+class ObjectiveKernels(Generic[A]):
+    """The built-in objective, whose formulas are in `terms`."""
+
+    def __init__(self, xp: Ops[A]) -> None:
+        self.xp = xp
+
+    def advantages(self, rewards: A, size: int, boundaries: A | None, scaling: Scaling) -> A:
+        return normalize(self.xp, rewards, size, boundaries, scaling)
+
+    def count_active(self, batch: Batch[A], sequence_mean: bool) -> tuple[A | None, A | float]:
+        """Each sequence's active tokens, if they are needed, and the normaliser's own denominator."""
+        xp, actions = self.xp, present(batch.actions)
+        if not sequence_mean:
+            return None, prod(actions.shape) * 1.0 if batch.mask is None else batch.mask.sum()
+        ones = xp.float32(actions == actions if batch.mask is None else batch.mask)
+        lengths = ones.sum(-1) if batch.cu_seqlens is None else sequences_of(xp, batch, ones.shape[1]).total(ones)
+        return lengths, (lengths > 0).sum()
+
+    def ratio_kl(self, logps: A, batch: Batch[A]) -> tuple[A, A, A]:
+        """The ratio, which is its own slope, then k3 and its slope."""
+        old_logps = None if batch.old_logps is None else masked(self.xp, batch.mask, batch.old_logps)
+        return terms.ratio_and_kl(self.xp, logps, old_logps, present(batch.ref_logps))
+
+    def sequence_terms(
+        self, logps: A, entropy: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> tuple[Totals[A], Slopes[A]]:
+        xp, variant, scalars = self.xp, plan.variant, as_scalars(self.xp, c, logps)
+        sequences = sequences_of(xp, batch, logps.shape[1])
+        none = xp.zeros_like(logps) != 0
+        mask = ~none if batch.mask is None else batch.mask
+
+        def total(values: A) -> A:
+            return sequences.total(xp.where(mask, values, 0.0))
+
+        length = sequences.spread(total(xp.float32(mask)))
+        log_ratio = own_log_ratio = terms.log_ratio_of(xp, logps, batch.old_logps)
+        if variant.ratio_level != "token":
+            log_ratio = xp.broadcast_to(sequences.spread(total(own_log_ratio)) / length, logps.shape)
+        policy, kl, by_ratio, by_logp, clipped_low, clipped_high = terms.token_terms(
+            xp,
+            terms.SURROGATES[variant.surrogate],
+            terms.KL_ESTIMATORS[variant.kl_estimator],
+            variant,
+            scalars,
+            logps,
+            log_ratio,
+            batch.ref_logps,
+            present(per_token(sequences, batch.advantages)),
+            per_token(sequences, batch.weights),
+        )
+        if variant.ratio_level == "sequence":
+            by_ratio = sequences.spread(total(by_ratio)) / length
+        slopes = terms.token_slopes(xp, scalars, logps, by_ratio + by_logp, length if variant.sequence_mean else None)
+        invalid = none
+        if batch.actions is not None:
+            invalid = (batch.actions < 0) | (batch.actions >= plan.softmax.vocab_size)
+        flags = [xp.float32(flag) for flag in (mask, clipped_low, clipped_high, invalid)]
+        totals = total(xp.stack([policy, kl, entropy, -own_log_ratio, *flags]))
+        return Totals(totals[:4], xp.int32(totals[4:])), Slopes(*(masked(xp, mask, slope) for slope in slopes))
+
+    def summarize(self, totals: Totals[A], c: Coefficients[A | float], plan: Plan) -> Summary[A]:
+        xp, scalars = self.xp, as_scalars(self.xp, c, totals.sums)
+        sums, lengths = totals.sums, totals.counts[0]
+        counts = xp.int32(totals.counts.sum(-1))
+        denominator = tokens = xp.maximum(xp.float32(counts[0]), 1.0)
+        if plan.variant.sequence_mean:
+            sums = xp.concatenate([sums[:3] / xp.maximum(xp.float32(lengths), 1.0), sums[3:]])
+            denominator = xp.maximum(xp.float32((lengths > 0).sum()), 1.0)
+        if scalars.denominator is not None:
+            denominator = xp.where(counts[0] > 0, scalars.denominator, 1.0)
+        sums = fold(sums)
+        means = sums[:3] / denominator
+        metrics = xp.concatenate([means, sums[3:] / tokens, xp.float32(counts[1:3]) / tokens])
+        loss = terms.total_loss(xp, scalars, means[0], means[1], means[2])
+        return Summary(loss, metrics, counts[3], denominator, totals)

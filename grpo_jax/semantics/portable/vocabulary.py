@@ -1,0 +1,148 @@
+"""The kernels that read or write logits."""
+
+from typing import Generic
+
+from grpo_jax.semantics import softmax as sm
+from grpo_jax.semantics import terms
+from grpo_jax.semantics.namespace import A, Ops
+from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.portable.objective import as_scalars, masked, per_token
+from grpo_jax.semantics.records import Batch, Coefficients, RowStats, SavedStats, Slopes, Softmax, present
+from grpo_jax.semantics.sums import Rows, tree_sum
+
+
+def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
+    """The sequences and tokens in a block of logits that has at most `elements`, or else is one row."""
+    (sequences, tokens, _), rows = shape, max(elements // shape[2], 1)
+    return max(min(rows // max(tokens, 1), sequences), 1), max(min(rows, tokens), 1)
+
+
+class VocabularyKernels(Generic[A]):
+    """Logits are `[B, L, V]`, of which rows `offset` to `offset + T` score the tokens.
+
+    A vocabulary shard starts at `first_column`. Its tile statistics are `[tiles, K, B, T]`, where the
+    K fields are top, total, the action's capped logit (0 in other tiles) and, for entropy, weighted.
+    """
+
+    interpreted = False
+    """Whether the kernels run in an interpreter, which XLA's partitioner cannot wrap."""
+
+    def __init__(self, xp: Ops[A]) -> None:
+        self.xp = xp
+
+    def _window(self, logits: A, actions: A, softmax: Softmax, first_column: A | int) -> tuple[A, A]:
+        """The scoring rows in float32 with padding excluded, and their columns' ids."""
+        xp = self.xp
+        x = xp.float32(logits[:, softmax.offset : softmax.offset + actions.shape[1]])
+        columns = xp.arange(logits.shape[-1], logits) + first_column
+        return xp.where(columns < softmax.vocab_size, x, sm.EXCLUDED), columns
+
+    def tile_stats(
+        self, logits: A, actions: A, mask: A | None, softmax: Softmax, first_column: A | int, tiles: int
+    ) -> A:
+        xp, width = self.xp, logits.shape[-1] // tiles
+        x, columns = self._window(logits, actions, softmax, first_column)
+        z = xp.materialize(sm.capped(xp, x, softmax.softcap)).reshape((*actions.shape, tiles, width))
+        top = xp.maximum(xp.amax(z, -1), sm.LOWEST)
+        exponent = sm.exponents(xp, z, top[..., None], 1 / softmax.temperature)
+        power = xp.exp2(exponent)
+        is_action = columns.reshape((tiles, width)) == actions[..., None, None]
+        fields = [top, tree_sum(xp, power), xp.where(is_action, z, 0.0).sum(-1)]
+        if softmax.entropy:
+            fields.append(tree_sum(xp, sm.entropy_terms(xp, exponent, power)))
+        return masked(xp, mask, xp.moveaxis(xp.stack(fields), -1, 0))
+
+    def merge_tiles(self, tiles: A, actions: A, mask: A | None, softmax: Softmax) -> RowStats[A]:
+        xp, inverse_temperature = self.xp, 1 / softmax.temperature
+        fields = xp.materialize(xp.moveaxis(tiles, 0, -1))
+        top = xp.amax(fields[0], -1)
+        weighted = fields[3] if softmax.entropy else xp.zeros_like(fields[1])
+        total, weighted = sm.rebased(xp, fields[0], fields[1], weighted, top[..., None], inverse_temperature)
+        valid = (actions >= 0) & (actions < softmax.vocab_size)
+        logps, entropy, log2_total = sm.token_stats(
+            xp, fields[2].sum(-1), valid, top, tree_sum(xp, total), tree_sum(xp, weighted), inverse_temperature
+        )
+        entropy = entropy if softmax.entropy else xp.zeros_like(logps)
+        return RowStats(*(masked(xp, mask, x) for x in (logps, entropy, top, log2_total)))
+
+    def row_stats(self, logits: A, actions: A, mask: A | None, softmax: Softmax) -> RowStats[A]:
+        return self.merge_tiles(self.tile_stats(logits, actions, mask, softmax, 0, 1), actions, mask, softmax)
+
+    def row_factors(self, stats: SavedStats[A], slopes: Slopes[A], softmax: Softmax) -> tuple[A, A, A]:
+        scale = 1.0 if slopes.upstream is None else slopes.upstream / present(slopes.denominator)
+        by_entropy = self.xp.zeros_like(slopes.logp) if slopes.entropy is None else slopes.entropy
+        return sm.row_factors(self.xp, slopes.logp, by_entropy, stats.entropy, scale, 1 / softmax.temperature)
+
+    def row_gradient(
+        self,
+        logits: A,
+        actions: A,
+        stats: SavedStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        first_column: A | int = 0,
+        overwrite: bool = False,
+    ) -> A:
+        """The gradient of the logits. With `overwrite`, a backend may put it in their place."""
+        xp = self.xp
+        x, columns = self._window(logits, actions, softmax, first_column)
+        hit, base, tilt = (xp.materialize(factor)[..., None] for factor in self.row_factors(stats, slopes, softmax))
+        gradient = sm.logit_gradient(
+            xp,
+            x,
+            columns == actions[..., None],
+            stats.top[..., None],
+            stats.log2_total[..., None],
+            (hit, base, tilt),
+            1 / softmax.temperature,
+            softmax.softcap,
+        )
+        gradient = xp.cast_like(xp.where((hit != 0) | (tilt != 0), gradient, 0.0), logits)
+        return xp.pad_rows(gradient, softmax.offset, logits.shape[1])
+
+    def fits_on_chip(self, logits: A, softmax: Softmax) -> bool:
+        """Whether `single_pass` reads these logits from memory once, and so beats two passes."""
+        return False
+
+    def single_pass(
+        self, logits: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan, overwrite: bool = False
+    ) -> tuple[RowStats[A], A]:
+        """Statistics, and the gradient for an upstream gradient of 1. `batch` is unpacked; `c` has a denominator."""
+        xp, variant, actions, scalars = self.xp, plan.variant, present(batch.actions), as_scalars(self.xp, c, logits)
+        stats = self.row_stats(logits, actions, batch.mask, plan.softmax)
+        by_logp, by_entropy = terms.lone_token_slopes(
+            xp,
+            terms.SURROGATES[variant.surrogate],
+            terms.KL_ESTIMATORS[variant.kl_estimator],
+            variant,
+            scalars,
+            stats.logps,
+            batch.old_logps,
+            batch.ref_logps,
+            present(per_token(Rows(xp), batch.advantages)),
+            per_token(Rows(xp), batch.weights),
+            per_token(Rows(xp), batch.lengths),
+        )
+        by_logp, by_entropy = masked(xp, batch.mask, by_logp), masked(xp, batch.mask, by_entropy)
+        slopes = Slopes(by_logp, by_entropy, xp.scalar(1.0, logits), scalars.denominator)
+        return stats, self.row_gradient(logits, actions, stats.saved(), slopes, plan.softmax, 0, overwrite)
+
+    def apply_upstream(
+        self,
+        unit_gradient: A,
+        logits: A,
+        actions: A,
+        stats: SavedStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        first_column: A | int,
+    ) -> A:
+        """The true gradient, given the one from `single_pass`, which it may use up.
+
+        Rescaling that one would round twice, and float16 may already have underflowed.
+        """
+        return self.row_gradient(logits, actions, stats, slopes, softmax, first_column)
+
+    def scaled(self, gradient: A, factor: A, like: A) -> A:
+        """gradient·factor in the dtype of `like`, rounded once. It may use `gradient` up."""
+        return self.xp.cast_like(gradient * factor, like)

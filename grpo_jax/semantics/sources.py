@@ -1,0 +1,130 @@
+"""A source turns a call's inputs into log-probabilities, and slopes back into the inputs' gradients.
+
+Logits and given log-probabilities read the same in both twins. Each twin has a linear head of its own.
+"""
+
+from collections.abc import Callable
+from typing import Generic, Protocol
+
+from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.namespace import A, Ops
+from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.portable import VocabularyKernels
+from grpo_jax.semantics.records import (
+    Batch,
+    Coefficients,
+    Gradients,
+    Inputs,
+    RowStats,
+    SavedStats,
+    Slopes,
+    Softmax,
+    present,
+)
+
+
+class Source(Protocol[A]):
+    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]: ...
+
+    def single_pass(
+        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> tuple[RowStats[A], Gradients[A]]:
+        """`stats`, and the gradients for an upstream gradient of 1. Every token's slope can be had from `batch`."""
+
+    def gradient(
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        batch: Batch[A],
+        stats: SavedStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        unit_gradients: Gradients[A] | None,
+    ) -> Gradients[A]:
+        """`unit_gradients` are those from `single_pass`, if it ran. This may use them up."""
+
+
+def has_slope(slopes: Slopes[A]) -> A:
+    """Which tokens have a gradient."""
+    return slopes.logp != 0 if slopes.entropy is None else (slopes.logp != 0) | (slopes.entropy != 0)
+
+
+def map_gradients(function: Callable[[A, A], A], gradients: Gradients[A], inputs: Inputs[A]) -> Gradients[A]:
+    """`function(gradient, input)` for each gradient that is there."""
+    return Inputs(*[None if g is None else function(g, present(x)) for g, x in zip(gradients, inputs, strict=True)])
+
+
+class Logits(Generic[A]):
+    """Whole rows, or this device's tiles of them. With `overwrite`, the gradient may take their place."""
+
+    def __init__(self, kernels: VocabularyKernels[A], overwrite: bool = False) -> None:
+        self.kernels, self.overwrite = kernels, overwrite
+
+    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+        logits, actions = inputs.scores, present(batch.actions)
+        if not axes.tiles:
+            return self.kernels.row_stats(logits, actions, batch.mask, softmax)
+        own = self.kernels.tile_stats(
+            logits, actions, batch.mask, softmax, axes.first_column(logits.shape[2]), axes.tiles
+        )
+        return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], actions, batch.mask, softmax)
+
+    def single_pass(
+        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> tuple[RowStats[A], Gradients[A]]:
+        stats, gradient = self.kernels.single_pass(inputs.scores, batch, c, plan, self.overwrite)
+        return stats, Inputs(gradient)
+
+    def gradient(
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        batch: Batch[A],
+        stats: SavedStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        unit_gradients: Gradients[A] | None,
+    ) -> Gradients[A]:
+        logits, actions = inputs.scores, present(batch.actions)
+        first_column = axes.first_column(logits.shape[2])
+        if unit_gradients is not None:
+            unit = present(unit_gradients.scores)
+            return Inputs(self.kernels.apply_upstream(unit, logits, actions, stats, slopes, softmax, first_column))
+        return Inputs(self.kernels.row_gradient(logits, actions, stats, slopes, softmax, first_column, self.overwrite))
+
+
+class GivenLogps(Generic[A]):
+    """Log-probabilities, and perhaps entropies, that the caller computed."""
+
+    def __init__(self, xp: Ops[A]) -> None:
+        self.xp = xp
+
+    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+        xp = self.xp
+        logps = xp.float32(inputs.scores)
+        zeros = xp.zeros_like(logps)
+        entropy = zeros if inputs.entropy is None else xp.float32(inputs.entropy)
+        return RowStats(xp.where(zeros == 0 if batch.mask is None else batch.mask, logps, zeros), entropy, zeros, zeros)
+
+    def single_pass(
+        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> tuple[RowStats[A], Gradients[A]]:
+        raise TypeError("Given log-probabilities have no logits to pass over.")
+
+    def gradient(
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        batch: Batch[A],
+        stats: SavedStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        unit_gradients: Gradients[A] | None,
+    ) -> Gradients[A]:
+        xp, scale = self.xp, present(slopes.upstream) / present(slopes.denominator)
+
+        def scaled(slope: A, like: A) -> A:
+            return xp.cast_like(xp.where(slope == 0, slope, slope * scale), like)
+
+        of_entropy = None if inputs.entropy is None else scaled(present(slopes.entropy), inputs.entropy)
+        return Inputs(scaled(slopes.logp, inputs.scores), entropy=of_entropy)

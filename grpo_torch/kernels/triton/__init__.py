@@ -1,0 +1,61 @@
+"""The Triton backend."""
+
+from torch import Tensor
+
+from grpo_jax.semantics.advantages import DEFAULT_SCALING, Scaling
+from grpo_jax.semantics.plan import row_stays_on_chip
+from grpo_jax.semantics.portable import Kernels
+from grpo_jax.semantics.records import Batch, SavedStats, Slopes, Softmax
+from grpo_torch.arrays import xp
+from grpo_torch.kernels.triton import (
+    count,
+    group_norm,
+    objective,
+    row_gradient,
+    row_stats,
+    scale,
+    single_pass,
+    tile_stats,
+)
+
+
+class TritonKernels(Kernels[Tensor]):
+    row_stats = staticmethod(row_stats.row_stats)
+    merge_tiles = staticmethod(tile_stats.merge_tiles)
+    tile_stats = staticmethod(tile_stats.tile_stats)
+    row_gradient = staticmethod(row_gradient.row_gradient)
+    single_pass = staticmethod(single_pass.single_pass)
+    scaled = staticmethod(scale.scaled)
+    sequence_terms = staticmethod(objective.sequence_terms)
+    summarize = staticmethod(objective.summarize)
+    ratio_kl = staticmethod(objective.ratio_kl)
+
+    def __init__(self) -> None:
+        super().__init__(xp)
+
+    def advantages(self, rewards: Tensor, size: int, boundaries: Tensor | None, scaling: Scaling) -> Tensor:
+        if scaling != DEFAULT_SCALING:
+            return super().advantages(rewards, size, boundaries, scaling)
+        return group_norm.group_norm(rewards, size, boundaries, scaling.eps)
+
+    def count_active(self, batch: Batch[Tensor], sequence_mean: bool) -> tuple[Tensor | None, Tensor | float]:
+        if sequence_mean or batch.mask is None or batch.mask.numel() > count.MAX_TOKENS:
+            return super().count_active(batch, sequence_mean)
+        return None, count.count_tokens(batch.mask)
+
+    def fits_on_chip(self, logits: Tensor, softmax: Softmax) -> bool:
+        return row_stays_on_chip(logits.shape[2], logits.element_size())
+
+    def apply_upstream(
+        self,
+        unit_gradient: Tensor,
+        logits: Tensor,
+        actions: Tensor,
+        stats: SavedStats[Tensor],
+        slopes: Slopes[Tensor],
+        softmax: Softmax,
+        first_column: Tensor | int,
+    ) -> Tensor:
+        return row_gradient.row_gradient(
+            logits, actions, stats, slopes, softmax, first_column, unit_gradient=unit_gradient
+        )

@@ -1,0 +1,145 @@
+"""What all Triton kernels share: the semantics compiled for the device, and how arguments are passed."""
+
+import ast
+import functools
+import math
+import types
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from grpo_jax.semantics import softmax as host_softmax
+from grpo_jax.semantics import terms as host_terms
+from grpo_jax.semantics.records import Batch, Coefficients, Variant
+from grpo_torch.kernels.triton.launch import INTERPRETED, Argument, Value, dense
+
+
+class DeviceOps:
+    """`tl` as a value. The compiler takes a class as an argument, but not a module."""
+
+    abs, exp, exp2, fma, log2 = tl.abs, tl.exp, tl.exp2, tl.fma, tl.log2
+    maximum, where, zeros_like = tl.maximum, tl.where, tl.zeros_like
+
+
+class _Formula(triton.JITFunction):
+    """A shared function, compiled without its annotations, which Triton would try to evaluate."""
+
+    def parse(self) -> ast.Module:
+        tree = super().parse()
+        tree.body[0].returns = None
+        for argument in tree.body[0].args.args:
+            argument.annotation = None
+        return tree
+
+
+def _compiled(module: types.ModuleType) -> Any:
+    """A copy of a semantics module whose functions, and the constants they name, a kernel can use."""
+    if INTERPRETED:
+        return module
+    copy = types.ModuleType(module.__name__)
+    for name, value in vars(module).items():
+        if isinstance(value, float):
+            setattr(copy, name, tl.constexpr(value))
+        elif isinstance(value, types.FunctionType) and value.__module__ == module.__name__:
+            setattr(copy, name, _Formula(types.FunctionType(value.__code__, vars(copy), name)))
+    return copy
+
+
+XP = tl if INTERPRETED else tl.constexpr(DeviceOps)
+sm = _compiled(host_softmax)
+terms = _compiled(host_terms)
+EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
+LOWEST = tl.constexpr(host_softmax.LOWEST)
+
+
+@functools.cache
+def formulas(variant: Variant) -> dict[str, Any]:
+    """The compile-time arguments of a kernel that evaluates the objective."""
+    return {
+        "SURROGATE": getattr(terms, host_terms.SURROGATES[variant.surrogate].__name__),
+        "ESTIMATOR": getattr(terms, host_terms.KL_ESTIMATORS[variant.kl_estimator].__name__),
+        "VARIANT": variant,
+    }
+
+
+def _by_sequence_or_token(x: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return (dense(x), None) if x is not None and x.ndim == 1 else (None, dense(x))
+
+
+def batch_argument(batch: Batch[Tensor]) -> Batch[Argument]:
+    """A batch as kernels take it. Read its advantages, weights and lengths with `load_either`."""
+    return Batch(
+        dense(batch.actions),
+        dense(batch.mask),
+        dense(batch.old_logps),
+        dense(batch.ref_logps),
+        _by_sequence_or_token(batch.advantages),
+        _by_sequence_or_token(batch.weights),
+        _by_sequence_or_token(batch.lengths),
+        dense(batch.cu_seqlens),
+    )
+
+
+def coefficients_argument(c: Coefficients[Tensor | float]) -> Coefficients[Tensor | float]:
+    return Coefficients._make([x if type(x) is float else dense(x) for x in c])
+
+
+def unit_stride(logits: Tensor) -> Tensor:
+    return logits if logits.stride(2) == 1 or logits.shape[2] == 1 else logits.contiguous()
+
+
+def row_alignment(logits: Tensor, width: int) -> int:
+    """The bytes that every run of `width` columns starts on a multiple of."""
+    elements = math.gcd(width, logits.stride(0), logits.stride(1))
+    return math.gcd(16, logits.data_ptr(), elements * logits.element_size())
+
+
+@triton.jit
+def aligned(pointer: Value, BYTES: tl.constexpr) -> Value:
+    """A pointer that is aligned already, marked as such. A hint on the bare pointer could be folded away."""
+    return tl.multiple_of((pointer.to(tl.int64) & -BYTES).to(pointer.dtype), BYTES)
+
+
+@triton.jit
+def load_scalar(number_or_pointer: Value) -> Value:
+    value = number_or_pointer
+    if value.dtype.is_ptr():
+        value = tl.load(value)
+    return value.to(tl.float32)
+
+
+@triton.jit
+def load_coefficients(c: Value) -> Value:
+    """All but the denominator, which may be None."""
+    return Coefficients(
+        load_scalar(c.clip_low),
+        load_scalar(c.clip_high),
+        load_scalar(c.dual_clip),
+        load_scalar(c.tau_positive),
+        load_scalar(c.tau_negative),
+        load_scalar(c.beta),
+        load_scalar(c.kl_clamp),
+        load_scalar(c.entropy_coef),
+        0.0,
+    )
+
+
+@triton.jit
+def load_either(pair: Value, sequence: Value, token: Value, inside: Value) -> Value:
+    """A value that is given per sequence or per token; 1 if it is not given."""
+    value = tl.where(inside, 1.0, 1.0)
+    if pair[0] is not None:
+        value = value * tl.load(pair[0] + sequence)
+    if pair[1] is not None:
+        value = tl.load(pair[1] + token, inside, 0.0)
+    return value
+
+
+@triton.jit
+def load_active(mask: Value, token: Value, inside: Value) -> Value:
+    active = inside
+    if mask is not None:
+        active = tl.load(mask + token, inside, 0) != 0
+    return active

@@ -1,0 +1,26 @@
+"""A product and a cast in one sweep. PyTorch's own mixed-dtype loop is not vectorised."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from grpo_torch.kernels.triton.launch import Value, dense, kernel
+
+BLOCK = tl.constexpr(4096)
+
+
+@kernel()
+def scale_kernel(source: Value, factor: Value, target: Value, size: tl.int64) -> None:
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    at = start + tl.arange(0, BLOCK)
+    if start + BLOCK <= size:  # a mask of unknown alignment would narrow the accesses
+        tl.store(target + at, tl.load(source + at).to(tl.float32) * tl.load(factor))
+    else:
+        tl.store(target + at, tl.load(source + at, at < size).to(tl.float32) * tl.load(factor), at < size)
+
+
+def scaled(gradient: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+    target = gradient if gradient.dtype == like.dtype else torch.empty_like(gradient, dtype=like.dtype)
+    size = gradient.numel()
+    scale_kernel.launch(-(-size // BLOCK.value), gradient, gradient, dense(factor), target, size, threads=256)
+    return target

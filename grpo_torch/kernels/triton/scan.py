@@ -1,0 +1,162 @@
+"""The one reduction over the vocabulary, which every Triton kernel that needs a softmax calls.
+
+Columns are dealt to slots in vectors, each slot keeps a running maximum and sum, and the slots' sums
+are added as integers. So a row's bits depend on its width alone: not on its address, the batch, the
+warp count or the register layout that the compiler picks.
+"""
+
+import dataclasses
+import functools
+import math
+
+import triton
+import triton.language as tl
+
+from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, sm
+from grpo_torch.kernels.triton.launch import Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """A step reads `depth` vectors of `vector` columns for each of `slots` threads."""
+
+    width: int
+    vocab_size: int
+    slots: int
+    depth: int
+    vector: int
+
+    @property
+    def span(self) -> int:
+        return self.slots * self.depth * self.vector
+
+    @property
+    def fixed_point(self) -> float:
+        """The largest scale at which a sum of `width` ones fits an int64."""
+        return 2.0 ** (62 - self.width.bit_length())
+
+
+# (least width, slots). Wide rows take a whole multiprocessor, so that a single pass finds them in L2.
+SLOTS = ((81920, 1024), (24576, 512), (12288, 256), (0, 32))
+NARROW_SLOTS = 256  # at most, for narrow vectors, whose many loads need the registers
+COLUMNS_PER_STEP = 32
+
+
+@functools.cache
+def geometry(width: int, vocab_size: int) -> Geometry:
+    vector = math.gcd(width, 8)
+    slots = next(slots for least, slots in SLOTS if width >= least)
+    slots = slots if vector == 8 else min(slots, NARROW_SLOTS)
+    return Geometry(width, vocab_size, slots, COLUMNS_PER_STEP // vector, vector)
+
+
+@triton.jit
+def _slot_sums(x: Value) -> Value:
+    """`[depth, slots, vector]` to `[slots]`, two values at a time, since a + b has only one order."""
+    for _ in tl.static_range(6):
+        if x.shape[0] > 1:
+            x = tl.sum(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1], x.shape[2])), 0)
+        elif x.shape[2] > 1:
+            x = tl.sum(tl.reshape(x, (1, x.shape[1], x.shape[2] // 2, 2)), 3)
+    tl.static_assert(x.shape[0] * x.shape[2] == 1)
+    return tl.sum(tl.sum(x, 2), 0)
+
+
+@triton.jit
+def _absorb(state: Value, x: Value, inverse_temperature: Value, softcap: Value, ENTROPY: tl.constexpr) -> Value:
+    top, total, weighted = state
+    z = tl.reshape(sm.capped(XP, x, softcap), (x.shape[0], top.shape[0], x.shape[1] // top.shape[0]))
+    new_top = tl.maximum(top, tl.max(tl.max(z, 2), 0))
+    total, weighted = sm.rebased(XP, top, total, weighted, new_top, inverse_temperature)
+    exponent = sm.exponents(XP, z, new_top[None, :, None], inverse_temperature)
+    power = tl.exp2(exponent)
+    if ENTROPY:
+        weighted += _slot_sums(sm.entropy_terms(XP, exponent, power))
+    return new_top, total + _slot_sums(power), weighted
+
+
+@triton.jit
+def _exact_sum(x: Value, SCALE: tl.constexpr) -> Value:
+    return tl.sum((x * SCALE).to(tl.int64), 0).to(tl.float32) * (1.0 / SCALE)
+
+
+@triton.jit
+def _scan(
+    row: Value,
+    limit: Value,
+    inverse_temperature: Value,
+    softcap: Value,
+    ENTROPY: tl.constexpr,
+    G: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> Value:
+    # Loaded in two dimensions, which leaves the compiler one way to coalesce: a vector for each thread.
+    columns = tl.arange(0, G.depth)[:, None] * (G.slots * G.vector) + tl.arange(0, G.slots * G.vector)[None, :]
+    zeros = tl.zeros_like(tl.arange(0, G.slots)).to(tl.float32)
+    state = (zeros + LOWEST, zeros, zeros)
+    step = 0
+    if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
+        while (step + 1) * G.span <= limit:
+            x = tl.load(row + step * G.span + columns, eviction_policy=EVICTION).to(tl.float32)
+            state = _absorb(state, x, inverse_temperature, softcap, ENTROPY)
+            step += 1
+    if step * G.span < limit:
+        # The load's mask is the width, which keeps whole vectors; `limit` may cut through one.
+        tail = tl.load(row + step * G.span + columns, columns < G.width - step * G.span, eviction_policy=EVICTION)
+        kept = tl.where(columns < limit - step * G.span, tail.to(tl.float32), EXCLUDED)
+        state = _absorb(state, kept, inverse_temperature, softcap, ENTROPY)
+
+    tops, totals, weighteds = state
+    # Neither tl.max nor an integer carries a NaN, so it crosses the slots as an infinite top.
+    top = tl.max(tl.where(totals == totals, tops, -EXCLUDED), 0)
+    totals, weighteds = sm.rebased(XP, tops, totals, weighteds, top, inverse_temperature)
+    total = tl.where(top == -EXCLUDED, float("nan"), _exact_sum(totals, G.fixed_point))
+    return top, total, _exact_sum(weighteds, G.fixed_point) if ENTROPY else tl.zeros_like(total)
+
+
+@triton.jit
+def scan_row(
+    row: Value,
+    limit: Value,
+    inverse_temperature: Value,
+    softcap: Value,
+    entropy: Value,
+    G: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> Value:
+    """(top, total, weighted) of the columns before `limit`. `weighted` is 0 unless `entropy` is set."""
+    if entropy:  # decided at run time, so that an entropy schedule that starts at 0 compiles nothing
+        scanned = _scan(row, limit, inverse_temperature, softcap, True, G, EVICTION)
+    else:
+        scanned = _scan(row, limit, inverse_temperature, softcap, False, G, EVICTION)
+    return scanned
+
+
+@triton.jit
+def load_picked(row: Value, column: Value, limit: Value, softcap: Value) -> Value:
+    """The capped logit at `column`, and whether that lies before `limit`; 0 if not."""
+    inside = (column >= 0) & (column < limit)
+    return sm.capped(XP, tl.load(row + column, inside, 0.0).to(tl.float32), softcap), inside
+
+
+@triton.jit
+def score_row(
+    row: Value,
+    action: Value,
+    inverse_temperature: Value,
+    softcap: Value,
+    entropy: Value,
+    G: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> Value:
+    """A whole row's fields of `RowStats`."""
+    picked, valid = load_picked(row, action, G.vocab_size, softcap)
+    top, total, weighted = scan_row(row, G.vocab_size, inverse_temperature, softcap, entropy, G, EVICTION)
+    logp, row_entropy, log2_total = sm.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
+    return logp, tl.where(entropy != 0, row_entropy, 0.0), top, log2_total
+
+
+@triton.jit
+def store_stats(stats: Value, token: Value, values: Value, inside: Value) -> None:
+    for field in tl.static_range(4):
+        tl.store(stats[field] + token, values[field], inside)

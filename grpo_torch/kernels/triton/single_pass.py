@@ -1,0 +1,142 @@
+"""Statistics, slope and gradient of a row in one program, whose second read of the row comes from L2."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.records import Batch, Coefficients, RowStats, present
+from grpo_torch.kernels.triton.device import (
+    XP,
+    aligned,
+    batch_argument,
+    coefficients_argument,
+    formulas,
+    load_active,
+    load_coefficients,
+    load_either,
+    load_scalar,
+    row_alignment,
+    sm,
+    terms,
+    unit_stride,
+)
+from grpo_torch.kernels.triton.launch import Value, kernel
+from grpo_torch.kernels.triton.row_gradient import narrowed, spans_for, write_row
+from grpo_torch.kernels.triton.row_stats import empty_stats
+from grpo_torch.kernels.triton.scan import geometry, score_row, store_stats
+
+
+@triton.jit
+def _locate(index: Value, all_rows: Value, rows: Value, length: Value, offset: Value) -> Value:
+    """A row's sequence and position, the token that it scores, and whether there is one."""
+    b, t = index // rows, index % rows
+    return b, t, b * length + t - offset, (index < all_rows) & (t >= offset) & (t < offset + length)
+
+
+@kernel("source", "target")
+def single_pass_kernel(
+    source: Value,
+    source_b: tl.int64,
+    source_t: tl.int64,
+    target: Value,
+    target_b: tl.int64,
+    target_t: tl.int64,
+    all_rows: tl.int32,
+    rows: tl.int32,
+    length: tl.int32,
+    offset: tl.int32,
+    batch: Value,
+    coefficients: Value,
+    stats: Value,
+    inverse_temperature: Value,
+    softcap: Value,
+    entropy: tl.int32,
+    G: tl.constexpr,
+    S: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    SURROGATE: tl.constexpr,
+    ESTIMATOR: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    c, scale = load_coefficients(coefficients), 1.0 / load_scalar(coefficients.denominator)
+    index = tl.program_id(0)
+    _, _, token, scored = _locate(index, all_rows, rows, length, offset)
+    active = load_active(batch.mask, token, scored)
+    while index < all_rows:
+        b, t, token, scored = _locate(index, all_rows, rows, length, offset)
+        source_row = aligned(source + b.to(tl.int64) * source_b + t.to(tl.int64) * source_t, ALIGNMENT)
+        # Small loads go out early, the next row's flag among them, so that nothing waits for one.
+        index += tl.num_programs(0)
+        _, _, next_token, next_scored = _locate(index, all_rows, rows, length, offset)
+        next_active = load_active(batch.mask, next_token, next_scored)
+        action = tl.load(batch.actions + token, scored, 0)
+        old_logp = None if batch.old_logps is None else tl.load(batch.old_logps + token, scored, 0.0)
+        ref_logp = None if batch.ref_logps is None else tl.load(batch.ref_logps + token, scored, 0.0)
+        advantage = load_either(batch.advantages, b, token, scored)
+        weight = load_either(batch.weights, b, token, scored)
+        tokens = load_either(batch.lengths, b, token, scored) if VARIANT.sequence_mean else None
+
+        logp, row_entropy, top, log2_total, hit, base, tilt = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+        if active:
+            logp, row_entropy, top, log2_total = score_row(
+                source_row, action, inverse_temperature, softcap, entropy, G, "evict_last"
+            )
+            by_logp, by_entropy = terms.lone_token_slopes(
+                XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens
+            )
+            hit, base, tilt = sm.row_factors(XP, by_logp, by_entropy, row_entropy, scale, inverse_temperature)
+        store_stats(stats, token, (logp, row_entropy, top, log2_total), scored)
+        tl.debug_barrier()  # the target may be the source: no thread writes until all have read
+        row = (narrowed(action, S), top, log2_total, (hit, base, tilt), inverse_temperature)
+        target_row = target + b.to(tl.int64) * target_b + t.to(tl.int64) * target_t
+        write_row(source_row, target_row, row, softcap, 0, 1, S)
+        active = next_active
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    if device.type == "cpu":  # the interpreter
+        return 2
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def single_pass(
+    logits: Tensor, batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan, overwrite: bool = False
+) -> tuple[RowStats[Tensor], Tensor]:
+    source, softmax, actions = unit_stride(logits), plan.softmax, present(batch.actions)
+    shape = geometry(source.shape[2], softmax.vocab_size)
+    target, stats = source if overwrite else source.new_empty(source.shape), empty_stats(actions)
+    all_rows = source.shape[0] * source.shape[1]
+    # A program that fills a multiprocessor stays for many rows: nothing else could hide its start and end.
+    programs = min(all_rows, _multiprocessors(source.device)) if shape.slots == 1024 else all_rows
+    single_pass_kernel.launch(
+        programs,
+        source,
+        source,
+        source.stride(0),
+        source.stride(1),
+        target,
+        target.stride(0),
+        target.stride(1),
+        all_rows,
+        source.shape[1],
+        actions.shape[1],
+        softmax.offset,
+        batch_argument(batch),
+        coefficients_argument(c),
+        stats,
+        1 / softmax.temperature,
+        softmax.softcap,
+        int(softmax.entropy),
+        G=shape,
+        S=spans_for(source, target, softmax.vocab_size, shape.span),
+        ALIGNMENT=row_alignment(source, shape.width),
+        **formulas(plan.variant),
+        threads=shape.slots,
+        registers=64 if shape.vector == 8 else 128,  # keeps several programs resident
+    )
+    return stats, target

@@ -1,0 +1,13 @@
+"""The keywords of PyTorch's public functions, as type checkers see them."""
+
+from typing import Literal, TypeAlias
+
+from torch import Tensor
+
+from grpo_jax.semantics import keywords, options
+
+BackendName: TypeAlias = Literal["triton", "native"]
+Options: TypeAlias = options.Options[Tensor]
+BatchKeywords: TypeAlias = keywords.BatchKeywords[Tensor, BackendName]
+LossKeywords: TypeAlias = keywords.LossKeywords[Tensor, BackendName]
+ScoringKeywords: TypeAlias = keywords.ScoringKeywords[BackendName]
