@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--configs",
         type=_configs,
-        help='"prompts,samples,tokens,vocabulary;..." for loss, single_pass and ratio_kl',
+        help='"prompts,samples,tokens,vocabulary;..." for loss, rollouts, single_pass and ratio_kl',
     )
     add(
         "--suites",

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 MIB = 2**20
 OURS = "ours"
-SUITES = ("loss", "options", "single_pass", "shards", "linear")
+SUITES = ("loss", "rollouts", "options", "single_pass", "shards", "linear")
 
 # In copies of the logits: forward, and forward with backward.
 LOSS_TARGETS = {32768: (1.10, 2.20), 50257: (1.20, 2.30), 131072: (1.04, 2.06), 151936: (1.04, 2.06)}
+# A step may take this many copies, with two passes and with one, or else this share of TRL's time.
+ROLLOUT_TARGETS, ROLLOUT_SHARE_OF_TRL = (1.6, 1.25), 0.65
 SINGLE_PASS_TARGETS = {32768: 1.35, 131072: 1.20, 151936: 1.20}
 SINGLE_PASS_VOCABULARIES = (4096, 32768, 50257, 128256, 131072, 151936, 262144)
 SHARD_TARGETS = {1: 2.2, 8: 2.5}
@@ -70,20 +72,29 @@ class Call(NamedTuple):
     entropy_coef: float = 0.0
     single_pass: bool = False
     inplace: bool = False
-    one_thread: bool = False  # PyTorch's backward pass stays on the calling thread
+    int64_mask: bool = False  # as tokenizers and trainers make it
     tp: int = 1
+
+    @property
+    def takes_new_lengths(self) -> bool:
+        """In PyTorch. A unit needs none, a shard runs as a graph, and these peers compile for each length."""
+        return not self.inplace and self.method not in ("copy", "matmuls", "shard", "compiled", "liger", "liger_head")
 
 
 class Target(NamedTuple):
     """An upper limit on a row's `relative` time or its `mib`.
 
     With `versus`, a (case, label) in the same suite, the limit is on the ratio of the two rows' `ms`
-    or on the difference of their `mib`.
+    or on the difference of their `mib`. Meeting `or_else` instead is as good.
     """
 
     figure: str
     limit: float
     versus: tuple[str, str] | None = None
+    or_else: "Target | None" = None
+
+    def as_saved(self) -> dict[str, object]:
+        return {**self._asdict(), "or_else": self.or_else and self.or_else.as_saved()}
 
 
 class Entry(NamedTuple):
@@ -97,7 +108,7 @@ class Entry(NamedTuple):
     def role(self) -> str:
         if self.call.method in ("copy", "matmuls"):
             return "unit"
-        return "ours" if self.call.method in (OURS, "sliced", "shard") else "peer"
+        return "ours" if self.call.method in (OURS, "sliced", "token_logps", "shard") else "peer"
 
 
 @dataclass(frozen=True)
@@ -157,7 +168,6 @@ def _loss(selection: Selection) -> Iterator[Case]:
             Entry(OURS, forward, (Target("mib", 2),)),
             Entry(OURS, step, (Target("mib", shape.mib + 2),)),
             Entry("ours, half masked", forward, (Target("ms", 0.6, (shape.title, OURS)),), half_masked=True),
-            Entry("ours, one thread", step._replace(one_thread=True)),
             Entry("ours, in place", step._replace(inplace=True), (Target("mib", 2),)),
         ]
         if _has_targets(shape) and shape.vocab in LOSS_TARGETS:
@@ -174,6 +184,26 @@ def _loss(selection: Selection) -> Iterator[Case]:
         tenfold = (Target("ms", 10, (smallest.title, OURS)),)
         entries = [Entry(OURS, call, tenfold) for call in (forward, step)]
         yield _case("loss", smallest._replace(prompts=10 * smallest.prompts), entries)
+
+
+def _rollouts(selection: Selection) -> Iterator[Case]:
+    """Micro-batches small enough for the host's time to show."""
+    step = Call(int64_mask=True)
+    for config in selection.configs or [Shape(prompts=1, tokens=400), Shape(), Shape(vocab=32768)]:
+        shape, trl = config._replace(dtype=selection.dtypes[0]), _peer("trl", step)
+        beside_trl = Target("ms", ROLLOUT_SHARE_OF_TRL, (shape.title, trl.label))
+        two, one = (
+            () if selection.configs else (Target("relative", limit, or_else=beside_trl),) for limit in ROLLOUT_TARGETS
+        )
+        entries = [
+            Entry(OURS, step, two),
+            Entry("single_pass", step._replace(single_pass=True), one),
+            trl,
+            Entry("packed", step._replace(packed=True)),
+            Entry("token_logps, eager objective", step._replace(method="token_logps")),
+            _peer("liger", step),
+        ]
+        yield _case("rollouts", shape, entries)
 
 
 def _options(selection: Selection) -> Iterator[Case]:
@@ -205,7 +235,6 @@ def _single_pass(selection: Selection) -> Iterator[Case]:
         if _has_targets(shape) and shape.vocab in SINGLE_PASS_TARGETS:
             targets = (Target("relative", SINGLE_PASS_TARGETS[shape.vocab]), *targets)
         entries = [Entry("two passes", Call()), Entry("single_pass", Call(single_pass=True), targets)]
-        entries += [Entry(f"{e.label}, one thread", e.call._replace(one_thread=True)) for e in entries]
         yield _case("single_pass", shape, entries)
 
 
@@ -243,6 +272,7 @@ def _ratio_kl(selection: Selection) -> Iterator[Case]:
 
 _BUILDERS = {
     "loss": _loss,
+    "rollouts": _rollouts,
     "options": _options,
     "single_pass": _single_pass,
     "shards": _shards,
@@ -255,11 +285,13 @@ def select_cases(selection: Selection, framework: str, on_gpu: bool) -> list[Cas
     def wanted(entry: Entry, shape: Shape) -> bool:
         if entry.role == "peer" and shape.dtype not in selection.peer_dtypes:
             return False
-        home = "torch" if entry.call.inplace or entry.call.one_thread else PEERS.get(entry.call.method, (framework,))[0]
+        home = "torch" if entry.call.inplace else PEERS.get(entry.call.method, (framework,))[0]
         return home == framework
 
     cases = []
     for suite in selection.suites:
+        if suite == "rollouts" and framework == "jax":  # jit compiles for each length, so trainers pad to a few
+            continue
         for case in _BUILDERS[suite](selection):
             entries = tuple(entry for entry in case.entries if wanted(entry, case.shape))
             if on_gpu:

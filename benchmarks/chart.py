@@ -30,7 +30,8 @@ def _name(row: Row) -> str:
     if row["label"] == OURS:
         return f"grpo_{row['framework']}"
     twin = {"torch": "PyTorch", "jax": "JAX"}[row["framework"]]
-    return f"full logits, {twin}" if row["label"] == "full logits" else row["label"]
+    name = f"full logits, {twin}" if row["label"] == "full logits" else row["label"]
+    return f"{name}*" if row["framework"] == "torch" and row.get("lengths") == "fixed" else name
 
 
 def _draw_panel(axes: Any, rows: list[Row]) -> None:
@@ -61,13 +62,14 @@ def draw(results: Results, path: Path) -> None:
     if not panels:
         raise ValueError("The chart needs timed steps from the loss or the linear suite.")
     widths = [4.6 if rows[0]["shape"]["hidden"] else 3.5 for rows in panels]
-    figure = Figure(figsize=(max(sum(widths), 7), 3.2), layout="constrained", facecolor="white")
+    figure = Figure(figsize=(max(sum(widths), 7), 3.4), layout="constrained", facecolor="white")
     grid = figure.subplots(1, len(panels), squeeze=False, width_ratios=widths)
     for axes, rows in zip(grid[0], panels, strict=True):
         _draw_panel(axes, rows)
     device = ", ".join(dict.fromkeys(machine["device"] for machine in results.machines.values()))
     dtype = panels[0][0]["shape"]["dtype"]
     figure.suptitle(f"GRPO loss, forward and backward ({device}, {dtype}; shorter is better)", size=11)
+    figure.supxlabel("PyTorch gets a new length at each step, except where marked *. JAX gets one length.", size=8)
     # Without a date or random ids, the same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "grpo"}):
         figure.savefig(path, dpi=130, metadata={"Date": None} if path.suffix == ".svg" else None)

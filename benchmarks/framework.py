@@ -1,7 +1,7 @@
 """What the benchmark needs from a framework."""
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -30,6 +30,14 @@ class Program(Protocol):
 
     def seconds_per_call(self, calls: int) -> float:
         """Queues calls back to back, as a training loop does, and waits for the last."""
+
+
+@runtime_checkable
+class EagerProgram(Program, Protocol):
+    """One that can take any length without compiling."""
+
+    def seconds_at_lengths(self, laps: Sequence[Sequence[int]]) -> list[float]:
+        """Queues one call for each length, each with a new `beta`, and gives each lap's time for a call."""
 
 
 class Framework(Protocol):

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from benchmarks.cases import MIB, Case, Entry, Shape
-from benchmarks.framework import Framework, Program, Unavailable
+from benchmarks.framework import EagerProgram, Framework, Program, Unavailable
+from benchmarks.lengths import NewLengths
 from benchmarks.workload import Workload
 
 Row: TypeAlias = dict[str, Any]
@@ -27,7 +28,7 @@ def blank_row(framework: str, case: Case, entry: Entry) -> Row:
         "label": entry.label,
         "phase": "step" if entry.call.backward else "forward",
         "role": entry.role,
-        "targets": [target._asdict() for target in entry.targets],
+        "targets": [target.as_saved() for target in entry.targets],
         "status": "not run",
     }
 
@@ -57,7 +58,18 @@ def _time(program: Program, seconds: float) -> Row:
     batches = BATCHES if once < seconds / 4 else 3 if once < seconds / 2 else 1
     calls = math.ceil(seconds / BATCHES / once)
     times = [1e3 * program.seconds_per_call(calls) for _ in range(batches)]
-    return {"ms": statistics.median(times), "batch_ms": times, "calls_per_batch": calls}
+    return {"ms": statistics.median(times), "batch_ms": times, "calls_per_batch": calls, "lengths": "fixed"}
+
+
+def _time_new_lengths(program: EagerProgram, shape: Shape, lengths: NewLengths, seconds: float) -> Row:
+    """The median of several laps that take at most about `seconds` in all."""
+    once = program.seconds_per_call(1)
+    program.seconds_per_call(math.ceil(seconds / BATCHES / once))  # until the clocks have settled
+    pairs = lengths.deal(shape, math.ceil(seconds / 2 / once))
+    laps = [[length for pair in pairs[lap::BATCHES] for length in pair] for lap in range(min(BATCHES, len(pairs)))]
+    times = [1e3 * each for each in program.seconds_at_lengths(laps)]
+    kind = "new" if lengths.are_enough(shape) else "shared"
+    return {"ms": statistics.median(times), "batch_ms": times, "steps": 2 * len(pairs), "lengths": kind}
 
 
 def _tolerances(shape: Shape) -> dict[str, float]:
@@ -66,14 +78,16 @@ def _tolerances(shape: Shape) -> dict[str, float]:
     return {"loss_error": loss, "gradient_error": gradient}
 
 
-def _figures(workload: Workload, entry: Entry, seconds: float) -> Row:
+def _figures(workload: Workload, entry: Entry, lengths: NewLengths, seconds: float) -> Row:
     program, errors = _checked(workload, entry)
     if not all(error <= _tolerances(workload.shape)[name] for name, error in errors.items()):
         found = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
         return {"status": "failed", "reason": f"disagrees with the plain formula: {found}"}
     extra = program.extra_bytes()
-    # A step in place destroys the logits, so a second one would not do the same work.
-    timing = {} if entry.call.inplace else _time(program, seconds)
+    if isinstance(program, EagerProgram) and entry.call.takes_new_lengths:
+        timing = _time_new_lengths(program, workload.shape, lengths, seconds)
+    else:  # a step in place destroys the logits, so a second one would not do the same work
+        timing = {} if entry.call.inplace else _time(program, seconds)
     return {
         "status": "ok",
         **errors,
@@ -98,7 +112,7 @@ def rehearse(framework: Framework, case: Case) -> None:
     _free(framework)
 
 
-def measure(framework: Framework, name: str, case: Case, seconds: float) -> Iterator[Row]:
+def measure(framework: Framework, name: str, case: Case, lengths: NewLengths, seconds: float) -> Iterator[Row]:
     workload, unit_ms = None, None
     # A head's step is long, and matmuls need a while to settle at the clock that the power limit allows.
     seconds *= 3 if case.shape.hidden else 1
@@ -106,7 +120,7 @@ def measure(framework: Framework, name: str, case: Case, seconds: float) -> Iter
         row = blank_row(name, case, entry)
         try:
             workload = workload or Workload(framework, case.shape)
-            row |= _figures(workload, entry, seconds)
+            row |= _figures(workload, entry, lengths, seconds)
         except Unavailable as reason:
             row |= {"status": "skipped", "reason": str(reason)}
         except Exception as error:

@@ -2,6 +2,8 @@
 
 import statistics
 import time
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,11 @@ from torch import Tensor
 from benchmarks import contenders, torch_peers
 from benchmarks.cases import OURS, Call, Shape
 from benchmarks.framework import Arrays, Contender
+from benchmarks.lengths import longest
+from benchmarks.workload import BETA
+
+LEAD_IN_CALLS = 3  # fill the device's queue before the first lap
+_PER_TOKEN = ("ids", "old_logps", "ref_logps", "by_ratio", "by_kl")
 
 
 def _copy(inputs: Arrays, arrays: dict[str, Tensor]) -> tuple[Arrays, Arrays]:
@@ -27,9 +34,6 @@ def _with_gradients(contender: Contender, call: Call) -> Contender:
     def step(inputs: Arrays, a: dict[str, Tensor]) -> tuple[Arrays, Arrays]:
         outputs = contender(inputs, a)
         cotangents = (a["by_ratio"], a["by_kl"]) if call.ratio_kl else None
-        if call.one_thread:
-            with torch.autograd.set_multithreading_enabled(False):
-                return outputs, torch.autograd.grad(outputs, inputs, cotangents)
         return outputs, torch.autograd.grad(outputs, inputs, cotangents) if call.backward else ()
 
     return step
@@ -45,10 +49,37 @@ def _squares(got: Tensor, want: Tensor) -> Tensor:
     return torch.stack([(got.float() - want.float()).square().sum(), want.float().square().sum()])
 
 
+class _Resized:
+    """A program's arguments at other lengths. Each row keeps its own token, so no ratio comes to be clipped."""
+
+    def __init__(self, shape: Shape, call: Call, inputs: Arrays, arrays: dict[str, Tensor]) -> None:
+        self.shape, self.call, self.head, self.arrays = shape, call, inputs[1:], arrays
+        self.active = arrays["mask"].sum().item() / shape.rows
+        per_token = {name: arrays[name].view(shape.sequences, -1) for name in _PER_TOKEN if name in arrays}
+        if call.spare_row:  # it repeats row 0
+            per_token = {name: torch.cat([x, x[:, :1]], 1) for name, x in per_token.items()}
+        per_row = {"scores": inputs[0].detach(), "ref_logits": arrays.get("ref_logits"), **per_token}
+        more = shape.sequences * (longest(shape) - shape.tokens)
+        rows = {name: x.flatten(0, 1) for name, x in per_row.items() if x is not None}
+        self.rows = {name: torch.cat([x, x[:more]]) for name, x in rows.items()}
+
+    def at(self, length: int) -> tuple[Arrays, dict[str, Any]]:
+        layout = self.shape.sequences, length + self.call.spare_row
+        cut = {name: x[: layout[0] * layout[1]].unflatten(0, layout) for name, x in self.rows.items()}
+        tokens = {name: cut.pop(name)[:, :length].contiguous() for name in _PER_TOKEN if name in cut}
+        active = torch.arange(length, device=cut["scores"].device) < self.active * length
+        tokens["mask"] = active.to(self.arrays["mask"].dtype).repeat(layout[0], 1)
+        if self.call.packed:
+            tokens = {name: x.flatten() for name, x in tokens.items()}
+            tokens["cu_seqlens"] = (self.arrays["cu_seqlens"].long() * length // self.shape.tokens).int()
+        inputs = cut.pop("scores").detach().requires_grad_(), *self.head
+        return inputs, {**self.arrays, **cut, **tokens, "beta": BETA * length / self.shape.tokens}
+
+
 class Program:
     def __init__(self, shape: Shape, call: Call, inputs: Arrays, arrays: dict[str, Tensor]) -> None:
         self.notes: dict[str, Any] = {}
-        self.call, self.inputs, self.arrays, self.on_gpu = call, inputs, arrays, inputs[0].is_cuda
+        self.shape, self.call, self.inputs, self.arrays, self.on_gpu = shape, call, inputs, arrays, inputs[0].is_cuda
         self.graph: torch.cuda.CUDAGraph | None = None
         if call.method in ("copy", "matmuls"):
             self.step = _copy if call.method == "copy" else _matmuls
@@ -100,6 +131,26 @@ class Program:
         # Only the first calls: later ones may wait for room in the device's queue.
         self.notes["host_ms"] = 1e3 * statistics.median(np.diff(clock[:10]).tolist())
         return seconds
+
+    def seconds_at_lengths(self, laps: Sequence[Sequence[int]]) -> list[float]:
+        resized = _Resized(self.shape, self.call, self.inputs, self.arrays)
+        arguments = [[resized.at(length) for length in lap] for lap in laps]
+        self.step(*resized.at(longest(self.shape)))  # or the allocator's growth would be timed
+        self._wait()
+        # Events mark the laps, because waiting between them would drain the queue that a training loop keeps full.
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(laps) + 1)] if self.on_gpu else []
+        clock, ends = [], []
+        for index, lap in enumerate([[(self.inputs, self.arrays)] * LEAD_IN_CALLS, *arguments]):
+            for inputs, arrays in lap:
+                self.step(inputs, arrays)
+                clock.append(time.perf_counter())
+            ends.append(clock[-1])
+            if events:
+                events[index].record()
+        self._wait()
+        self.notes["host_ms"] = 1e3 * statistics.median(np.diff(clock[LEAD_IN_CALLS - 1 :][:10]).tolist())
+        seconds = [a.elapsed_time(b) / 1e3 for a, b in pairwise(events)] or np.diff(ends).tolist()
+        return [each / len(lap) for each, lap in zip(seconds, laps, strict=True)]
 
 
 class Framework:

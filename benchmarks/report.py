@@ -11,6 +11,7 @@ from benchmarks.measure import Row
 
 HEADINGS = {
     "loss": "The loss, with reference logits",
+    "rollouts": "Micro-batches of a rollout, with ref_logps and an int64 mask",
     "options": "Options, with ref_logps",
     "single_pass": "Single pass, with ref_logps",
     "shards": "One rank's kernels, with reference logits, in copies of its shard",
@@ -18,8 +19,9 @@ HEADINGS = {
     "ratio_kl": "ratio_kl alone",
 }
 LEGEND = (
-    "A step is forward and backward. A copy is one of the logits, timed the same way in the same process.\n"
-    "MiB is peak memory beyond the inputs, gradients included. host is PyTorch's time to queue a step, in ms."
+    "A step is forward and backward. A copy is one of the logits, timed in the same process.\n"
+    "MiB is peak memory beyond the inputs, gradients included. host is PyTorch's time to queue a step, in ms.\n"
+    "PyTorch gets a new length and beta at each step, around the T shown, unless its row says otherwise. JAX gets T."
 )
 _KEY = ("suite", "case", "framework", "label", "phase")
 
@@ -59,20 +61,28 @@ class Results:
         """Whether anything but a peer went wrong. A missed target is a finding, not a failure."""
         return bool(self.crashes) or any(r["status"] != "ok" for r in self.rows.values() if r["role"] != "peer")
 
+    def _verdict(self, row: Row, target: dict[str, Any]) -> tuple[str, bool] | None:
+        figure, limit, versus = target["figure"], target["limit"], target["versus"]
+        value, unit = row.get(figure), " MiB" if figure == "mib" else ""
+        if versus and value is not None:
+            other = self.rows.get((row["suite"], versus[0], row["framework"], versus[1], row["phase"]), {})
+            if other.get(figure) is None:
+                return None
+            value, unit = (value - other[figure], " MiB more") if unit else (value / other[figure], "x")
+        if value is None:
+            return None
+        shown = f"{value:.{1 if figure == 'mib' else 3}f}" if versus else ""
+        text, met = f"{shown}≤{round(limit, 2):g}{unit}", value <= limit
+        if not target.get("or_else"):
+            return text, met
+        if (second := self._verdict(row, target["or_else"])) is None:
+            return (text, met) if met else None
+        return f"{text} or {second[0]}", met or second[1]
+
     def verdicts(self, row: Row) -> Iterator[tuple[str, bool]]:
         """Each of a row's targets that has its figures, in words, and whether it is met."""
-        for target in row["targets"]:
-            figure, limit, versus = target["figure"], target["limit"], target["versus"]
-            value, unit = row.get(figure), " MiB" if figure == "mib" else ""
-            if versus and value is not None:
-                other = self.rows.get((row["suite"], versus[0], row["framework"], versus[1], row["phase"]), {})
-                if other.get(figure) is None:
-                    continue
-                value, unit = (value - other[figure], " MiB more") if unit else (value / other[figure], "x")
-            if value is not None:
-                shown = f"{value:.{1 if figure == 'mib' else 3}f}" if versus else ""
-                met = value <= limit
-                yield f"{shown}≤{round(limit, 2):g}{unit} {'met' if met else 'MISSED'}", met
+        for text, met in filter(None, (self._verdict(row, target) for target in row["targets"])):
+            yield f"{text} {'met' if met else 'MISSED'}", met
 
 
 def _aligned(lines: Sequence[Sequence[str] | str]) -> Iterator[str]:
@@ -98,6 +108,8 @@ def _remarks(results: Results, rows: Sequence[Row]) -> str:
             remarks.append(": ".join(filter(None, [row["status"].replace("failed", "FAILED"), row.get("reason")])))
         if row.get("backend") in ("xla", "native") and results.machines[row["framework"]]["on_gpu"]:
             remarks.append(f"on {row['backend']}")
+        if row["framework"] == "torch" and row["role"] != "unit" and row.get("lengths", "new") != "new":
+            remarks.append({"fixed": "at a fixed length", "shared": "too short for new lengths"}[row["lengths"]])
         if row["label"] == "single_pass" and row.get("passes") == 2:
             remarks.append("ran two")
     return "; ".join(dict.fromkeys(filter(None, remarks)))

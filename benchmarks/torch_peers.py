@@ -71,6 +71,11 @@ def _trl(call: Call) -> Contender:
     return plain(torch, call, lambda logits, ids: kernel(logits, ids)[0])
 
 
+def _token_logps(call: Call) -> Contender:
+    """Ours in the place of TRL's kernel, as a trainer that keeps its own objective would call it."""
+    return plain(torch, call, _import("grpo_torch").token_logps)
+
+
 def _liger_head(call: Call) -> Contender:
     head = _import("liger_kernel.chunked_loss").LigerFusedLinearGRPOLoss(
         beta=BETA, epsilon_low=CLIP_EPS, epsilon_high=CLIP_EPS, loss_type="bnpo"
@@ -105,12 +110,13 @@ _PEERS = {
     "compiled": _compiled,
     "liger": _liger,
     "trl": _trl,
+    "token_logps": _token_logps,
     "liger_head": _liger_head,
     "trl_head": _trl_head,
 }
 
 
 def peer(call: Call, on_gpu: bool) -> Contender:
-    if call.method != "eager" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+    if call.method not in ("eager", "token_logps") and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise Unavailable("needs a GPU")
     return _PEERS[call.method](call)

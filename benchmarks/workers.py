@@ -7,6 +7,7 @@ exits also gives back the GPU memory that JAX would keep, and a crash costs only
 import atexit
 import contextlib
 import gc
+import math
 import multiprocessing
 import os
 import sys
@@ -17,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks.cases import Case, Selection, select_cases
+from benchmarks.lengths import NewLengths
 from benchmarks.measure import blank_row, measure, rehearse
 from benchmarks.report import Results
 
@@ -26,13 +28,15 @@ ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_
 def share_out(cases: Sequence[Case], workers: int) -> list[list[Case]]:
     """Even shares of the compiling. Heads of one width stay together, to tune their matmuls once."""
 
-    def cost(group: Sequence[Case]) -> int:
+    def cost(group: Sequence[Case]) -> float:
+        if any(case.suite == "rollouts" for case in group):  # alone if possible, so that no other row uses up lengths
+            return math.inf
         calls = [call for case in group for call in {entry.call for entry in case.entries}]
         return sum(4 if call.method in ("compiled", "liger_head") else 1 for call in calls)
 
     groups: dict[Any, list[Case]] = {}
     for case in cases:
-        groups.setdefault(case.shape.hidden or case, []).append(case)
+        groups.setdefault(case.suite if case.suite == "rollouts" else case.shape.hidden or case, []).append(case)
     shares: list[list[Case]] = [[] for _ in range(workers)]
     for group in sorted(groups.values(), key=cost, reverse=True):
         min(shares, key=cost).extend(group)
@@ -54,8 +58,9 @@ def _work(pipe: Connection, name: str, index: int, count: int, selection: Select
     pipe.send(None)
     pipe.recv()
     framework.end_rehearsal()
+    lengths = NewLengths(own)
     for case in own:
-        for row in measure(framework, name, case, seconds):
+        for row in measure(framework, name, case, lengths, seconds):
             pipe.send(row)
     pipe.send(None)
     sys.stdout.flush()

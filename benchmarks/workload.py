@@ -86,7 +86,8 @@ class Workload:
         terms = -advantage * ratio + BETA * (np.expm1(d) - d) - call.entropy_coef * entropy
         cotangents = (-advantage * share, BETA * share) if call.ratio_kl else (np.ones(()),)
 
-        host: dict[str, Any] = {"ids": self.host_ids, "mask": mask, "old_logps": old_logps}
+        host: dict[str, Any] = {"ids": self.host_ids, "old_logps": old_logps}
+        host["mask"] = mask.astype(np.int64) if call.int64_mask else mask
         if not call.ref_logits:
             host["ref_logps"] = ref_logps
         if call.packed:

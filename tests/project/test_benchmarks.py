@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 from benchmarks import chart, contenders
-from benchmarks.cases import OURS, SUITES, Selection, Shape, select_cases
+from benchmarks.cases import OURS, SUITES, Call, Entry, Selection, Shape, select_cases
+from benchmarks.lengths import NewLengths, longest
 from benchmarks.measure import blank_row, measure, rehearse
 from benchmarks.report import Results, render
 from benchmarks.workers import share_out
-from benchmarks.workload import uneven_lengths
+from benchmarks.workload import Workload, uneven_lengths
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "benchmark_grpo_loss.py"
 
@@ -44,7 +45,8 @@ def small_rows(name, suites):
     if name == "jax":
         rehearse(framework, cases[0])
     framework.end_rehearsal()
-    return [row for case in cases for row in measure(framework, name, case, seconds=1e-4)]
+    lengths = NewLengths(cases)
+    return [row for case in cases for row in measure(framework, name, case, lengths, seconds=1e-4)]
 
 
 def made_up_results():
@@ -67,12 +69,14 @@ def test_the_command_prints_and_saves_its_results(tmp_path):
     rows = json.loads(output.read_text())["rows"]
     assert {row["status"] for row in rows} <= {"ok", "skipped"}
     timed = {row["label"] for row in rows if "gradient_error" in row and "ms" in row}
-    assert timed == {OURS, "ours, one thread", "eager PyTorch"}
+    assert timed == {OURS, "eager PyTorch"}
     assert command("--from-json", output).stdout == done.stdout
 
 
 def test_the_other_suites_match_the_plain_formula(one_thread):
-    assert [row for row in small_rows("torch", (*SUITES[1:], "ratio_kl")) if row["status"] != "ok"] == []
+    rows = small_rows("torch", (*SUITES[1:], "ratio_kl"))
+    assert [row for row in rows if row["status"] != "ok"] == []
+    assert all((row["lengths"] == "fixed") == (row["role"] == "unit" or row["suite"] == "shards") for row in rows)
 
 
 def test_a_jax_rehearsal_leads_to_the_same_checks():
@@ -104,6 +108,39 @@ def test_every_target_finds_its_figures():
     assert "≤1.04 met" in text
     assert "1.000≤0.6x MISSED" in text
     assert " 0 not measured" in text
+
+
+@pytest.mark.parametrize(("copies", "ms", "met"), [(1.5, 0.9, True), (3.0, 0.6, True), (1.7, 0.7, False)])
+def test_a_rollout_s_step_needs_one_of_its_two_limits(copies, ms, met):
+    results = made_up_results()
+    row = next(row for row in results.rows.values() if (row["suite"], row["label"]) == ("rollouts", OURS))
+    assert [verdict for _, verdict in results.verdicts(row | {"relative": copies, "ms": ms})] == [met]
+
+
+def test_no_length_comes_twice_even_in_a_single_process():
+    cases = select_cases(Selection(), "torch", on_gpu=True)
+    lengths, seen = NewLengths(cases), []
+    for case in cases:
+        for _ in filter(lambda entry: entry.call.takes_new_lengths, case.entries):
+            pairs = lengths.deal(case.shape, 1000)
+            assert len(pairs) >= 5 and {sum(pair) for pair in pairs} == {2 * case.shape.tokens}
+            seen += [case.shape._replace(tokens=length) for pair in pairs for length in pair]
+    untimed = {
+        case.shape._replace(tokens=length) for case in cases for length in (case.shape.tokens, longest(case.shape))
+    }
+    assert len(set(seen) - untimed) == len(seen)
+
+
+@pytest.mark.parametrize("call", [Call(), Call(spare_row=True, ref_logits=True), Call(packed=True, int64_mask=True)])
+def test_another_length_keeps_every_row_s_gradient(call):
+    """The kernels skip a row without one, which would flatter them."""
+    on_torch, shape = import_module("benchmarks.on_torch"), Shape().small()
+    framework = on_torch.Framework()
+    problem = Workload(framework, shape).problem(Entry(OURS, call))
+    program = framework.program(shape, call, problem.inputs, problem.arrays)
+    for length in (5, 11):
+        _, (gradient,) = program.step(*on_torch._Resized(shape, call, program.inputs, program.arrays).at(length))
+        assert gradient.shape[1] == length + call.spare_row and gradient[:, :length].abs().amax(-1).min() > 1e-3
 
 
 def test_only_our_failures_fail_the_run():
