@@ -13,7 +13,6 @@ from grpo_jax import arrays, kernels
 from grpo_jax.arrays import xp
 from grpo_jax.axes import MeshAxes
 from grpo_jax.semantics.arguments import Request, Scoring
-from grpo_jax.semantics.pipeline import chain
 from grpo_jax.semantics.plan import Conditions, Plan, plan_loss
 from grpo_jax.semantics.portable import ObjectiveKernels
 from grpo_jax.semantics.records import (
@@ -28,6 +27,7 @@ from grpo_jax.semantics.records import (
 )
 from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_result, unflatten
 from grpo_jax.semantics.sources import map_gradients
+from grpo_jax.semantics.terms import chained
 from grpo_jax.sources import EVERY_INPUT, ShardedPipeline, visible_axes
 
 Tree = TypeVar("Tree")
@@ -166,7 +166,7 @@ def _ratio_kl_backward(
 ) -> tuple[Array, None]:
     logps, *slopes = residuals
     # Each output varies along its own axes in a caller's shard_map, so each is summed over its own.
-    parts = [_typed_like(chain(xp, [slope], [seed]), logps) for slope, seed in zip(slopes, cotangents, strict=True)]
+    parts = [_typed_like(chained(xp, seed, slope), logps) for slope, seed in zip(slopes, cotangents, strict=True)]
     return parts[0] + parts[1], None
 
 

@@ -29,6 +29,7 @@ sqrt = torch.sqrt
 stack = torch.stack
 zeros_like = torch.zeros_like
 
+_DTYPE_NAMES = {x: str(x).removeprefix("torch.") for x in vars(torch).values() if isinstance(x, torch.dtype)}
 _WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
 
 _WEIGHT_ADVICE = (
@@ -161,7 +162,7 @@ def require_array(name: str, value: object, like: Tensor | None) -> Tensor:
 
 
 def dtype_name(x: Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
+    return _DTYPE_NAMES[x.dtype]
 
 
 def on_host(values: Sequence[object]) -> bool:

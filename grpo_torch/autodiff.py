@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from grpo_jax.semantics.arguments import Request, Scoring
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.pipeline import Steps, chain
+from grpo_jax.semantics.pipeline import Steps
 from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.portable import ObjectiveKernels
 from grpo_jax.semantics.records import Batch, Evaluation, Gradients, Inputs, RowStats, SavedStats, Slopes, Softmax
@@ -36,6 +36,7 @@ class Context(Protocol):
 
     saved_tensors: tuple[Any, ...]  # tensors, and None where None was saved
     steps: Steps[Tensor]
+    objective: ObjectiveKernels[Tensor]
     softmax: Softmax
     unit_gradients: Gradients[Tensor] | None
 
@@ -125,15 +126,17 @@ class _RatioKL(torch.autograd.Function):
     """Ties (ratio, kl, kl's slope), computed from `logps`, to it."""
 
     @staticmethod
-    def forward(ctx: Context, done: tuple[Tensor, Tensor, Tensor], logps: Tensor) -> tuple[Tensor, Tensor]:
-        ratio, kl, kl_slope = done
+    def forward(
+        ctx: Context, done: tuple[ObjectiveKernels[Tensor], Tensor, Tensor, Tensor], logps: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.objective, ratio, kl, kl_slope = done
         ctx.save_for_backward(ratio, kl_slope)
         return _fresh(ratio), _fresh(kl)
 
     @staticmethod
     @first_order
     def backward(ctx: Context, by_ratio: Tensor, by_kl: Tensor) -> tuple[None, Tensor]:
-        return None, chain(xp, ctx.saved_tensors, (by_ratio, by_kl))
+        return None, ctx.objective.ratio_kl_slope(ctx.saved_tensors, (by_ratio, by_kl))
 
 
 def _prepare(scoring: Scoring[Tensor], overwrite: bool, axes: Axes[Tensor]) -> tuple[Steps[Tensor], Conditions]:
@@ -192,5 +195,6 @@ def differentiable_ratio_kl(scoring: Scoring[Tensor], overwrite: bool) -> tuple[
         ref_logps = steps.stats(Inputs(scoring.ref_logits), scoring.batch, scoring.softmax).logps
     # A compiler fuses these few elementwise operations by itself.
     objective = ObjectiveKernels(xp) if conditions.compiled else BACKENDS.load(conditions.backend, logps.device)
-    ratio, kl = _RatioKL.apply(objective.ratio_kl(frozen, scoring.batch._replace(ref_logps=ref_logps)), logps)
+    done = objective.ratio_kl(frozen, scoring.batch._replace(ref_logps=ref_logps))
+    ratio, kl = _RatioKL.apply((objective, *done), logps)
     return in_shape(ratio, scoring.token_shape), in_shape(kl, scoring.token_shape)

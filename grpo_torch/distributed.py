@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias, Unpack
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics import operands
+from grpo_jax.semantics import checks, operands
 from grpo_jax.semantics.arguments import Request, Scoring, parse_loss, parse_scoring
 from grpo_jax.semantics.contracts import Bounds, ShardingSpec, digest
 from grpo_jax.semantics.preflight import Report, checksums, loss_identity
@@ -65,9 +65,10 @@ def _checksums(tensors: Mapping[str, object], mask: Tensor | None = None) -> Rep
 def _batch_report(scoring: Scoring[Tensor]) -> Report:
     """A TP group computes one loss on one batch, so every constant of that batch must be equal on its ranks."""
     batch, actions = scoring.batch, present(scoring.batch.actions)
+    mask = checks.active(xp, batch.mask, batch.cu_seqlens, actions.shape[1])
     constants = {
         "cu_seqlens": batch.cu_seqlens,
-        "the mask": torch.ones_like(actions) if batch.mask is None else batch.mask,
+        "the mask": torch.ones_like(actions) if mask is None else mask,
         "action_ids": actions,
         "old_logps": batch.old_logps,
         "ref_logps": batch.ref_logps,
@@ -76,7 +77,7 @@ def _batch_report(scoring: Scoring[Tensor]) -> Report:
         "token_weights": batch.weights,
     }
     layout = {"the shape of action_ids": tuple(actions.shape), "logits_offset": scoring.softmax.offset}
-    return {**layout, **_checksums(constants, batch.mask)}
+    return {**layout, **_checksums(constants, mask)}
 
 
 def _global_report(request: Request[Tensor]) -> Report:

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from grpo_jax import grpo_loss_from_logps, token_logps_and_entropy
+from grpo_jax.arrays import xp
 from grpo_jax.integrations.versions import require_trainer
+from grpo_jax.semantics.terms import difference
 from grpo_jax.semantics.validators import choice, number
 
 require_trainer("tunix")
@@ -126,7 +128,7 @@ def grpo_loss_fn(
 
     current = jax.lax.stop_gradient(logps)
     old_logps = current if example.old_per_token_logps is None else example.old_per_token_logps
-    gap = jnp.where(mask, current - old_logps, 0.0)
+    gap = jnp.where(mask, difference(xp, current, old_logps), 0.0)
     log_ratio, limit = jnp.clip(gap, -_TOKEN_LIMIT, _TOKEN_LIMIT), _TOKEN_LIMIT
     by_sequence = choice("loss_algo", config.loss_algo, ("grpo", "gspo-token")) == "gspo-token"
     if by_sequence:

@@ -191,15 +191,15 @@ def _check_combination(
         )
 
 
-def _packing(xp: Framework[A], cu_seqlens: object, like: A, tokens: int, read: bool) -> tuple[A, A | None]:
-    """Offsets that are safe to index with and, if they were not read, whether the given ones were right."""
+def _packing(xp: Framework[A], cu_seqlens: object, like: A, tokens: int, read: bool) -> A:
+    """The offsets, checked if they can be read. Otherwise the pipeline checks them on the device."""
     values = checks.offsets(xp, "cu_seqlens", cu_seqlens, like, read)
     if (len(values) if isinstance(values, list) else values.shape[0]) < 2 and tokens:
         raise ValueError("cu_seqlens must hold at least one sequence: [0, end of the first, ...].")
     if isinstance(values, list):
         checks.check_offsets("cu_seqlens", values, tokens, partition=False)
-        return xp.upload(values, like), None
-    return checks.safe_offsets(xp, values, tokens, partition=False)
+        return xp.upload(values, like)
+    return values
 
 
 def _refuse_division_by_zero(xp: Framework[A], mask: A | None, tokens: int, check: object) -> None:
@@ -229,24 +229,21 @@ def parse_loss(
     read = checks.reads_values(xp, given.get("check"), [like, *given.values()])
 
     mask = tokens.mask("completion_mask", given.get("completion_mask"), read)
-    sequences, cu_seqlens, packing_valid = tokens.shape[0], None, None
+    sequences, cu_seqlens = tokens.shape[0], None
     if packed:
-        cu_seqlens, packing_valid = _packing(xp, given["cu_seqlens"], like, tokens.shape[-1], read)
-        sequences, owned = cu_seqlens.shape[0] - 1, (xp.arange(tokens.shape[-1], like) < cu_seqlens[-1])[None]
-        mask = owned if mask is None else mask & owned
+        cu_seqlens = _packing(xp, given["cu_seqlens"], like, tokens.shape[-1], read)
+        sequences = cu_seqlens.shape[0] - 1
 
     advantages = tokens.per_token_or_sequence("advantages", given.get("advantages"), sequences)
     groups: Groups[A] = Groups()
     if advantages is not None:
         rewards, advantages_shape = None, tuple(cast(A, given["advantages"]).shape)
-        advantages = checks.nan_unless(xp, packing_valid, advantages)
     else:
         rewards, advantages_shape = checks.array(xp, "rewards", given["rewards"], "real", like), (sequences,)
         checks.require_shape("rewards", rewards, (sequences,), "one for each sequence")
         count = sequences if global_sequences is None else global_sequences
         groups = parse_groups(xp, count, given.get("samples_per_prompt"), given.get("group_boundaries"), like, read)
         rewards = checks.nan_unless(xp, groups.valid, xp.precise(xp.constant(rewards)))
-        rewards = checks.nan_unless(xp, packing_valid, rewards)
 
     batch = Batch(
         actions=None if ids is None else xp.index(ids) if ids.ndim == 2 else xp.index(ids)[None],
@@ -261,9 +258,10 @@ def parse_loss(
     )
     inputs, reference = _batched_inputs(xp, operands, ref_logits)
     if read and ids is not None:
-        checks.check_actions(xp, ids, mask, vocab_size)
+        checks.check_actions(xp, ids, checks.active(xp, mask, cu_seqlens, tokens.shape[-1]), vocab_size)
     if isinstance(objective.denominator, float) and objective.denominator == 0:
-        _refuse_division_by_zero(xp, mask, prod(tokens.shape), given.get("check"))
+        active = checks.active(xp, mask, cu_seqlens, tokens.shape[-1])
+        _refuse_division_by_zero(xp, active, prod(tokens.shape), given.get("check"))
     entropy = objective.needs_entropy or inputs.entropy is not None
     softmax = Softmax(objective.temperature, objective.softcap, vocab_size, offset, entropy)
     numbers = [x if x is None or isinstance(x, float) else xp.coefficient(x, like) for x in objective.coefficients()]

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from grpo_jax.semantics.namespace import A, Framework, Shaped
+from grpo_jax.semantics.namespace import A, Framework, Ops, Shaped
 from grpo_jax.semantics.validators import flag, is_framework_array
 
 # For each kind of argument: how its dtypes' names begin, and how an error describes them.
@@ -102,7 +102,7 @@ def check_offsets(name: str, values: Sequence[int], size: int, *, partition: boo
         raise ValueError(f"{name} must start at 0, {rule}; got {np.array2string(np.array(values), threshold=24)}.")
 
 
-def safe_offsets(xp: Framework[A], values: A, size: int, *, partition: bool) -> tuple[A, A]:
+def safe_offsets(xp: Ops[A], values: A, size: int, *, partition: bool) -> tuple[A, A]:
     """`check_offsets` without a sync: offsets that are safe to index with, and whether the given ones were."""
     values = xp.index(values)
     rising = values[1:] > values[:-1] if partition else values[1:] >= values[:-1]
@@ -110,6 +110,14 @@ def safe_offsets(xp: Framework[A], values: A, size: int, *, partition: bool) -> 
     return xp.where(valid, values, xp.index(xp.arange(values.shape[0], values) > 0) * size), valid
 
 
-def nan_unless(xp: Framework[A], valid: A | None, values: A) -> A:
+def active(xp: Ops[A], mask: A | None, cu_seqlens: A | None, tokens: int) -> A | None:
+    """The mask, less the packed rows after the last sequence."""
+    if cu_seqlens is None:
+        return mask
+    owned = (xp.arange(tokens, cu_seqlens) < xp.index(cu_seqlens)[-1])[None]
+    return owned if mask is None else mask & owned
+
+
+def nan_unless(xp: Ops[A], valid: A | None, values: A) -> A:
     """NaN if unread offsets turn out wrong, which is how the error surfaces without a sync."""
     return values if valid is None else xp.where(valid, values, float("nan"))

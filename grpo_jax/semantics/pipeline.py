@@ -1,11 +1,10 @@
 """The order of a call's steps, which is the same for every source, split, objective and framework."""
 
-from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol
 
 from grpo_jax.semantics.advantages import DEFAULT_SCALING
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.namespace import A, Ops
+from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.plan import Plan
 from grpo_jax.semantics.portable import ObjectiveKernels
 from grpo_jax.semantics.portable.objective import per_token, sequences_of
@@ -61,6 +60,8 @@ class Pipeline(NamedTuple, Generic[A]):
     ) -> Evaluation[A]:
         """The forward pass of a loss. Devices that share the batch repeat the same sums on the same values."""
         axes, objective, unit_gradients = self.axes, self.objective, None
+        if batch.cu_seqlens is not None:
+            batch = objective.delimit(batch, (inputs.scores if batch.actions is None else batch.actions).shape[1])
         if ref_logits is not None:
             reference = self.stats(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
             batch = batch._replace(ref_logps=reference.logps)
@@ -111,9 +112,3 @@ class Pipeline(NamedTuple, Generic[A]):
         rows, on_rows = self.axes.to_rows(unpacked, inputs.scores.shape[1], plan.softmax)
         stats, unit_gradients = self.source.single_pass(self.axes, inputs, rows, c, plan._replace(softmax=on_rows))
         return self.axes.to_tokens(stats, batch, plan.softmax), unit_gradients
-
-
-def chain(xp: Ops[A], slopes: Sequence[A], upstream: Sequence[A]) -> A:
-    """Σ slope·upstream over a function's outputs. An unused output adds nothing, even with an infinite slope."""
-    first, *others = [xp.where(seed == 0, seed, seed * slope) for slope, seed in zip(slopes, upstream, strict=True)]
-    return sum(others, first)

@@ -157,6 +157,11 @@ def total_loss(xp: Elementwise[A], c: Coefficients[A], policy: A, kl: A, entropy
     return policy + penalty - xp.where(c.entropy_coef == 0, 0.0, c.entropy_coef * entropy)
 
 
+def chained(xp: Elementwise[A], upstream: A, slope: A) -> A:
+    """The chain rule for one output. One that is unused adds nothing, even with an infinite slope."""
+    return xp.where(upstream == 0, upstream, upstream * slope)
+
+
 def ratio_and_kl(xp: Elementwise[A], logp: A, old_logp: A | None, ref_logp: A) -> tuple[A, A, A]:
     """The ratio, which is its own slope in logp, then k3 and its slope."""
     kl, kl_slope = k3(xp, difference(xp, ref_logp, logp))

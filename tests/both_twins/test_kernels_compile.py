@@ -21,7 +21,7 @@ def test_triton(target):
         f"{name}_kernel"
         for name in (
             *("row_stats", "row_gradient", "single_pass", "tile_stats", "merge_tiles", "group_norm"),
-            *("sequence_terms", "summarize", "count", "ratio_kl", "scale"),
+            *("sequence_terms", "summarize", "count", "ratio_kl", "ratio_kl_slope", "scale", "delimit"),
         )
     }
     assert report["most_threads"] <= 1024

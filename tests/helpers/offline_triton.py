@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -11,7 +12,6 @@ from triton.runtime.jit import JITFunction
 
 import grpo_torch
 from grpo_torch.kernels import BACKENDS
-from grpo_torch.kernels.triton import launch
 
 TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -30,20 +30,10 @@ class _Driver:
         return 0
 
 
-class _Handle:
-    """Stands in for a compiled kernel that the launcher keeps."""
-
-    def __init__(self, kernel, calls):
-        self.kernel, self.calls = kernel, calls
-
-    def __getitem__(self, grid):
-        return lambda *values, stream: self.calls.append((self.kernel, grid, values))
-
-
 def _with_addresses(x):
-    return (
-        x.data_ptr() if isinstance(x, torch.Tensor) else tuple(map(_with_addresses, x)) if isinstance(x, tuple) else x
-    )
+    if isinstance(x, tuple):
+        return tuple(map(_with_addresses, x))
+    return x.data_ptr() if isinstance(x, torch.Tensor) else x
 
 
 def compile_only(target):
@@ -51,25 +41,27 @@ def compile_only(target):
 
     Each such launch must be the one that Triton's own dispatch would make.
     """
-    compiled, shortcuts, run, launch_kernel = {}, [], JITFunction.run, launch.Kernel.launch
+    torch.version.hip = "7.0" if TARGETS[target].backend == "hip" else None  # read when the kernels are imported
+    from grpo_torch.kernels.triton import launch
+
+    compiled, shortcuts, run, launch_kernel = {}, [], JITFunction.run, launch.Launcher.launch
 
     def warm_up(self, *args, grid, warmup, **kwargs):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[id(kernel)] = kernel
-        return _Handle(kernel, shortcuts)
+        return SimpleNamespace(function=kernel, packed_metadata="metadata", run=lambda *call: shortcuts.append(call))
 
-    def checked(self, programs, like, *arguments, threads, registers=None, **constants):
+    def checked(self, programs, like, *arguments):
         before = len(shortcuts)
-        launch_kernel(self, programs, like, *arguments, threads=threads, registers=registers, **constants)
-        assert list(constants) == self.function.arg_names[len(arguments) :]
+        arguments = [launch._dense(x) if place in self.kernel.dense else x for place, x in enumerate(arguments)]
+        launch_kernel(self, programs, like, *arguments)
         if len(shortcuts) > before:
-            own = self._dispatch(programs, arguments, threads, registers, constants).kernel
-            assert shortcuts[-1] == (own, (programs, 1, 1), (*_with_addresses(arguments), *constants.values()))
+            own, values = self.dispatch(programs, arguments).function, map(_with_addresses, arguments)
+            assert shortcuts[-1] == (programs, 1, 1, 0, own, "metadata", None, None, None, *values, *self.constants)
 
     triton.runtime.driver.set_active(_Driver(TARGETS[target]))
-    JITFunction.run, launch.Kernel.launch = warm_up, checked
+    JITFunction.run, launch.Launcher.launch = warm_up, checked
     BACKENDS.rows[0] = dataclasses.replace(BACKENDS.rows[0], obstacle=lambda device: None)
-    launch.warp_size = lambda: TARGETS[target].warp_size
     return compiled, shortcuts
 
 
@@ -90,9 +82,10 @@ def main(target):
     narrow = [kernel.name for kernel in wide if ".v4.b32" not in kernel.asm.get("ptx", "")]
     step(grpo_torch.grpo_loss, (2, 2, 50257), torch.float16, softcap=30.0, vocab_size=7, ratio_level="sequence")
     hidden, ids = torch.zeros(2, 2, 37, requires_grad=True), torch.zeros(2, 2, dtype=torch.int64)
-    grpo_torch.ratio_kl(hidden, hidden, ids, backend="triton")
+    sum(grpo_torch.ratio_kl(hidden, hidden, ids, backend="triton")).sum().backward()
     options = {"surrogate": "sapo", "normalizer": "per_sequence_then_mean", "backend": "triton"}
     grpo_torch.linear_grpo_loss(hidden, torch.eye(37), action_ids=ids, advantages=ids, **options).loss.backward()
+    grpo_torch.grpo_loss_from_logps(torch.zeros(4), advantages=ids[0], cu_seqlens=[0, 1, 4], **options)
 
     counts = []
     for sequences, length, x in ((2, 3, 0.0), (16, 1, 1.0), (3, 32, 0.37)) if target == "sm90" else ():

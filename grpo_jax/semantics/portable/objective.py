@@ -3,7 +3,7 @@
 from math import prod
 from typing import Generic
 
-from grpo_jax.semantics import terms
+from grpo_jax.semantics import checks, terms
 from grpo_jax.semantics.advantages import Scaling, normalize
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.plan import Plan
@@ -33,6 +33,16 @@ class ObjectiveKernels(Generic[A]):
     def __init__(self, xp: Ops[A]) -> None:
         self.xp = xp
 
+    def delimit(self, batch: Batch[A], tokens: int) -> Batch[A]:
+        """A packed batch with offsets that are safe to index with, and a mask that leaves out the spare rows.
+
+        If the given offsets are wrong, the rewards or advantages turn to NaN.
+        """
+        xp, field = self.xp, "advantages" if batch.rewards is None else "rewards"
+        offsets, valid = checks.safe_offsets(xp, present(batch.cu_seqlens), tokens, partition=False)
+        mask, values = checks.active(xp, batch.mask, offsets, tokens), getattr(batch, field)
+        return batch._replace(cu_seqlens=offsets, mask=mask, **{field: checks.nan_unless(xp, valid, values)})
+
     def advantages(self, rewards: A, size: int, boundaries: A | None, scaling: Scaling) -> A:
         return normalize(self.xp, rewards, size, boundaries, scaling)
 
@@ -41,14 +51,22 @@ class ObjectiveKernels(Generic[A]):
         xp, actions = self.xp, present(batch.actions)
         if not sequence_mean:
             return None, prod(actions.shape) * 1.0 if batch.mask is None else batch.mask.sum()
-        ones = xp.float32(actions == actions if batch.mask is None else batch.mask)
-        lengths = ones.sum(-1) if batch.cu_seqlens is None else sequences_of(xp, batch, ones.shape[1]).total(ones)
-        return lengths, (lengths > 0).sum()
+        active = actions == actions if batch.mask is None else batch.mask
+        if batch.cu_seqlens is None:
+            lengths = active.sum(-1)
+        else:
+            before = xp.pad_rows(active[..., None], 1, active.shape[1] + 1).cumsum(1)[0, batch.cu_seqlens, 0]
+            lengths = before[1:] - before[:-1]
+        return xp.float32(lengths), (lengths > 0).sum()
 
     def ratio_kl(self, logps: A, batch: Batch[A]) -> tuple[A, A, A]:
         """The ratio, which is its own slope, then k3 and its slope."""
         old_logps = None if batch.old_logps is None else masked(self.xp, batch.mask, batch.old_logps)
         return terms.ratio_and_kl(self.xp, logps, old_logps, present(batch.ref_logps))
+
+    def ratio_kl_slope(self, slopes: tuple[A, A], upstream: tuple[A, A]) -> A:
+        """The slope in logp, from those of the ratio and k3 and the upstream gradient of each."""
+        return terms.chained(self.xp, upstream[0], slopes[0]) + terms.chained(self.xp, upstream[1], slopes[1])
 
     def sequence_terms(
         self, logps: A, entropy: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from grpo_jax.semantics.terms import log_ratio_of
+from grpo_torch.arrays import xp
 from grpo_torch.integrations.trl.settings import CLIPPED_LOSSES
 
 
@@ -11,8 +13,7 @@ def _clip_flags(
     trainer: Any, inputs: dict[str, Any], logps: torch.Tensor, mask: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Whether the ratio is clipped from below and from above: `[B, T]`, or `[B, 1]` per sequence."""
-    old_logps = inputs.get("old_per_token_logps")
-    log_ratio = torch.zeros_like(logps) if old_logps is None else torch.where(mask, logps - old_logps, 0.0)
+    log_ratio = torch.where(mask, log_ratio_of(xp, logps, inputs.get("old_per_token_logps")), 0.0)
     if trainer.importance_sampling_level == "sequence":
         log_ratio = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
     ratio, advantages = log_ratio.exp(), inputs["advantages"].reshape(len(mask), -1)

@@ -11,6 +11,8 @@ from grpo_torch.kernels.triton import (
     count,
     group_norm,
     objective,
+    packing,
+    ratio_kl,
     row_gradient,
     row_stats,
     scale,
@@ -28,7 +30,9 @@ class TritonKernels(Kernels[Tensor]):
     scaled = staticmethod(scale.scaled)
     sequence_terms = staticmethod(objective.sequence_terms)
     summarize = staticmethod(objective.summarize)
-    ratio_kl = staticmethod(objective.ratio_kl)
+    delimit = staticmethod(packing.delimit)
+    ratio_kl_slope = staticmethod(ratio_kl.ratio_kl_slope)
+    ratio_kl = staticmethod(ratio_kl.ratio_kl)
 
     def __init__(self) -> None:
         super().__init__(xp)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from grpo_torch.kernels.triton.launch import Value, dense, kernel
+from grpo_torch.kernels.triton.launch import Value, kernel
 
 BLOCK = tl.constexpr(8192)
 MAX_TOKENS = 1 << 16  # one program counts them; beyond this a library sum is faster
@@ -21,7 +21,10 @@ def count_kernel(mask: Value, out: Value, tokens: tl.int32) -> None:
     tl.store(out, tl.sum(counts, 0))
 
 
+_launcher = count_kernel.configured(threads=1024)
+
+
 def count_tokens(mask: Tensor) -> Tensor:
     out = mask.new_empty((), dtype=torch.int32)
-    count_kernel.launch(1, mask, dense(mask), out, mask.numel(), threads=1024)
+    _launcher.launch(1, mask, mask, out, mask.numel())
     return out

@@ -1,9 +1,9 @@
 """What all Triton kernels share: the semantics compiled for the device, and how arguments are passed."""
 
 import ast
-import functools
 import math
 import types
+from collections.abc import Hashable
 from typing import Any
 
 import triton
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from grpo_jax.semantics import softmax as host_softmax
 from grpo_jax.semantics import terms as host_terms
-from grpo_jax.semantics.records import Batch, Coefficients, Variant
-from grpo_torch.kernels.triton.launch import INTERPRETED, Argument, Value, dense
+from grpo_jax.semantics.records import Coefficients, Variant
+from grpo_torch.kernels.triton.launch import INTERPRETED, Value
 
 
 class DeviceOps:
@@ -54,8 +54,7 @@ EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)
 
 
-@functools.cache
-def formulas(variant: Variant) -> dict[str, Any]:
+def formulas(variant: Variant) -> dict[str, Hashable]:
     """The compile-time arguments of a kernel that evaluates the objective."""
     return {
         "SURROGATE": getattr(terms, host_terms.SURROGATES[variant.surrogate].__name__),
@@ -64,36 +63,19 @@ def formulas(variant: Variant) -> dict[str, Any]:
     }
 
 
-def _by_sequence_or_token(x: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    return (dense(x), None) if x is not None and x.ndim == 1 else (None, dense(x))
-
-
-def batch_argument(batch: Batch[Tensor]) -> Batch[Argument]:
-    """A batch as kernels take it. Read its advantages, weights and lengths with `load_either`."""
-    return Batch(
-        dense(batch.actions),
-        dense(batch.mask),
-        dense(batch.old_logps),
-        dense(batch.ref_logps),
-        _by_sequence_or_token(batch.advantages),
-        _by_sequence_or_token(batch.weights),
-        _by_sequence_or_token(batch.lengths),
-        dense(batch.cu_seqlens),
-    )
-
-
-def coefficients_argument(c: Coefficients[Tensor | float]) -> Coefficients[Tensor | float]:
-    return Coefficients._make([x if type(x) is float else dense(x) for x in c])
+def is_per_token(x: Tensor | None) -> int:
+    """The flag that `load_either` takes."""
+    return 0 if x is None else x.ndim - 1
 
 
 def unit_stride(logits: Tensor) -> Tensor:
-    return logits if logits.stride(2) == 1 or logits.shape[2] == 1 else logits.contiguous()
+    return logits if logits.stride()[2] == 1 or logits.shape[2] == 1 else logits.contiguous()
 
 
 def row_alignment(logits: Tensor, width: int) -> int:
     """The bytes that every run of `width` columns starts on a multiple of."""
-    elements = math.gcd(width, logits.stride(0), logits.stride(1))
-    return math.gcd(16, logits.data_ptr(), elements * logits.element_size())
+    stride_b, stride_t, _ = logits.stride()
+    return math.gcd(16, logits.data_ptr(), math.gcd(width, stride_b, stride_t) * logits.itemsize)
 
 
 @triton.jit
@@ -127,13 +109,11 @@ def load_coefficients(c: Value) -> Value:
 
 
 @triton.jit
-def load_either(pair: Value, sequence: Value, token: Value, inside: Value) -> Value:
+def load_either(values: Value, per_token: Value, sequence: Value, token: Value, inside: Value) -> Value:
     """A value that is given per sequence or per token; 1 if it is not given."""
     value = tl.where(inside, 1.0, 1.0)
-    if pair[0] is not None:
-        value = value * tl.load(pair[0] + sequence)
-    if pair[1] is not None:
-        value = tl.load(pair[1] + token, inside, 0.0)
+    if values is not None:
+        value = tl.load(values + tl.where(per_token != 0, token, sequence), inside, 1.0)
     return value
 
 

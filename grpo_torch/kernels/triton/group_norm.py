@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_torch.kernels.triton.launch import Value, dense, kernel
+from grpo_torch.kernels.triton.launch import Value, kernel
 
 BLOCK = tl.constexpr(128)
 
@@ -45,8 +45,11 @@ def group_norm_kernel(rewards: Value, boundaries: Value, out: Value, size: tl.in
         start += BLOCK
 
 
+_launcher = group_norm_kernel.configured(threads=32)
+
+
 def group_norm(rewards: Tensor, size: int, boundaries: Tensor | None, eps: float) -> Tensor:
-    out = rewards.new_empty(rewards.shape, dtype=torch.float32)
+    out = torch.empty_like(rewards, dtype=torch.float32)
     groups = rewards.shape[0] // size if boundaries is None else boundaries.shape[0] - 1
-    group_norm_kernel.launch(groups, rewards, dense(rewards), dense(boundaries), out, size, eps, threads=32)
+    _launcher.launch(groups, rewards, rewards, boundaries, out, size, eps)
     return out

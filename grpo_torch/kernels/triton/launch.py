@@ -5,17 +5,17 @@ kernels run. Here no integer selects one, so a short key finds it, and a new B, 
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
+from triton.runtime import driver
 
 INTERPRETED = triton.knobs.runtime.interpret
-T = TypeVar("T")
 
 Value: TypeAlias = tl.tensor
 """Inside a kernel: a pointer, a scalar, a block, None, or a tuple of those."""
@@ -23,87 +23,100 @@ Value: TypeAlias = tl.tensor
 Argument: TypeAlias = "Tensor | float | tuple[Argument, ...] | None"
 
 
-def dense(x: T) -> T:
-    """A small tensor, contiguous and aligned. Triton would compile a second kernel for a misaligned one."""
-    if isinstance(x, Tensor) and not (x.is_contiguous() and x.data_ptr() % 16 == 0):
-        return x.clone(memory_format=torch.contiguous_format)  # type: ignore[return-value]
-    return x
-
-
 def warp_size() -> int:
     return 32 if torch.version.hip is None else 64
 
 
-def _addresses(arguments: Sequence[Argument], key: list[object]) -> tuple[Argument, ...]:
-    """The arguments with each tensor's address in its place. Adds to `key` all that Triton specialises on."""
-    values: list[Argument] = []
-    for x in arguments:
-        if x is None or type(x) is float or type(x) is int:
-            key.append(type(x))
-            values.append(x)
-        elif isinstance(x, Tensor):
-            address = x.data_ptr()
-            key.append((x.dtype, address % 16 == 0))
-            values.append(address)
+def _dense(x: Argument) -> Argument:
+    """With each tensor contiguous and aligned. Triton would compile a second kernel for a misaligned one."""
+    if isinstance(x, tuple):
+        return getattr(x, "_make", tuple)(map(_dense, x))
+    if isinstance(x, Tensor) and (x.data_ptr() % 16 or not x.is_contiguous()):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
+def _to_addresses(values: list[Any], places: Iterable[int], key: list[Hashable]) -> bool:
+    """Replaces tensors with their addresses and adds all types to `key`. Gives up at a tensor that is not dense."""
+    for place in places:
+        x = values[place]
+        if x is None or type(x) is float:
+            key.append(x is None)
+        elif isinstance(x, tuple):
+            fields = list(x)
+            if not _to_addresses(fields, range(len(fields)), key):
+                return False
+            values[place] = tuple(fields)
         else:
-            values.append(_addresses(x, key))  # type: ignore[arg-type]
-    return tuple(values)
+            values[place] = address = x.data_ptr()
+            key.append(x.dtype)
+            if address % 16 or not x.is_contiguous():
+                return False
+    return True
 
 
 class Kernel:
-    """A kernel and its compiled forms. Its integers are annotated `tl.int32` or `tl.int64`, and its constants last."""
+    """An entry point. Its integers are annotated `tl.int32` or `tl.int64`, and its constants come last.
 
-    def __init__(self, function: Callable[..., None], unaligned: Sequence[str]) -> None:
-        parameters = inspect.signature(function).parameters.values()
-        self.is_integer = [p.annotation is tl.int32 or p.annotation is tl.int64 for p in parameters]
-        integers = [p.name for p, is_integer in zip(parameters, self.is_integer, strict=True) if is_integer]
-        self.function = triton.jit(function, do_not_specialize=[*integers, *unaligned])
-        self.compiled: dict[tuple[object, ...], CompiledKernel] = {}
+    The tensors named in `strided` are passed as they are. Any other is copied if it is not dense, so a tensor that
+    the kernel writes must be freshly allocated or else be named there.
+    """
 
-    def launch(
-        self,
-        programs: int,
-        like: Tensor,
-        *arguments: Argument,
-        threads: int,
-        registers: int | None = None,
-        **constants: Hashable,
-    ) -> None:
-        """On the current stream of the device of `like`. `registers` limits each thread's, where that is possible."""
+    def __init__(self, function: Callable[..., None], strided: Sequence[str]) -> None:
+        kinds = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
+        integers = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64]
+        self.function = triton.jit(function, do_not_specialize=[*integers, *strided])
+        self.strided = [place for place, name in enumerate(kinds) if name in strided]
+        self.dense = [place for place, name in enumerate(kinds) if kinds[name] is Value and name not in strided]
+
+    def configured(self, threads: int, registers: int | None = None, **constants: Hashable) -> "Launcher":
+        """`registers` limits each thread's, where that is possible. Keep the result, as it keeps the compiled code."""
+        assert list(constants) == self.function.arg_names[len(self.function.arg_names) - len(constants) :]
+        # Left to itself the compiler fuses a multiply and an add by context, and two kernels would differ.
+        options = {"num_warps": max(threads // warp_size(), 1), "enable_fp_fusion": False}
+        if registers and warp_size() == 32:
+            options["maxnreg"] = registers
+        return Launcher(self, tuple(constants.values()), options)
+
+
+class Launcher:
+    """A kernel with its constants, and its compiled form for each device and set of argument types."""
+
+    def __init__(self, kernel: Kernel, constants: tuple[Hashable, ...], options: dict[str, int]) -> None:
+        self.kernel, self.constants, self.options = kernel, constants, options
+        self.compiled: dict[tuple[Hashable, ...], CompiledKernel] = {}
+
+    def launch(self, programs: int, like: Tensor, *arguments: Argument) -> None:
+        """On the current stream of the device of `like`."""
+        device = like.get_device()
         if programs == 0:
             return
-        if INTERPRETED:
-            self._dispatch(programs, arguments, threads, registers, constants)
-            return
-        driver, device = triton.runtime.driver.active, like.get_device()
-        if like.is_cuda and device != driver.get_current_device():
+        if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                self.launch(programs, like, *arguments, threads=threads, registers=registers, **constants)
-            return
-        parts = [device, threads, registers, *constants.values()]
-        values = _addresses(arguments, parts)
+                return self.launch(programs, like, *arguments)
+        values: list[Any] = list(arguments)
+        parts: list[Hashable] = [device]
+        if not _to_addresses(values, self.kernel.dense, parts):
+            copies = [_dense(x) if place in self.kernel.dense else x for place, x in enumerate(arguments)]
+            return self.launch(programs, like, *copies)
+        for place in self.kernel.strided:
+            parts.append(values[place].dtype)
+            values[place] = values[place].data_ptr()
         if (compiled := self.compiled.get(key := tuple(parts))) is None:
-            self.compiled[key] = self._dispatch(programs, arguments, threads, registers, constants)
-        else:
-            compiled[programs, 1, 1](*values, *constants.values(), stream=driver.get_current_stream(device))
+            self.compiled[key] = self.dispatch(programs, arguments)  # the interpreter compiles nothing, and gives None
+        else:  # as Triton's own launch ends, without the three arguments for a profiler's hooks
+            stream, function, metadata = (
+                driver.active.get_current_stream(device),
+                compiled.function,
+                compiled.packed_metadata,
+            )
+            compiled.run(programs, 1, 1, stream, function, metadata, None, None, None, *values, *self.constants)
 
-    def _dispatch(
-        self,
-        programs: int,
-        arguments: Sequence[Argument],
-        threads: int,
-        registers: int | None,
-        constants: dict[str, Hashable],
-    ) -> CompiledKernel:
+    def dispatch(self, programs: int, arguments: Sequence[Argument]) -> CompiledKernel | None:
         """Triton's own launch, which compiles the kernel if it must."""
-        assert [type(x) is int for x in arguments] == self.is_integer[: len(arguments)]
-        limit = {"maxnreg": registers} if registers and warp_size() == 32 else {}
-        # Left to itself the compiler fuses a multiply and an add by context, and two kernels would differ.
-        return self.function[(programs,)](
-            *arguments, **constants, **limit, num_warps=max(threads // warp_size(), 1), enable_fp_fusion=False
-        )
+        return self.kernel.function[(programs,)](*arguments, *self.constants, **self.options)
 
 
-def kernel(*unaligned: str) -> Callable[[Callable[..., None]], Kernel]:
-    """`triton.jit` for an entry point. It names the pointers that may have any alignment."""
-    return lambda function: Kernel(function, unaligned)
+def kernel(*strided: str) -> Callable[[Callable[..., None]], Kernel]:
+    """`triton.jit` for an entry point."""
+    return lambda function: Kernel(function, strided)

@@ -3,25 +3,26 @@
 Token t of a sequence always goes to lane t mod BLOCK, so a total's bits depend on that sequence alone.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Batch, Coefficients, Slopes, Summary, Totals
+from grpo_jax.semantics.records import Batch, Coefficients, Slopes, Summary, Totals, Variant
 from grpo_torch.kernels.triton.device import (
     XP,
-    batch_argument,
-    coefficients_argument,
     formulas,
+    is_per_token,
     load_active,
     load_coefficients,
     load_either,
     load_scalar,
     terms,
 )
-from grpo_torch.kernels.triton.launch import Value, dense, kernel
+from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = tl.constexpr(1024)
 
@@ -59,7 +60,7 @@ def _walk(
     VARIANT: tl.constexpr,
 ) -> Value:
     """Stores a sequence's slopes. Returns its `Totals`, and its summed slope in the log-ratio."""
-    logps, entropy, vocab_size = inputs
+    logps, entropy, vocab_size, advantages_per_token, weights_per_token = inputs
     index, start, end, length, mean_log_ratio = sequence
     zeros, none = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     policies, kls, entropies, drifts, ratio_slopes = zeros, zeros, zeros, zeros, zeros
@@ -77,13 +78,13 @@ def _walk(
             logp,
             own_log_ratio if VARIANT.ratio_level == "token" else zeros + mean_log_ratio,
             None if batch.ref_logps is None else tl.load(batch.ref_logps + token, active, 0.0),
-            load_either(batch.advantages, index, token, active),
-            load_either(batch.weights, index, token, active),
+            load_either(batch.advantages, advantages_per_token, index, token, active),
+            load_either(batch.weights, weights_per_token, index, token, active),
         )
         slope = (shared_slope if VARIANT.ratio_level == "sequence" else by_ratio) + by_logp
         final = terms.token_slopes(XP, c, logp, slope, length if VARIANT.sequence_mean else None)
-        tl.store(slopes.logp + token, tl.where(active, final[0], 0.0), token < end)
-        tl.store(slopes.entropy + token, tl.where(active, final[1], 0.0), token < end)
+        tl.store(slopes[0] + token, tl.where(active, final[0], 0.0), token < end)
+        tl.store(slopes[1] + token, tl.where(active, final[1], 0.0), token < end)
         policies += tl.where(active, policy, 0.0)
         kls += tl.where(active, kl, 0.0)
         entropies += tl.load(entropy + token, active, 0.0)
@@ -104,6 +105,8 @@ def sequence_terms_kernel(
     logps: Value,
     entropy: Value,
     batch: Value,
+    advantages_per_token: tl.int32,
+    weights_per_token: tl.int32,
     coefficients: Value,
     slopes: Value,
     totals: Value,
@@ -126,8 +129,8 @@ def sequence_terms_kernel(
     length, mean_log_ratio, shared_slope = 1.0, 0.0, 0.0
     if VARIANT.sequence_mean or VARIANT.ratio_level != "token":
         length, mean_log_ratio = _length_and_mean_log_ratio(logps, batch, start, end)
-    inputs, c = (logps, entropy, vocab_size), load_coefficients(coefficients)
-    sequence = (index, start, end, length, mean_log_ratio)
+    inputs = (logps, entropy, vocab_size, advantages_per_token, weights_per_token)
+    sequence, c = (index, start, end, length, mean_log_ratio), load_coefficients(coefficients)
     if VARIANT.ratio_level == "sequence":  # the ratio's slope reaches every token through the mean
         shared_slope = _walk(inputs, batch, c, slopes, sequence, 0.0, SURROGATE, ESTIMATOR, VARIANT)[2] / length
     sums, counts, _ = _walk(inputs, batch, c, slopes, sequence, shared_slope, SURROGATE, ESTIMATOR, VARIANT)
@@ -176,59 +179,42 @@ def summarize_kernel(
     tl.store(used_denominator, denominator)
 
 
-@kernel()
-def ratio_kl_kernel(logps: Value, batch: Value, out: Value, tokens: tl.int64) -> None:
-    token = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    active = load_active(batch.mask, token, token < tokens)
-    old_logp = None if batch.old_logps is None else tl.load(batch.old_logps + token, active, 0.0)
-    logp, ref_logp = tl.load(logps + token, active, 0.0), tl.load(batch.ref_logps + token, active, 0.0)
-    values = terms.ratio_and_kl(XP, logp, old_logp, ref_logp)
-    for field in tl.static_range(3):
-        tl.store(out[field] + token, values[field], token < tokens)
+@functools.cache
+def _terms_launcher(variant: Variant) -> Launcher:
+    return sequence_terms_kernel.configured(threads=512, registers=None, **formulas(variant))
+
+
+@functools.cache
+def _summary_launcher(sequence_mean: bool) -> Launcher:
+    return summarize_kernel.configured(threads=256, SEQUENCE_MEAN=sequence_mean)
 
 
 def sequence_terms(
     logps: Tensor, entropy: Tensor, batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan
 ) -> tuple[Totals[Tensor], Slopes[Tensor]]:
-    sequences = logps.shape[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
-    logps = dense(logps)
-    slopes = Slopes(torch.empty_like(logps), torch.empty_like(logps))
-    totals = Totals(logps.new_empty((4, sequences)), logps.new_empty((4, sequences), dtype=torch.int32))
-    sequence_terms_kernel.launch(
+    logps, (rows, length) = logps.contiguous(), logps.shape
+    sequences = rows if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
+    slopes, sums = (torch.empty_like(logps), torch.empty_like(logps)), logps.new_empty((4, sequences))
+    totals = Totals(sums, torch.empty_like(sums, dtype=torch.int32))
+    _terms_launcher(plan.variant).launch(
         sequences,
         logps,
         logps,
-        dense(entropy),
-        batch_argument(batch),
-        coefficients_argument(c),
+        entropy,
+        batch,
+        is_per_token(batch.advantages),
+        is_per_token(batch.weights),
+        c,
         slopes,
         totals,
-        logps.shape[1],
+        length,
         plan.softmax.vocab_size,
-        **formulas(plan.variant),
-        threads=512,
     )
-    return totals, slopes
+    return totals, Slopes(*slopes)
 
 
 def summarize(totals: Totals[Tensor], c: Coefficients[Tensor | float], plan: Plan) -> Summary[Tensor]:
-    sums, counts = dense(totals.sums), dense(totals.counts)
-    out = (sums.new_empty(()), sums.new_empty(6), counts.new_empty(()), sums.new_empty(()))
-    summarize_kernel.launch(
-        1,
-        sums,
-        Totals(sums, counts),
-        sums.shape[1],
-        coefficients_argument(c),
-        out,
-        SEQUENCE_MEAN=plan.variant.sequence_mean,
-        threads=256,
-    )
+    loss = totals.sums.new_empty(())
+    out = (loss, loss.new_empty(6), torch.empty_like(loss, dtype=torch.int32), torch.empty_like(loss))
+    _summary_launcher(plan.variant.sequence_mean).launch(1, loss, totals, totals.sums.shape[1], c, out)
     return Summary(*out, totals)
-
-
-def ratio_kl(logps: Tensor, batch: Batch[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    out = (logps.new_empty(logps.shape), logps.new_empty(logps.shape), logps.new_empty(logps.shape))
-    programs = -(-logps.numel() // BLOCK.value)
-    ratio_kl_kernel.launch(programs, logps, dense(logps), batch_argument(batch), out, logps.numel(), threads=128)
-    return out

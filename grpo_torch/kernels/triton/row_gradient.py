@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import SavedStats, Slopes, Softmax
-from grpo_torch.kernels.triton.device import XP, aligned, row_alignment, sm, unit_stride
-from grpo_torch.kernels.triton.launch import Value, dense, kernel
+from grpo_torch.kernels.triton.device import XP, aligned, sm, unit_stride
+from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = 4096
 THREADS = 256
@@ -30,15 +30,19 @@ class Spans:
         return -(-self.width // self.block)
 
 
-_spans = functools.cache(Spans)
+def phases(source: Tensor, target: Tensor) -> tuple[bool, bool]:
+    """The fields `peel` and `in_phase` of `Spans`."""
+    (sequences, rows, width), size, address = source.shape, source.itemsize, target.data_ptr()
+    (source_b, source_t, _), (target_b, target_t, _) = source.stride(), target.stride()
+    drift = (source_b - target_b) * (sequences > 1) | (source_t - target_t) * (rows > 1)
+    return (address | (width | target_b | target_t) * size) % 16 != 0, (
+        source.data_ptr() - address | drift * size
+    ) % 16 == 0
 
 
-def spans_for(source: Tensor, target: Tensor, limit: int, block: int) -> Spans:
-    width, size = source.shape[2], source.element_size()
-    drifts = [(source.stride(axis) - target.stride(axis)) * size for axis in (0, 1) if source.shape[axis] > 1]
-    in_phase = all(drift % 16 == 0 for drift in (source.data_ptr() - target.data_ptr(), *drifts))
-    block = min(block, max(1 << (width - 1).bit_length(), 128))
-    return _spans(width, max(min(limit, width), 0), block, row_alignment(target, width) < 16, in_phase)
+def spans_for(width: int, limit: int, block: int, peel: bool, in_phase: bool) -> Spans:
+    block = min(block, max(triton.next_power_of_2(width), 128))
+    return Spans(width, max(min(limit, width), 0), block, peel, in_phase)
 
 
 @triton.jit
@@ -175,6 +179,15 @@ def row_gradient_kernel(
     )
 
 
+@functools.cache
+def _launcher(width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool) -> tuple[Launcher, int]:
+    """Also gives the number of programs for each row."""
+    spans = spans_for(width, limit, BLOCK, peel, in_phase)
+    parts = 1 if unless_unit else spans.count  # few programs, if they usually all return at once
+    threads = min(THREADS, spans.block // 4)
+    return row_gradient_kernel.configured(threads, S=spans, PARTS=parts, UNLESS_UNIT=unless_unit), parts
+
+
 def row_gradient(
     logits: Tensor,
     actions: Tensor,
@@ -186,31 +199,24 @@ def row_gradient(
     unit_gradient: Tensor | None = None,
 ) -> Tensor:
     """Given a single pass's `unit_gradient`, rewrites it unless the device finds an upstream gradient of 1."""
-    source = unit_stride(logits)
-    target = unit_gradient if unit_gradient is not None else source if overwrite else source.new_empty(source.shape)
-    spans = spans_for(source, target, softmax.vocab_size - int(first_column), BLOCK)
-    parts = spans.count if unit_gradient is None else 1  # few programs, as they usually all return at once
-    row_gradient_kernel.launch(
-        source.shape[0] * source.shape[1] * parts,
+    source, start, (sequences, rows, width) = unit_stride(logits), int(first_column), logits.shape
+    target = unit_gradient if unit_gradient is not None else source if overwrite else source.new_empty(logits.shape)
+    launcher, parts = _launcher(width, softmax.vocab_size - start, *phases(source, target), unit_gradient is not None)
+    launcher.launch(
+        sequences * rows * parts,
         source,
         source,
-        source.stride(0),
-        source.stride(1),
+        *source.stride()[:2],
         target,
-        target.stride(0),
-        target.stride(1),
-        source.shape[1],
+        *target.stride()[:2],
+        rows,
         actions.shape[1],
         softmax.offset,
-        int(first_column),
-        dense(actions),
+        start,
+        actions,
         stats,
-        Slopes._make(map(dense, slopes)),
+        slopes,
         1 / softmax.temperature,
         softmax.softcap,
-        S=spans,
-        PARTS=parts,
-        UNLESS_UNIT=unit_gradient is not None,
-        threads=min(THREADS, spans.block // 4),
     )
     return target

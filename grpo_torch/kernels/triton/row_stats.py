@@ -1,12 +1,14 @@
 """Log-probabilities and entropy from one read of the logits: one program for each row."""
 
+import functools
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import RowStats, Softmax
 from grpo_torch.kernels.triton.device import aligned, load_active, row_alignment, unit_stride
-from grpo_torch.kernels.triton.launch import Value, dense, kernel
+from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.scan import geometry, score_row, store_stats
 
 
@@ -37,28 +39,31 @@ def row_stats_kernel(
 
 
 def empty_stats(actions: Tensor) -> RowStats[Tensor]:
-    logps = actions.new_empty(actions.shape, dtype=torch.float32)
+    logps = torch.empty_like(actions, dtype=torch.float32, memory_format=torch.contiguous_format)
     return RowStats(logps, torch.empty_like(logps), torch.empty_like(logps), torch.empty_like(logps))
 
 
+@functools.cache
+def _launcher(width: int, vocab_size: int, alignment: int) -> Launcher:
+    shape = geometry(width, vocab_size)
+    return row_stats_kernel.configured(threads=shape.slots, G=shape, ALIGNMENT=alignment)
+
+
 def row_stats(logits: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats[Tensor]:
-    logits, stats, shape = unit_stride(logits), empty_stats(actions), geometry(logits.shape[2], softmax.vocab_size)
-    row_stats_kernel.launch(
-        actions.numel(),
+    logits, stats, width = unit_stride(logits), empty_stats(actions), logits.shape[2]
+    sequences, length = actions.shape
+    _launcher(width, softmax.vocab_size, row_alignment(logits, width)).launch(
+        sequences * length,
         logits,
         logits,
-        logits.stride(0),
-        logits.stride(1),
-        actions.shape[1],
+        *logits.stride()[:2],
+        length,
         softmax.offset,
-        dense(actions),
-        dense(mask),
+        actions,
+        mask,
         stats,
         1 / softmax.temperature,
         softmax.softcap,
         int(softmax.entropy),
-        G=shape,
-        ALIGNMENT=row_alignment(logits, shape.width),
-        threads=shape.slots,
     )
     return stats

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from grpo_torch.kernels.triton.launch import Value, dense, kernel
+from grpo_torch.kernels.triton.launch import Value, kernel
 
 BLOCK = tl.constexpr(4096)
 
@@ -19,8 +19,11 @@ def scale_kernel(source: Value, factor: Value, target: Value, size: tl.int64) ->
         tl.store(target + at, tl.load(source + at, at < size).to(tl.float32) * tl.load(factor), at < size)
 
 
+_launcher = scale_kernel.configured(threads=256)
+
+
 def scaled(gradient: Tensor, factor: Tensor, like: Tensor) -> Tensor:
     target = gradient if gradient.dtype == like.dtype else torch.empty_like(gradient, dtype=like.dtype)
     size = gradient.numel()
-    scale_kernel.launch(-(-size // BLOCK.value), gradient, gradient, dense(factor), target, size, threads=256)
+    _launcher.launch(-(-size // BLOCK.value), gradient, gradient, factor, target, size)
     return target

@@ -6,7 +6,6 @@ warp count or the register layout that the compiler picks.
 """
 
 import dataclasses
-import functools
 import math
 
 import triton
@@ -42,7 +41,6 @@ NARROW_SLOTS = 256  # at most, for narrow vectors, whose many loads need the reg
 COLUMNS_PER_STEP = 32
 
 
-@functools.cache
 def geometry(width: int, vocab_size: int) -> Geometry:
     vector = math.gcd(width, 8)
     slots = next(slots for least, slots in SLOTS if width >= least)

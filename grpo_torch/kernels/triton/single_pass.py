@@ -8,13 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Batch, Coefficients, RowStats, present
+from grpo_jax.semantics.records import Batch, Coefficients, RowStats, Variant, present
 from grpo_torch.kernels.triton.device import (
     XP,
     aligned,
-    batch_argument,
-    coefficients_argument,
     formulas,
+    is_per_token,
     load_active,
     load_coefficients,
     load_either,
@@ -24,8 +23,8 @@ from grpo_torch.kernels.triton.device import (
     terms,
     unit_stride,
 )
-from grpo_torch.kernels.triton.launch import Value, kernel
-from grpo_torch.kernels.triton.row_gradient import narrowed, spans_for, write_row
+from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
+from grpo_torch.kernels.triton.row_gradient import narrowed, phases, spans_for, write_row
 from grpo_torch.kernels.triton.row_stats import empty_stats
 from grpo_torch.kernels.triton.scan import geometry, score_row, store_stats
 
@@ -50,6 +49,9 @@ def single_pass_kernel(
     length: tl.int32,
     offset: tl.int32,
     batch: Value,
+    advantages_per_token: tl.int32,
+    weights_per_token: tl.int32,
+    lengths_per_token: tl.int32,
     coefficients: Value,
     stats: Value,
     inverse_temperature: Value,
@@ -76,9 +78,9 @@ def single_pass_kernel(
         action = tl.load(batch.actions + token, scored, 0)
         old_logp = None if batch.old_logps is None else tl.load(batch.old_logps + token, scored, 0.0)
         ref_logp = None if batch.ref_logps is None else tl.load(batch.ref_logps + token, scored, 0.0)
-        advantage = load_either(batch.advantages, b, token, scored)
-        weight = load_either(batch.weights, b, token, scored)
-        tokens = load_either(batch.lengths, b, token, scored) if VARIANT.sequence_mean else None
+        advantage = load_either(batch.advantages, advantages_per_token, b, token, scored)
+        weight = load_either(batch.weights, weights_per_token, b, token, scored)
+        tokens = load_either(batch.lengths, lengths_per_token, b, token, scored) if VARIANT.sequence_mean else None
 
         logp, row_entropy, top, log2_total, hit, base, tilt = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
         if active:
@@ -104,39 +106,53 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+@functools.cache
+def _launcher(
+    width: int, vocab_size: int, peel: bool, in_phase: bool, alignment: int, variant: Variant
+) -> tuple[Launcher, bool]:
+    """Also says whether one program fills a multiprocessor."""
+    shape = geometry(width, vocab_size)
+    launcher = single_pass_kernel.configured(
+        threads=shape.slots,
+        registers=64 if shape.vector == 8 else 128,  # keeps several programs resident
+        G=shape,
+        S=spans_for(width, vocab_size, shape.span, peel, in_phase),
+        ALIGNMENT=alignment,
+        **formulas(variant),
+    )
+    return launcher, shape.slots == 1024
+
+
 def single_pass(
     logits: Tensor, batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan, overwrite: bool = False
 ) -> tuple[RowStats[Tensor], Tensor]:
     source, softmax, actions = unit_stride(logits), plan.softmax, present(batch.actions)
-    shape = geometry(source.shape[2], softmax.vocab_size)
-    target, stats = source if overwrite else source.new_empty(source.shape), empty_stats(actions)
-    all_rows = source.shape[0] * source.shape[1]
-    # A program that fills a multiprocessor stays for many rows: nothing else could hide its start and end.
-    programs = min(all_rows, _multiprocessors(source.device)) if shape.slots == 1024 else all_rows
-    single_pass_kernel.launch(
-        programs,
+    sequences, rows, width = shape = source.shape
+    target, stats = source if overwrite else source.new_empty(shape), empty_stats(actions)
+    launcher, fills_a_multiprocessor = _launcher(
+        width, softmax.vocab_size, *phases(source, target), row_alignment(source, width), plan.variant
+    )
+    all_rows = sequences * rows
+    launcher.launch(
+        # Such a program stays for many rows: nothing else could hide its start and end.
+        min(all_rows, _multiprocessors(source.device)) if fills_a_multiprocessor else all_rows,
         source,
         source,
-        source.stride(0),
-        source.stride(1),
+        *source.stride()[:2],
         target,
-        target.stride(0),
-        target.stride(1),
+        *target.stride()[:2],
         all_rows,
-        source.shape[1],
+        rows,
         actions.shape[1],
         softmax.offset,
-        batch_argument(batch),
-        coefficients_argument(c),
+        batch,
+        is_per_token(batch.advantages),
+        is_per_token(batch.weights),
+        is_per_token(batch.lengths),
+        c,
         stats,
         1 / softmax.temperature,
         softmax.softcap,
         int(softmax.entropy),
-        G=shape,
-        S=spans_for(source, target, softmax.vocab_size, shape.span),
-        ALIGNMENT=row_alignment(source, shape.width),
-        **formulas(plan.variant),
-        threads=shape.slots,
-        registers=64 if shape.vector == 8 else 128,  # keeps several programs resident
     )
     return stats, target

@@ -1,12 +1,14 @@
 """A sharded vocabulary: statistics for each tile of a shard, and their merge in tile order."""
 
+import functools
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import RowStats, Softmax
 from grpo_torch.kernels.triton.device import LOWEST, XP, aligned, load_active, row_alignment, sm, unit_stride
-from grpo_torch.kernels.triton.launch import Value, dense, kernel
+from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.row_stats import empty_stats
 from grpo_torch.kernels.triton.scan import geometry, load_picked, scan_row, store_stats
 
@@ -89,49 +91,52 @@ def merge_tiles_kernel(
     )
 
 
+@functools.cache
+def _tile_launcher(width: int, vocab_size: int, alignment: int) -> Launcher:
+    shape = geometry(width, vocab_size)
+    return tile_stats_kernel.configured(threads=shape.slots, G=shape, ALIGNMENT=alignment)
+
+
+@functools.cache
+def _merge_launcher(vocab_size: int, tiles: int) -> Launcher:
+    return merge_tiles_kernel.configured(threads=MERGE_BLOCK, VOCAB=vocab_size, TILES=tiles, BLOCK=MERGE_BLOCK)
+
+
 def tile_stats(
     logits: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax, first_column: Tensor | int, tiles: int
 ) -> Tensor:
-    logits, shape = unit_stride(logits), geometry(logits.shape[2] // tiles, softmax.vocab_size)
+    logits, width = unit_stride(logits), logits.shape[2] // tiles
     out = actions.new_empty((tiles, 3 + softmax.entropy, *actions.shape), dtype=torch.float32)
-    tile_stats_kernel.launch(
+    _tile_launcher(width, softmax.vocab_size, row_alignment(logits, width)).launch(
         actions.numel() * tiles,
         logits,
         logits,
-        logits.stride(0),
-        logits.stride(1),
+        *logits.stride()[:2],
         actions.shape[1],
         softmax.offset,
         int(first_column),
         tiles,
-        dense(actions),
-        dense(mask),
+        actions,
+        mask,
         out,
         1 / softmax.temperature,
         softmax.softcap,
         int(softmax.entropy),
-        G=shape,
-        ALIGNMENT=row_alignment(logits, shape.width),
-        threads=shape.slots,
     )
     return out
 
 
 def merge_tiles(tiles: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats[Tensor]:
     stats = empty_stats(actions)
-    merge_tiles_kernel.launch(
+    _merge_launcher(softmax.vocab_size, tiles.shape[0]).launch(
         -(-actions.numel() // MERGE_BLOCK),
         tiles,
-        dense(tiles),
+        tiles,
         actions.numel(),
-        dense(actions),
-        dense(mask),
+        actions,
+        mask,
         stats,
         1 / softmax.temperature,
         int(softmax.entropy),
-        VOCAB=softmax.vocab_size,
-        TILES=tiles.shape[0],
-        BLOCK=MERGE_BLOCK,
-        threads=MERGE_BLOCK,
     )
     return stats
