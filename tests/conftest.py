@@ -1,11 +1,14 @@
 """Every backend runs on the GPU if there is one; otherwise the real kernels run in their interpreters."""
 
+import gc
 import os
 
 import pytest
 import torch
 import triton_interpreter
 
+GIB = 1 << 30
+GIB_FOR_EACH_WORKER = 4  # two CUDA contexts, a test's tensors, and the scripts that it starts
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -13,10 +16,12 @@ if not HAS_GPU:
     # Compiling takes most of the time. The tests of bits across meshes turn the optimiser back on.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 triton_interpreter.patch_once_per_launch()
+# The workers share one GPU, so none may keep memory that it is not using.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 
 import jax  # noqa: E402
-from twins import BACKENDS, Twin, require  # noqa: E402
+from twins import BACKENDS, JAX_BACKENDS, TORCH_BACKENDS, Twin, require  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -30,6 +35,29 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"needs {needed} GPU(s)"))
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    workers = yield
+    return min(workers, max(torch.cuda.mem_get_info()[0] // (GIB_FOR_EACH_WORKER * GIB), 1)) if HAS_GPU else workers
+
+
+@pytest.fixture(autouse=HAS_GPU)
+def share_the_gpu(request, tmp_path_factory):
+    """Tests marked `large` run one at a time, and only if they fit. Each test gives its memory back."""
+    with open(tmp_path_factory.getbasetemp().parent / "large.lock", "w") as lock:
+        if large := request.node.get_closest_marker("large"):
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            free, needed = torch.cuda.mem_get_info()[0] / GIB, large.kwargs["gib"]
+            if free < needed + GIB_FOR_EACH_WORKER:
+                pytest.skip(f"needs {needed} GiB of GPU memory and room for the other workers; {free:.0f} are free")
+        yield
+        if large:
+            gc.collect()
+        torch.cuda.empty_cache()
+
+
 def _twin(request):
     require(request.param)
     return Twin(request.param)
@@ -38,5 +66,5 @@ def _twin(request):
 twin = pytest.fixture(_twin, params=BACKENDS, name="twin")
 tuned = pytest.fixture(_twin, params=["triton", "pallas"], name="tuned")
 portable = pytest.fixture(_twin, params=["native", "xla"], name="portable")
-torch_twin = pytest.fixture(_twin, params=["native", "triton"], name="torch_twin")
-jax_twin = pytest.fixture(_twin, params=["xla", "pallas"], name="jax_twin")
+torch_twin = pytest.fixture(_twin, params=TORCH_BACKENDS, name="torch_twin")
+jax_twin = pytest.fixture(_twin, params=JAX_BACKENDS, name="jax_twin")

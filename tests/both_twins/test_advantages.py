@@ -5,6 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+import torch
 from twins import numpy
 
 import grpo_jax
@@ -76,3 +77,41 @@ def test_xla_does_not_overwrite_a_group_that_it_is_still_summing():
     optimised = {"xla_backend_optimization_level": 3}
     actual = jax.jit(lambda x: grpo_jax.group_advantages(x, **groups), compiler_options=optimised)(rewards)
     np.testing.assert_allclose(actual, reference.group_advantages(rewards, **groups), atol=1e-6)
+
+
+WIDE = {
+    "int64 past float32": np.int64([0, 1] * 2) + 2**24,
+    "int64 past int32": np.int64([0, 1] * 2) - 2**45,
+    "int32": np.int32([0, 1] * 2) + (2**31 - 2),
+    "uint32": np.uint32([0, 1] * 2) + np.uint32(2**32 - 2),
+    "float64": np.float64([0, 1] * 2) + 1e9,
+    "float64 across a power of two": np.float64([-0.5, 0.5] * 2) + 2.0**40,
+}
+
+
+@pytest.mark.parametrize("rewards", WIDE.values(), ids=WIDE)
+def test_rewards_keep_the_digits_that_float32_lacks(twin, rewards):
+    given = twin.array(rewards) if twin.is_torch or rewards.itemsize == 4 else rewards  # jnp.asarray would round
+    logps = twin.array(np.zeros((4, 1), np.float32))
+    result = twin.package.grpo_loss_from_logps(logps, rewards=given, samples_per_prompt=4, backend=twin.backend)
+    assert result.advantages.tolist() == [-1, 1] * 2
+    for options in ({"group_ids": [5, 5, 3, 3]}, {"group_boundaries": [0, 2, 4], "std": "batch", "nan_policy": "omit"}):
+        assert twin.package.group_advantages(given, **options).tolist() == [-1, 1] * 2
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [1, "1", 1, "1"],
+        [("a", 0), ("a", 1), ("a", 0), ("a", 1)],
+        [(1,), 1, (1,), 1],
+        [2**70, 2**70 + 1, 2**70, 2**70 + 1],
+        np.array([2**32, 0, 2**32, 0]),
+        np.array([1, "1", 1, "1"], object),
+        list(torch.tensor([7, 8, 7, 8])),
+    ],
+    ids=["1 and '1'", "tuples", "a tuple and its item", "huge", "int64", "objects", "scalar tensors"],
+)
+def test_labels_that_differ_make_different_groups(portable, labels):
+    rewards = portable.array(np.float32([1, 5, 3, 4]))
+    assert portable.package.group_advantages(rewards, group_ids=labels).tolist() == [-1, 1, 1, -1]

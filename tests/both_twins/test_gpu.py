@@ -30,12 +30,6 @@ pytestmark = pytest.mark.gpu
 MIB = 1 << 20
 
 
-@pytest.fixture(autouse=True)
-def free_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 def tensors(case):
     given = Twin("triton").convert({**case, "action_ids": case["action_ids"].astype(np.int64)})
     given["policy_logits"].requires_grad_()
@@ -68,6 +62,7 @@ def test_real_vocabularies(tuned, vocab, dtype):
     assert_same_bits(one, two, ("loss", "logps"))
 
 
+@pytest.mark.large(gib=4)
 def test_many_rows_keep_their_bits_in_a_single_pass(tuned):
     """More rows than fit on the chip at once, twice over, which is where a race would show."""
     logits = torch.randn(4, 300, 151936, device="cuda", dtype=torch.bfloat16) * 3
@@ -89,6 +84,7 @@ def test_more_than_65535_tokens_in_a_sequence(twin):
 
 
 @pytest.mark.parametrize("single_pass", [False, True])
+@pytest.mark.large(gib=26)
 def test_more_than_2_to_the_32_elements(tuned, single_pass):
     rows, vocab, seen = 28672, 151936, [0, 14200, 28300, 28671]
     logits = torch.empty(1, rows, vocab, device="cuda", dtype=torch.bfloat16).normal_()
@@ -129,6 +125,7 @@ def test_pallas_shards_one_after_another():
 
 
 @pytest.mark.parametrize("vocab", [50257, 151936])
+@pytest.mark.large(gib=16)
 def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab):
     seeded = torch.Generator("cuda").manual_seed(0)
     hidden, weight = (

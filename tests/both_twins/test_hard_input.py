@@ -17,6 +17,8 @@ from batches import (
 )
 from twins import BFLOAT16, DEVICE, numpy
 
+from grpo_jax.semantics.records import Batch
+
 both_passes = pytest.mark.parametrize("single_pass", [False, True])
 
 
@@ -219,3 +221,68 @@ def test_a_row_where_only_the_action_is_finite(twin, single_pass):
 def test_policy_and_reference_logits_of_different_dtypes(twin, policy, frozen):
     case = batch((2, 2, 264), dtype=policy)
     check(twin, {**case, "ref_logits": case["ref_logits"].astype(frozen)})
+
+
+def with_an_impossible_action(**options):
+    """The policy, the old policy and the reference all rule out the first action."""
+    case = batch(**options)
+    for name in ("policy_logits", "ref_logits"):
+        case[name][0, 0, case["action_ids"][0, 0]] = -np.inf
+    case["old_logps"][0, 0] = -np.inf
+    return case
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"single_pass": True, "kl_estimator": "k1+", "kl_times_ratio": True, "surrogate": "sapo"},
+        {"ratio_level": "sequence", "kl_estimator": "k2", "softcap": 30.0},
+    ],
+    ids=["plain", "single pass", "by sequence"],
+)
+def test_two_log_probabilities_of_minus_infinity_differ_by_zero(twin, options):
+    case = with_an_impossible_action(**options)
+    result = check(twin, case)
+    assert np.isfinite(result.loss) and not result.grad[0, 0].any()
+    # The same as a token that all three policies give one finite value, and that has no gradient.
+    finite = {name: case[name].copy() for name in ("policy_logits", "ref_logits", "old_logps")}
+    finite["policy_logits"][0, 0] = finite["ref_logits"][0, 0] = 0
+    finite["old_logps"][0, 0] = -np.log(37)
+    wanted = expected({**case, **finite})
+    wanted.grad[0, 0] = 0
+    assert result.loss == pytest.approx(wanted.loss, abs=1e-6) and relative_error(result.grad, wanted.grad) < 2e-5
+
+
+def test_minus_infinity_in_the_other_functions(twin):
+    case = with_an_impossible_action()
+    given = {name: case[name] for name in ("policy_logits", "ref_logits", "action_ids", "old_logps")}
+    (ratio, kl), (grad,) = twin.pull("ratio_kl", ["policy_logits"], np.ones((2, 4, 3)), **given)
+    assert (numpy(ratio)[0, 0], numpy(kl)[0, 0]) == (1, 0)
+    assert not grad[0, 0].any() and np.isfinite(grad).all() and grad[0, 1].any()
+    result = from_logps(twin, [-np.inf, -1], [1, 2], old_logps=[-np.inf, -1], ref_logps=[-np.inf, -1], beta=0.5)
+    assert (result.loss, result.kl, result.approx_kl, result.grad[:, 0].tolist()) == (-1.5, 0, 0, [0, -1])
+
+
+@both_passes
+@pytest.mark.parametrize("column", [0, 1], ids=["the action", "another"])
+def test_a_cap_does_not_hide_an_infinite_logit(twin, column, single_pass):
+    case = batch(softcap=30.0, single_pass=single_pass)
+    case["policy_logits"][0, 0, (case["action_ids"][0, 0] + column) % 37] = np.inf
+    result = twin.loss(**case)
+    assert np.isnan(result.loss) and np.isnan(result.grad[0, 0]).any() and np.isfinite(result.grad[1:]).all()
+
+
+def test_offsets_are_checked_on_the_device_however_many_there_are(tuned):
+    """On the backend itself, as the interpreters would take minutes over the objective of so many sequences."""
+    offsets, tokens = np.arange(2501, dtype=np.int32) // 2, 1300
+    kernels = tuned.package.kernels.select(tuned.backend, tuned.array(offsets))
+
+    def delimit(offsets):
+        given = Batch(cu_seqlens=tuned.array(offsets), rewards=tuned.array(np.ones(2500, np.float32)))
+        return jax.tree.map(numpy, kernels.delimit(given, tokens))
+
+    right, wrong = delimit(offsets), delimit(np.where(np.arange(2501) == 2048, 0, offsets))
+    assert (right.cu_seqlens == offsets).all() and (right.rewards == 1).all()
+    assert (right.mask == (np.arange(tokens) < 1250)).all()
+    assert np.isnan(wrong.rewards).all() and wrong.cu_seqlens.tolist() == [0] + [tokens] * 2500

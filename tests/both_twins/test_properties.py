@@ -6,6 +6,8 @@ import torch
 from batches import batch, check, packed, with_advantages, with_ref_logps, without
 from twins import BFLOAT16
 
+from grpo_jax.semantics import terms
+
 
 def random_case(seed):
     rng = np.random.default_rng(seed)
@@ -14,7 +16,7 @@ def random_case(seed):
         return values[rng.integers(len(values))]
 
     sequences, length, vocab = pick(2, 4), pick(1, 2, 3), pick(5, 64, 129, 1000, 2056, 4099)
-    surrogate, normalizer = pick("clip", "cispo", "sapo"), pick("global_active_tokens", "per_sequence_then_mean")
+    surrogate, normalizer = pick(*terms.SURROGATES), pick("global_active_tokens", "per_sequence_then_mean")
     case = batch(
         (sequences, length, vocab),
         seed,
@@ -26,7 +28,7 @@ def random_case(seed):
         dual_clip=pick(None, 1.1) if surrogate == "clip" else None,
         sapo_tau=(0.7, 2.0) if surrogate == "sapo" else (1.0, 1.05),
         ratio_level=pick("token", "token", "sequence", "sequence_token"),
-        kl_estimator=pick("k1", "k2", "k3") + pick("", "+"),
+        kl_estimator=pick(*terms.KL_ESTIMATORS) + pick("", "+"),
         kl_times_ratio=pick(False, True),
         kl_clamp=pick(None, 0.1),
         entropy_coef=pick(0.0, 0.05),

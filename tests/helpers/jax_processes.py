@@ -43,9 +43,14 @@ def main(address, index):
     for words, change in (
         ("disagree on beta", {"beta": 0.2}),
         ("process 1 has bad input.*rewards", {"rewards": np.ones(3)}),
+        ("process 1 has bad input.*preflight must be True or False", {"preflight": 1}),
+        ("checksum of rewards", {"rewards": case["rewards"][::-1]}),
+        ("checksum of old_logps", {"old_logps": case["old_logps"] - 1}),
     ):
         with jax.set_mesh(mesh), pytest.raises(grpo_jax.LossContractError, match=words):
             step(mesh, spec, **(change if index else {}))
+    with pytest.raises(grpo_jax.LossContractError, match="value of denominator"):
+        step(mesh, spec, denominator=jax.numpy.float32(9 + index))
     print("all scenarios passed")
 
 

@@ -11,6 +11,9 @@ import torch
 import torch.distributed as dist
 import triton_interpreter
 from batches import assert_logps, batch, expected, relative_error, with_advantages, with_ref_logps, without
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import grpo_torch
 from grpo_torch import GRPOLossContract, LogprobContract, LossContractError, Objective, ShardingSpec
@@ -178,10 +181,72 @@ def preflights(place):
         ("bad input.*outside the vocabulary", {"action_ids": ids + 64, "check": True}, last),
         ("whole tiles", {"num_vocab_tiles": 1}, True),
         ("singleton", {"group_boundaries": (0, 1, 8)}, True),
+        ("checksum of rewards", {"rewards": local["rewards"].flip(0)}, last),
+        ("checksum of old_logps", {"old_logps": local["old_logps"] + 1e-6}, last),
+        ("bad input.*preflight must be True or False", {"preflight": 1}, last),
+        ("bad input.*preflight must be True or False", {"preflight": 0}, last),
     ]
     for words, change, here in faults:
         with pytest.raises(LossContractError, match=words):
             grpo_torch.distributed_grpo_loss(**({**local, **change} if here else local), **place.groups)
+
+
+def preflights_of_values(place):
+    """Values that come in tensors: a batch's must agree within a TP group, and a coefficient everywhere."""
+    local, last = small(place)[1], dist.get_rank() == dist.get_world_size() - 1
+    second_replica, ones = place.dp_rank == 1 or (place.dp == 1 and last), torch.ones_like(local["old_logps"])
+    unrewarded = {**without(local, "rewards", "group_boundaries", "ref_logits"), "advantages": ones, "ref_logps": -ones}
+    flat = {k: v.flatten(0, 1) if isinstance(v, torch.Tensor) and v.ndim > 1 else v for k, v in local.items()}
+    offsets = 2 * torch.arange(len(ones) + 1, device=ARGS.device)
+    for name, given in (
+        ("advantages", {**unrewarded, "advantages": ones + last}),
+        ("ref_logps", {**unrewarded, "ref_logps": -ones - last}),
+        ("token_weights", {**local, "token_weights": ones[:, 0] + last}),
+        ("cu_seqlens", {**flat, "cu_seqlens": offsets - (offsets == 2) * int(last)}),
+        ("denominator", {**local, "denominator": ones.sum() + second_replica}),
+        ("beta", {**local, "beta": ones[0, 0] + second_replica}),
+    ):
+        with pytest.raises(LossContractError, match=f"disagree on the (checksum|value) of {name}"):
+            grpo_torch.distributed_grpo_loss(**given, **place.groups)
+    # None of these is a disagreement: junk where masked, and a dtype of rewards for each replica.
+    junk = torch.where(local["completion_mask"], local["old_logps"], dist.get_rank() * torch.inf)
+    rewards = local["rewards"].double() if second_replica else local["rewards"]
+    actual = step({**local, "old_logps": junk, "rewards": rewards}, **place.groups)
+    assert torch.equal(actual[1], step(local, **place.groups)[1])
+
+
+def a_bad_group(place):
+    """The rank can still tell the one group that it names rightly."""
+    local, bad = small(place)[1], "tp_group" if place.tp == 1 else "dp_group"
+    groups = {**place.groups, bad: "world"} if place.tp_rank + place.dp_rank == 1 else place.groups
+    with pytest.raises(LossContractError, match=f"{bad} must be None or a process group"):
+        grpo_torch.distributed_grpo_loss(**local, **groups)
+
+
+def sharded_weights(place):
+    """A DTensor weight is refused, and the gradient is right once the error's advice is followed."""
+    arrays = with_ref_logps(with_advantages(batch((8, 2, 16), denominator=9.0)))
+    wanted = np.einsum("btv,bth->vh", expected(arrays).grad, arrays["policy_logits"])
+    mesh = dist.init_device_mesh("cpu", (place.dp, place.tp), mesh_dim_names=("dp", "tp"))
+    for dimensions, advice in (
+        (("dp",), [Partial("avg")]),
+        (("tp",), [Replicate()]),
+        (("dp", "tp"), [Partial("avg"), Replicate()]),
+    ):
+        head = torch.nn.Linear(16, 16, bias=False)
+        head.weight.detach().copy_(torch.eye(16))
+        if "tp" in dimensions:
+            parallelize_module(head, mesh["tp"], ColwiseParallel())
+        replicas = place.dp if "dp" in dimensions else 1
+        if replicas > 1:
+            fully_shard(head, mesh=mesh["dp"])
+        local = shard(on_device(arrays), cuts(8, replicas, place.dp_rank % replicas), slice(None))
+        hidden = local.pop("policy_logits")
+        with pytest.raises(TypeError, match=r"grad_placements.*Partial\('avg'\).*FSDP.*Replicate\(\).*tensor par"):
+            grpo_torch.linear_grpo_loss(hidden, head.weight, **local)
+        result = grpo_torch.linear_grpo_loss(hidden, head.weight.full_tensor(grad_placements=advice), **local)
+        (replicas * result.loss).backward()
+        assert relative_error(head.weight.grad.full_tensor().numpy(), wanted) < 2e-5
 
 
 def data_parallel_head(place):
@@ -204,7 +269,7 @@ def main():
     triton_interpreter.patch_once_per_launch()
     if ARGS.device == "cuda":
         torch.cuda.set_device(ARGS.rank if ARGS.transport == "nccl" else 0)
-        torch.cuda.set_per_process_memory_fraction(0.2)
+        torch.cuda.set_per_process_memory_fraction(min((7 << 30) / torch.cuda.mem_get_info()[1], 1.0))
     limit = datetime.timedelta(seconds=200)
     dist.init_process_group(ARGS.transport, f"file://{ARGS.store}", limit, ARGS.world, ARGS.rank)
     grids = [grid(tp, dp) for tp, dp in ((2, 1), (1, 2), (4, 1), (1, 4), (2, 2)) if tp * dp <= ARGS.world]
@@ -216,9 +281,13 @@ def main():
             same_bits(grids, length, 112, NORMALIZERS)
         if ARGS.device == "cuda":
             same_bits(grids, 256, 151936, NORMALIZERS)
-        for scenario in (identity_and_controls, packed_ranks, by_contract, preflights):
+        for scenario in (identity_and_controls, packed_ranks, by_contract, preflights, preflights_of_values):
             scenario(both)
         data_parallel_head(grids[1])
+        for place in grids[:2]:
+            a_bad_group(place)
+        if ARGS.device == "cpu":
+            sharded_weights(both)
     dist.barrier()
     dist.destroy_process_group()
     print("all scenarios passed")

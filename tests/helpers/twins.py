@@ -16,7 +16,8 @@ import grpo_torch
 from grpo_jax.kernels import pallas_obstacle
 from grpo_torch.kernels import triton_obstacle
 
-BACKENDS = ["native", "triton", "xla", "pallas"]
+TORCH_BACKENDS, JAX_BACKENDS = ["native", "triton"], ["xla", "pallas"]
+BACKENDS = TORCH_BACKENDS + JAX_BACKENDS
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BFLOAT16 = ml_dtypes.bfloat16
 
@@ -56,9 +57,16 @@ def fields(result, **more):
     return SimpleNamespace(**values, **more)
 
 
+def step(twin, given, function=grpo_torch.grpo_loss):
+    """A PyTorch loss of tensors as they are, and its gradient."""
+    logits = given["policy_logits"].requires_grad_()
+    result = function(**given, backend=twin.backend)
+    return fields(result, grad=numpy(torch.autograd.grad(result.loss, logits)[0]))
+
+
 class Twin:
     def __init__(self, backend):
-        self.backend, self.is_torch = backend, backend in ("native", "triton")
+        self.backend, self.is_torch = backend, backend in TORCH_BACKENDS
         self.package = grpo_torch if self.is_torch else grpo_jax
 
     def array(self, x):

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import pytest
 from batches import assert_matches, assert_same_bits, batch, expected, packed, relative_error, with_ref_logps, without
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from meshes import eight_devices, mesh_of
 from processes import HELPERS, run_all
 from twins import fields, require
 
@@ -18,12 +19,6 @@ import grpo_jax
 NORMALIZERS = [{}, {"normalizer": "per_sequence_then_mean"}, {"normalizer": "fixed_constant", "denominator": 999.0}]
 SPEC = P("dp", "sp", "tp")
 GROUPS = {"samples_per_prompt": None, "group_boundaries": (0, 3, 8)}  # the second straddles every DP split
-eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices, as a CPU run has")
-
-
-def mesh_of(dp, sp, tp, kind=AxisType.Auto):
-    devices = np.array(jax.devices()[: dp * sp * tp]).reshape(dp, sp, tp)
-    return Mesh(devices, ("dp", "sp", "tp"), axis_types=(kind,) * 3)
 
 
 def compiled_step(case, mesh, spec=SPEC, variants=({},), plain=False):
@@ -152,26 +147,6 @@ def test_a_vmapped_axis_is_not_gathered_either():
     program = jax.jit(jax.vmap(jax.grad(lambda x: grpo_jax.grpo_loss(x, **case).loss))).lower(stack).compile()
     assert max(size for _, _, size in collectives(program)) < 2048
     assert relative_error(np.asarray(program(stack))[1], expected({**case, "policy_logits": 2 * logits}).grad) < 2e-5
-
-
-@eight_devices
-@pytest.mark.parametrize("source", ["logps", "head"])
-def test_inside_the_caller_s_shard_map(jax_twin, source):
-    case, weight = with_ref_logps(batch((4, 3, 130), denominator=12.0)), np.eye(130, dtype=np.float32)
-    arrays = {name: value for name, value in case.items() if isinstance(value, np.ndarray)}
-
-    def local(weight, logits, arrays):
-        given = without({**case, **arrays}, "policy_logits")
-        if source == "head":
-            return jax.lax.psum(jax_twin.call("linear_grpo_loss", hidden=logits, weight=weight, **given).loss, "dp")
-        logps = jax_twin.call("token_logps", logits=logits @ weight.T, action_ids=given.pop("action_ids"))
-        return jax.lax.psum(jax_twin.call("grpo_loss_from_logps", logps=logps, **given).loss, "dp")
-
-    loss = jax.shard_map(local, mesh=mesh_of(2, 1, 1), in_specs=(P(), P("dp"), P("dp")), out_specs=P())
-    of_weight, of_logits = jax.jit(jax.grad(loss, (0, 1)))(weight, case["policy_logits"], arrays)
-    wanted = expected(case).grad
-    assert relative_error(np.asarray(of_logits), wanted) < 2e-5
-    assert relative_error(np.asarray(of_weight), np.einsum("btv,bth->vh", wanted, case["policy_logits"])) < 2e-5
 
 
 @eight_devices

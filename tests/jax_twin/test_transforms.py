@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from batches import batch, expected, packed, relative_error, without
+from batches import assert_matches, batch, expected, packed, relative_error, with_ref_logps, without
 from twins import pretend_a_gpu
 
 import grpo_jax
@@ -85,3 +85,40 @@ def test_refusals(jax_twin):
         loss(logits, inplace_backward=True)
     with pytest.raises(NotImplementedError, match="no second"):
         jax.grad(lambda x: (jax.grad(loss)(x) ** 2).sum())(logits)
+
+
+def test_jax_s_strictest_promotion_rules(jax_twin):
+    case = with_ref_logps(batch((4, 3, 48), entropy_coef=0.1, normalizer="per_sequence_then_mean"))
+    case["rewards"], case["completion_mask"] = np.int32([0, 3, 2, 1]), case["completion_mask"].astype(np.int32)
+    rest, logits, ids = without(case, "policy_logits"), case["policy_logits"], case["action_ids"]
+    flat = {**packed(case), "single_pass": True, "samples_per_prompt": None, "group_boundaries": np.int32([0, 1, 4])}
+    mesh = {"mesh": jax.sharding.Mesh(np.array(jax.devices()[:1]), "x"), "logits_spec": jax.P(), "num_vocab_tiles": 2}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        results = [
+            jax_twin.loss(**case),
+            jax_twin.loss("distributed_grpo_loss", **case, **mesh),
+            jax_twin.loss(
+                "linear_grpo_loss",
+                ["hidden"],
+                hidden=logits,
+                weight=np.eye(48, dtype="f"),
+                bias=np.ones(48, "f"),
+                **rest,
+            ),
+        ]
+        assert_matches(jax_twin.loss(**flat, check=False), expected(flat))
+        scoring = {
+            "policy_logits": logits,
+            "ref_logits": logits[::-1],
+            "action_ids": ids,
+            "old_logps": case["old_logps"],
+        }
+        _, (strict,) = jax_twin.pull("ratio_kl", ["policy_logits"], np.ones((2, 4, 3)), **scoring)
+        grouping = {"rewards": case["rewards"], "group_ids": [1, 0, 1, 0], "nan_policy": "omit", "leave_one_out": True}
+        assert jax_twin.values("group_advantages", **grouping).tolist() == [-2, 2, 2, -2]
+    for result in results:
+        assert_matches(result, expected(case))
+    assert (
+        strict.any()
+        and (strict == jax_twin.pull("ratio_kl", ["policy_logits"], np.ones((2, 4, 3)), **scoring)[1][0]).all()
+    )

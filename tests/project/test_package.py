@@ -38,6 +38,15 @@ def test_each_twin_works_without_the_other_framework():
     assert all("ok [-1.0, 1.0]" in output for output in run_all([["-c", program] for program in programs]))
 
 
+def test_an_eager_step_on_a_cpu_imports_no_compiler():
+    program = (
+        "import sys, torch, grpo_torch; x = torch.zeros(2, 1, 4, requires_grad=True); ones = torch.ones(2); "
+        "grpo_torch.grpo_loss(x, None, ones[:, None].long(), advantages=ones).loss.backward(); "
+        "print('imported', [name for name in ('torch._dynamo', 'triton', 'jax') if name in sys.modules])"
+    )
+    assert "imported []" in run_all([["-c", program]])[0]
+
+
 @pytest.mark.parametrize("package", ["grpo_jax", "grpo_torch"])
 @pytest.mark.parametrize("module", ["loss", "logps", "advantages"])
 def test_docstrings(package, module):

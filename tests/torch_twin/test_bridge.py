@@ -78,3 +78,16 @@ def test_cross_check(case, torch_backend, jax_backend):
     assert (report.torch.provenance["backend"], report.jax.provenance["backend"]) == (torch_backend, jax_backend)
     assert len(report.differences) == 3 and report.differences["jax_vs_reference"]["grad"] > 0
     assert max(value for pair in report.differences.values() for value in pair.values()) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "rewards", [np.int64([0, 1, 1, 0]) + 2**40, np.float64([0, 1, 1, 0]) + 1e9], ids=["int", "float"]
+)
+def test_wide_rewards_cross_with_all_their_digits(rewards):
+    assert bridge.jax_grpo_loss(**tensors(batch(rewards=rewards))).advantages.tolist() == [-1, 1, 1, -1]
+
+
+@pytest.mark.multi_gpu
+def test_a_tensor_on_a_gpu_other_than_the_current_one():
+    array = bridge.to_jax(torch.arange(4.0, device="cuda:1"))
+    assert array.devices() == {jax.devices()[1]} and array.tolist() == [0, 1, 2, 3] and torch.cuda.current_device() == 0

@@ -24,6 +24,7 @@ def test_four_gloo_ranks_in_the_triton_interpreter(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "native"])
+@pytest.mark.large(gib=32)
 def test_four_gloo_ranks_sharing_a_gpu(tmp_path, backend):
     run_ranks(tmp_path, 4, "gloo", "cuda", backend)
 

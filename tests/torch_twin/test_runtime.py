@@ -1,30 +1,22 @@
-"""Strides, in-place gradients, autograd's rules, autocast and torch.compile."""
+"""Strides, in-place gradients, and autograd's rules and modes."""
 
 import numpy as np
 import pytest
 import torch
 from batches import (
-    assert_logps,
     assert_matches,
     assert_same_bits,
     batch,
     expected,
-    packed,
     relative_error,
     with_ref_logps,
     without,
 )
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
-from twins import DEVICE, Twin, fields, numpy, tensor
+from twins import BFLOAT16, DEVICE, numpy, step, tensor
 
 import grpo_torch
-from grpo_jax.semantics.reference import Distribution
-
-
-def step(twin, given, function=grpo_torch.grpo_loss):
-    logits = given["policy_logits"].requires_grad_()
-    result = function(**given, backend=twin.backend)
-    return fields(result, grad=numpy(torch.autograd.grad(result.loss, logits)[0]))
 
 
 def in_a_frame(x):
@@ -106,6 +98,59 @@ def test_a_second_derivative_raises(torch_twin):
         (grad.square().sum() + logits.sum()).backward()
 
 
+def scored_by_every_function(twin, given):
+    logits, ids, mask = (given[name] for name in ("policy_logits", "action_ids", "completion_mask"))
+    rest, weight = without(given, "policy_logits", "action_ids"), torch.eye(37, device=DEVICE)
+    logps = twin.call("token_logps", logits=logits, action_ids=ids, mask=mask)
+    return [
+        twin.call("grpo_loss", **given).loss,
+        twin.call("distributed_grpo_loss", **given, num_vocab_tiles=1).loss,
+        twin.call("linear_grpo_loss", hidden=logits, weight=weight, action_ids=ids, **rest).loss,
+        twin.call("grpo_loss_from_logps", logps=logps, **rest).loss,
+    ]
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_every_repeated_call_is_right_without_autograd(torch_twin, mode):
+    """Each of these arguments is cast on its way in: bfloat16 log-probabilities, int32 ids, masks and counts."""
+    for seed in range(3):
+        case = with_ref_logps(batch(seed=seed))
+        case |= {
+            "old_logps": case["old_logps"].astype(BFLOAT16),
+            "completion_mask": case["completion_mask"].astype(int),
+        }
+        with mode():
+            given = torch_twin.convert(case)
+            losses = scored_by_every_function(torch_twin, {**given, "denominator": given["completion_mask"].sum()})
+        assert [loss.item() for loss in losses] == pytest.approx([expected(case).loss] * 4, abs=2e-6)
+
+
+def test_constants_made_in_inference_mode_can_be_trained_on(torch_twin):
+    case = with_ref_logps(batch(single_pass=True))
+    with torch.inference_mode():
+        given = torch_twin.convert(without(case, "policy_logits"))
+    assert_matches(step(torch_twin, {**given, "policy_logits": tensor(case["policy_logits"])}), expected(case))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_forward_mode_is_refused(torch_twin, requires_grad):
+    given = torch_twin.convert(with_ref_logps(without(batch(), "old_logps")))
+    logits, ids = given.pop("policy_logits").requires_grad_(requires_grad), given.pop("action_ids")
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(logits, torch.ones_like(logits))
+        calls = {
+            "grpo_loss": {"policy_logits": dual, "action_ids": ids, **given},
+            "token_logps": {"logits": dual, "action_ids": ids},
+            "ratio_kl": {"policy_logits": dual, "ref_logits": logits, "action_ids": ids},
+            "grpo_loss_from_logps": {"logps": dual[..., 0], **given},
+            "linear_grpo_loss": {"hidden": logits, "weight": dual[0], "action_ids": ids % 3, **given},
+            "distributed_grpo_loss": {"policy_logits": dual, "action_ids": ids, "num_vocab_tiles": 1, **given},
+        }
+        for name, arguments in calls.items():
+            with pytest.raises(NotImplementedError, match="is a dual tensor"):
+                torch_twin.call(name, **arguments)
+
+
 def test_autocast_checkpointing_and_the_default_dtype_change_no_bit(torch_twin):
     case = batch(entropy_coef=0.1, single_pass=True)
     wanted = torch_twin.loss(**case)
@@ -126,71 +171,3 @@ def test_a_tensor_on_another_device_is_named():
     given = {name: tensor(value) for name, value in batch().items()}
     with pytest.raises(ValueError, match="old_logps is on meta"):
         grpo_torch.grpo_loss(**{**given, "old_logps": given["old_logps"].to("meta")})
-
-
-# Inductor needs a C++ compiler and many seconds on a CPU; the tracing that can fail comes before it.
-COMPILER = "inductor" if DEVICE.type == "cuda" else "aot_eager"
-
-
-@pytest.fixture
-def compiled():
-    torch.compiler.reset()
-    return lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=COMPILER)
-
-
-@pytest.mark.parametrize("layout", [lambda case: case, packed], ids=["padded", "packed"])
-def test_compile_gives_the_eager_bits_for_new_shapes_and_coefficients(torch_twin, compiled, layout):
-    function = compiled(grpo_torch.grpo_loss)
-    for index, (sequences, length, beta) in enumerate([(4, 3, 0.1), (6, 5, 0.2), (8, 7, 0.3)]):
-        case = layout(
-            batch((sequences, length, 37), beta=beta, entropy_coef=beta, temperature=0.7, clip_eps=(0.2, 0.3))
-        )
-        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            assert_same_bits(step(torch_twin, torch_twin.convert(case), function), torch_twin.loss(**case))
-
-
-def test_compile_takes_every_function(compiled):
-    """On the default backend: the trace is the same for both."""
-    case = {name: tensor(value) for name, value in with_ref_logps(batch()).items()}
-    ids, mask, rest = case["action_ids"], case["completion_mask"], without(case, "policy_logits", "action_ids")
-    weight = torch.randn(37, 37, device=DEVICE, generator=torch.Generator(DEVICE).manual_seed(0)) / 6
-
-    def everything(logits, weight):
-        logps, entropy = grpo_torch.token_logps_and_entropy(logits, ids, mask, inplace_backward=False)
-        loss, _, _ = grpo_torch.grpo_loss_from_logps(logps, entropy=entropy, entropy_coef=0.1, **rest)
-        ratio, kl = grpo_torch.ratio_kl(logits, logits.flip(0), ids, mask, case["old_logps"])
-        advantages = grpo_torch.group_advantages(case["rewards"], group_boundaries=[0, 1, 4], ddof=1)
-        wide = torch.nn.functional.pad(logits, (0, 0, 1, 0))
-        hinted = grpo_torch.grpo_loss(wide, None, ids, advantages=advantages, logits_offset=1, single_pass=True)
-        fused = grpo_torch.linear_grpo_loss(logits, weight, action_ids=ids, **rest)
-        return loss + (ratio + kl).mean() + hinted.loss + 3 * fused.loss
-
-    leaves = (case["policy_logits"].requires_grad_(), weight.requires_grad_())
-    eager, traced = (torch.autograd.grad(f(*leaves), leaves) for f in (everything, compiled(everything)))
-    for actual, wanted in zip(traced, eager, strict=True):
-        assert relative_error(numpy(actual), numpy(wanted)) < 1e-6
-
-
-EVERY_OPTION = [
-    {"softcap": 3.0, "temperature": 0.7, "vocab_size": 35, "entropy_coef": 0.1, "dual_clip": 1.1, "kl_clamp": 0.1},
-    {"surrogate": "sapo", "sapo_tau": (0.7, 2.0), "ratio_level": "sequence", "kl_times_ratio": True},
-    {"surrogate": "cispo", "clip_eps": (0.1, 0.3), "kl_estimator": "k1+", "normalizer": "per_sequence_then_mean"},
-    {"denominator": 3.5, "return_entropy": True, "token_weights": np.float32([1, 2, 3, 4])},
-]
-
-
-@pytest.mark.parametrize("options", EVERY_OPTION, ids=lambda options: next(iter(options)))
-def test_compile_drops_no_option(compiled, options):
-    twin, case = Twin("native"), batch(**options)
-    assert_matches(step(twin, twin.convert(case), compiled(grpo_torch.grpo_loss)), expected(case))
-
-
-def test_compile_drops_no_option_of_the_scoring_functions(compiled):
-    softmax = {"softcap": 3.0, "temperature": 0.7, "vocab_size": 35}
-    case, seeds = batch(**softmax), np.random.default_rng(0).standard_normal((2, 4, 2), np.float32)
-    logits, ids = tensor(case["policy_logits"]).requires_grad_(), case["action_ids"][:, 1:]
-    outputs = compiled(grpo_torch.token_logps_and_entropy)(logits, tensor(ids), logits_offset=1, **softmax)
-    (grad,) = torch.autograd.grad(outputs, logits, tuple(tensor(seeds)))
-    policy = Distribution(case["policy_logits"][:, 1:], **softmax)
-    assert_logps(numpy(outputs[0]), policy.logps(ids))
-    assert relative_error(numpy(grad[:, 1:]), policy.pullback(ids, *seeds)) < 2e-5 and not grad[:, 0].any()

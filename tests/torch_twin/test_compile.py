@@ -1,0 +1,101 @@
+"""The functions under torch.compile."""
+
+import numpy as np
+import pytest
+import torch
+from batches import (
+    assert_logps,
+    assert_matches,
+    assert_same_bits,
+    batch,
+    expected,
+    packed,
+    relative_error,
+    with_ref_logps,
+    without,
+)
+from twins import DEVICE, Twin, numpy, step, tensor
+
+import grpo_torch
+from grpo_jax.semantics.reference import Distribution
+
+# Inductor needs a C++ compiler and many seconds on a CPU; the tracing that can fail comes before it.
+COMPILER = "inductor" if DEVICE.type == "cuda" else "aot_eager"
+
+
+@pytest.fixture
+def compiled():
+    torch.compiler.reset()
+    return lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=COMPILER)
+
+
+@pytest.mark.parametrize("layout", [lambda case: case, packed], ids=["padded", "packed"])
+def test_compile_gives_the_eager_bits_for_new_shapes_and_coefficients(torch_twin, compiled, layout):
+    function = compiled(grpo_torch.grpo_loss)
+    for index, (sequences, length, beta) in enumerate([(4, 3, 0.1), (6, 5, 0.2), (8, 7, 0.3)]):
+        case = layout(
+            batch((sequences, length, 37), beta=beta, entropy_coef=beta, temperature=0.7, clip_eps=(0.2, 0.3))
+        )
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            assert_same_bits(step(torch_twin, torch_twin.convert(case), function), torch_twin.loss(**case))
+
+
+def test_compile_takes_every_function(compiled):
+    """On the default backend: the trace is the same for both."""
+    case = {name: tensor(value) for name, value in with_ref_logps(batch()).items()}
+    ids, mask, rest = case["action_ids"], case["completion_mask"], without(case, "policy_logits", "action_ids")
+    weight = torch.randn(37, 37, device=DEVICE, generator=torch.Generator(DEVICE).manual_seed(0)) / 6
+
+    def everything(logits, weight):
+        logps, entropy = grpo_torch.token_logps_and_entropy(logits, ids, mask, inplace_backward=False)
+        loss, _, _ = grpo_torch.grpo_loss_from_logps(logps, entropy=entropy, entropy_coef=0.1, **rest)
+        ratio, kl = grpo_torch.ratio_kl(logits, logits.flip(0), ids, mask, case["old_logps"])
+        advantages = grpo_torch.group_advantages(case["rewards"], group_boundaries=[0, 1, 4], ddof=1)
+        wide = torch.nn.functional.pad(logits, (0, 0, 1, 0))
+        hinted = grpo_torch.grpo_loss(wide, None, ids, advantages=advantages, logits_offset=1, single_pass=True)
+        fused = grpo_torch.linear_grpo_loss(logits, weight, action_ids=ids, **rest)
+        return loss + (ratio + kl).mean() + hinted.loss + 3 * fused.loss
+
+    leaves = (case["policy_logits"].requires_grad_(), weight.requires_grad_())
+    eager, traced = (torch.autograd.grad(f(*leaves), leaves) for f in (everything, compiled(everything)))
+    for actual, wanted in zip(traced, eager, strict=True):
+        assert relative_error(numpy(actual), numpy(wanted)) < 1e-6
+
+
+EVERY_OPTION = [
+    {"softcap": 3.0, "temperature": 0.7, "vocab_size": 35, "entropy_coef": 0.1, "dual_clip": 1.1, "kl_clamp": 0.1},
+    {"surrogate": "sapo", "sapo_tau": (0.7, 2.0), "ratio_level": "sequence", "kl_times_ratio": True},
+    {"surrogate": "cispo", "clip_eps": (0.1, 0.3), "kl_estimator": "k1+", "normalizer": "per_sequence_then_mean"},
+    {"denominator": 3.5, "return_entropy": True, "token_weights": np.float32([1, 2, 3, 4])},
+]
+
+
+@pytest.mark.parametrize("options", EVERY_OPTION, ids=lambda options: next(iter(options)))
+def test_compile_drops_no_option(compiled, options):
+    twin, case = Twin("native"), batch(**options)
+    assert_matches(step(twin, twin.convert(case), compiled(grpo_torch.grpo_loss)), expected(case))
+
+
+def test_compile_drops_no_option_of_the_scoring_functions(compiled):
+    softmax = {"softcap": 3.0, "temperature": 0.7, "vocab_size": 35}
+    case, seeds = batch(**softmax), np.random.default_rng(0).standard_normal((2, 4, 2), np.float32)
+    logits, ids = tensor(case["policy_logits"]).requires_grad_(), case["action_ids"][:, 1:]
+    outputs = compiled(grpo_torch.token_logps_and_entropy)(logits, tensor(ids), logits_offset=1, **softmax)
+    (grad,) = torch.autograd.grad(outputs, logits, tuple(tensor(seeds)))
+    policy = Distribution(case["policy_logits"][:, 1:], **softmax)
+    assert_logps(numpy(outputs[0]), policy.logps(ids))
+    assert relative_error(numpy(grad[:, 1:]), policy.pullback(ids, *seeds)) < 2e-5 and not grad[:, 0].any()
+
+
+def test_the_distributed_functions_break_the_graph_and_stay_right():
+    twin, case = Twin("native"), batch((4, 3, 48))
+    torch.compiler.reset()
+    function = torch.compile(lambda **given: grpo_torch.distributed_grpo_loss(**given), backend=COMPILER)
+    assert_matches(step(twin, twin.convert(case), function), expected(case))
+
+
+def test_compile_says_what_it_declines(compiled):
+    twin, case = Twin("native"), batch(single_pass=True, inplace_backward=True)
+    result = step(twin, twin.convert(case), compiled(grpo_torch.grpo_loss))
+    assert_matches(result, expected(case))
+    assert "compiled" in result.provenance["reason"] and not result.provenance["inplace_backward"]
