@@ -47,7 +47,7 @@ def grpo_loss(
         completion_mask: `[B, T]`, 0 or 1. Nothing at a masked position matters.
         token_weights: `[B]`, `[B, 1]` or `[B, T]`, on the policy term only.
         cu_seqlens: `[B + 1]` offsets for packed input: logits `[N, V]`, per-token arguments `[N]`, and
-            per-sequence advantages or weights `[B, 1]`.
+            per-sequence advantages or weights `[B]` or `[B, 1]`. A leading axis of 1 is allowed.
         logits_offset: Logits are `[B, L, V]`, and row `logits_offset + t` scores `action_ids[:, t]`.
         backend: `"triton"` or `"native"`; by default the faster one that can run.
         check: Whether to read ids, masks and offsets to validate them; by default only on a CPU.
