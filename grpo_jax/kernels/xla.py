@@ -58,13 +58,15 @@ class XlaKernels(Kernels[Array]):
         # Under a shard_map that leaves Auto axes the compiler may still split the logits, and would gather to slice.
         if logits.size <= elements or (context.manual_axes and context.auto_axes):
             return compute(logits, rows)
+        rows = arrays.varying_like(rows, (logits, rows))
         block = block_shape(logits.shape, elements)
         grid = [math.ceil(size / step) for size, step in zip(logits.shape, block, strict=False)]
 
         def step(index: Array, out: Array) -> Array:
             # A slice that would overhang is moved back, and so repeats some rows with the same result.
             start = [place * size for place, size in zip(jnp.divmod(index, grid[1]), block, strict=True)]
-            zero = jnp.zeros_like(index)
+            # Under vmap, a cond's operands come to vary wherever its condition does, so they must already.
+            *start, zero = arrays.varying_like([*start, jnp.zeros_like(index)], out)
 
             def cut(x: Array) -> Array:
                 return lax.dynamic_slice(x, [*start, zero][: x.ndim], (*block, *x.shape[2:])) if x.ndim else x

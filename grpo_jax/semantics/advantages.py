@@ -52,8 +52,11 @@ def _deviations(xp: Ops[A], addends: list[A], groups: Segments[A], omit_nan: boo
     keep = (addends[0] == addends[0]) | (not omit_nan)
     count = groups.total(xp.float32(keep)) if omit_nan else groups.size(addends[0])
     # Measuring from one of the group's own rewards makes equal rewards cancel exactly.
-    anchors = [groups.largest(xp.where(keep, x, -inf)) if omit_nan else groups.first(x) for x in addends]
-    parts = [xp.float32(x - groups.spread(anchor)) for x, anchor in zip(addends, anchors, strict=True)]
+    parts, tied = [], keep
+    for x in addends:
+        anchor = groups.spread(groups.largest(xp.where(tied, x, -inf)) if omit_nan else groups.first(x))
+        parts.append(xp.float32(x - anchor))
+        tied = tied & (x == anchor)  # so that all the anchors are addends of the same reward
     shifted = xp.where(keep, sum(parts[1:], parts[0]), 0.0)
     return xp.where(keep, shifted - groups.spread(groups.total(shifted) / count), 0.0), groups.spread(count)
 

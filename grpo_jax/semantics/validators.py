@@ -47,7 +47,7 @@ def number(name: str, value: object, *, above: float = -inf, at_least: float = -
     if not (value > above and value >= at_least and (value < inf or not finite)):
         bound = f" above {above:g}" if above > -inf else f" of at least {at_least:g}" if at_least > -inf else ""
         raise ValueError(f"{name} must be a {'finite ' if finite else ''}number{bound}, got {value}.")
-    return value * 1.0  # a plain float; `float` would make torch.compile specialise on the value
+    return value if type(value) is float else float(value)  # a conversion makes torch.compile specialise on the value
 
 
 def is_framework_array(value: object) -> TypeGuard[Shaped]:

@@ -200,7 +200,7 @@ def preflights_of_values(place):
     offsets = 2 * torch.arange(len(ones) + 1, device=ARGS.device)
     for name, given in (
         ("advantages", {**unrewarded, "advantages": ones + last}),
-        ("ref_logps", {**unrewarded, "ref_logps": -ones - last}),
+        ("ref_logps", {**unrewarded, "ref_logps": -(ones + last)}),
         ("token_weights", {**local, "token_weights": ones[:, 0] + last}),
         ("cu_seqlens", {**flat, "cu_seqlens": offsets - (offsets == 2) * int(last)}),
         ("denominator", {**local, "denominator": ones.sum() + second_replica}),

@@ -60,7 +60,9 @@ def test_a_third_backend_may_replace_any_kernel_in_either_twin(portable, monkeyp
     result = portable.loss(**case, backend=None)
     assert result.provenance["backend"] == "third" and relative_error(result.grad, 2 * expected(case).grad) < 2e-5
     logprob = LogprobContract(ShardingSpec(48, ((0, 48),)), num_tokens=12)
-    contract = GRPOLossContract(logprob, sequence_shard_bounds=((0, 4),), padded_seq_len=3, group_boundaries=(0, 4))
+    contract = GRPOLossContract(
+        logprob=logprob, sequence_shard_bounds=((0, 4),), padded_seq_len=3, group_boundaries=(0, 4)
+    )
     assert portable.package.kernel_registry.get_loss_op(contract).backend == "third"
 
 
