@@ -86,7 +86,7 @@ def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) ->
         batch = Batch(xp.index(a["ids"]), a["mask"], a["old_logps"], rewards=a["rewards"])
         done = pipeline.evaluate(logits, a["ref_logits"], batch, objective.coefficients(), plan)
         slopes = done.slopes._replace(upstream=a["upstream"])
-        gradients = pipeline.gradient(logits, batch, done.stats.saved(), slopes, plan.softmax, None)
+        gradients = pipeline.gradient(logits, batch, done.stats, slopes, plan.softmax, None)
         return (done.summary.loss,), (gradients.scores,)
 
     return step

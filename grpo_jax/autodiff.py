@@ -20,7 +20,7 @@ from grpo_jax.semantics.records import (
     Coefficients,
     Gradients,
     Inputs,
-    SavedStats,
+    RowStats,
     Slopes,
     Softmax,
     Summary,
@@ -78,7 +78,7 @@ class _Saved(NamedTuple):
     pipeline: ShardedPipeline
     inputs: Inputs[Array]
     actions: Array | None
-    stats: SavedStats[Array]
+    stats: RowStats[Array]
     unit_gradients: Gradients[Array] | None = None
 
     def gradients(self, slopes: Slopes[Array], softmax: Softmax) -> Gradients[Array]:
@@ -100,7 +100,7 @@ def _loss_forward(
 ) -> tuple[Outputs, tuple[_Saved, Slopes[Array]]]:
     pipeline, inputs, (ref_logits, batch, c) = _unwrapped(pipeline, inputs, constants)
     done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
-    saved = _Saved(pipeline, inputs, batch.actions, done.stats.saved(), done.unit_gradients)
+    saved = _Saved(pipeline, inputs, batch.actions, done.stats, done.unit_gradients)
     return (done.summary, done.advantages, done.stats.logps), (saved, done.slopes)
 
 
@@ -126,21 +126,17 @@ def _logps(
 
 def _logps_forward(
     pipeline: ShardedPipeline, softmax: Softmax, inputs: Inputs[Array], batch: Batch[Array]
-) -> tuple[tuple[Array, Array], tuple[_Saved, Array, Array | None]]:
+) -> tuple[tuple[Array, Array], tuple[_Saved, Array | None]]:
     pipeline, inputs, batch = _unwrapped(pipeline, inputs, batch)
     stats = pipeline.stats(inputs, batch, softmax)
-    return (stats.logps, stats.entropy), (
-        _Saved(pipeline, inputs, batch.actions, stats.saved()),
-        stats.logps,
-        batch.mask,
-    )
+    return (stats.logps, stats.entropy), (_Saved(pipeline, inputs, batch.actions, stats), batch.mask)
 
 
 def _logps_backward(
-    _: ShardedPipeline, softmax: Softmax, residuals: tuple[_Saved, Array, Array | None], cotangents: tuple[Array, Array]
+    _: ShardedPipeline, softmax: Softmax, residuals: tuple[_Saved, Array | None], cotangents: tuple[Array, Array]
 ) -> tuple[Gradients[Array], None]:
-    saved, logps, mask = residuals
-    active = True if mask is None else mask
+    saved, mask = residuals
+    logps, active = saved.stats.logps, True if mask is None else mask
     by_logp, by_entropy = (None if isinstance(x, SymbolicZero) else jnp.where(active, x, 0.0) for x in cotangents)
     by_logp = jnp.where(logps == -jnp.inf, 0.0, jnp.zeros_like(logps) if by_logp is None else by_logp)
     return saved.gradients(Slopes(by_logp, by_entropy), softmax), None

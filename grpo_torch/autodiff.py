@@ -13,7 +13,7 @@ from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.pipeline import Steps
 from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.portable import ObjectiveKernels
-from grpo_jax.semantics.records import Batch, Evaluation, Gradients, Inputs, RowStats, SavedStats, Slopes, Softmax
+from grpo_jax.semantics.records import Batch, Evaluation, Gradients, Inputs, RowStats, Slopes, Softmax
 from grpo_jax.semantics.result import GRPOLossResult, flatten, in_shape, make_result, unflatten
 from grpo_torch import arrays
 from grpo_torch.arrays import xp
@@ -73,6 +73,11 @@ def _fresh(x: Tensor) -> Tensor:
     return x.clone() if torch.compiler.is_compiling() else x  # a traced Function must create its outputs
 
 
+def _private(stats: RowStats[Tensor]) -> tuple[Tensor, ...]:
+    """With a copy of the log-probabilities, as the caller may change the others in place."""
+    return stats.logps.clone(), *stats[1:]
+
+
 # In each function, `done` is a forward pass that has already run. Autograd does not look inside a tuple.
 
 
@@ -84,15 +89,15 @@ class _Loss(torch.autograd.Function):
         ctx.steps, scoring, (summary, _, stats, slopes, ctx.unit_gradients) = done
         ctx.softmax = scoring.softmax
         ctx.save_for_backward(
-            scoring.batch.actions, slopes.logp, slopes.entropy, slopes.denominator, *stats.saved(), *inputs
+            scoring.batch.actions, slopes.logp, slopes.entropy, slopes.denominator, *_private(stats), *inputs
         )
         return _fresh(summary.loss)
 
     @staticmethod
     @first_order
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        actions, by_logp, by_entropy, denominator, entropy, top, log2_total, *inputs = ctx.saved_tensors
-        stats, slopes = SavedStats(entropy, top, log2_total), Slopes(by_logp, by_entropy, upstream, denominator)
+        actions, by_logp, by_entropy, denominator, logps, entropy, top, log2_total, *inputs = ctx.saved_tensors
+        stats, slopes = RowStats(logps, entropy, top, log2_total), Slopes(by_logp, by_entropy, upstream, denominator)
         unit_gradients = ctx.unit_gradients
         if not torch.compiler.is_compiling():
             ctx.unit_gradients = None  # autograd takes them over without a copy; a second backward starts afresh
@@ -109,16 +114,19 @@ class _Logps(torch.autograd.Function):
         ctx.steps, scoring, stats = done
         ctx.softmax, mask, has_entropy = scoring.softmax, scoring.batch.mask, scoring.softmax.entropy
         movable = stats.logps != -torch.inf if mask is None else (stats.logps != -torch.inf) & mask
-        ctx.save_for_backward(scoring.batch.actions, movable, mask if has_entropy else None, *stats.saved(), *inputs)
+        ctx.save_for_backward(scoring.batch.actions, movable, mask if has_entropy else None, *_private(stats), *inputs)
         return (_fresh(stats.logps), stats.entropy.clone()) if has_entropy else (_fresh(stats.logps),)
 
     @staticmethod
     @first_order
     def backward(ctx: Context, by_logp: Tensor, by_entropy: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        actions, movable, mask, entropy, top, log2_total, *inputs = ctx.saved_tensors
+        actions, movable, mask, logps, entropy, top, log2_total, *inputs = ctx.saved_tensors
         if by_entropy is not None and mask is not None:
             by_entropy = torch.where(mask, by_entropy, 0.0)
-        stats, slopes = SavedStats(entropy, top, log2_total), Slopes(torch.where(movable, by_logp, 0.0), by_entropy)
+        stats, slopes = (
+            RowStats(logps, entropy, top, log2_total),
+            Slopes(torch.where(movable, by_logp, 0.0), by_entropy),
+        )
         return None, *ctx.steps.gradient(Inputs(*inputs), Batch(actions), stats, slopes, ctx.softmax, None)
 
 

@@ -14,7 +14,7 @@ from grpo_jax.arrays import xp
 from grpo_jax.kernels.rounding import with_pinned_rounding
 from grpo_jax.semantics.portable import Kernels
 from grpo_jax.semantics.portable.vocabulary import block_shape
-from grpo_jax.semantics.records import SavedStats, Slopes, Softmax
+from grpo_jax.semantics.records import RowStats, Slopes, Softmax
 from grpo_jax.semantics.sources import has_slope
 
 Tree = TypeVar("Tree")
@@ -98,13 +98,13 @@ class XlaKernels(Kernels[Array]):
         self,
         logits: Array,
         actions: Array,
-        stats: SavedStats[Array],
+        stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
         first_column: Array | int = 0,
         overwrite: bool = False,
     ) -> Array:
-        def compute(logits: Array, rows: tuple[Array, SavedStats[Array], Slopes[Array]]) -> Array:
+        def compute(logits: Array, rows: tuple[Array, RowStats[Array], Slopes[Array]]) -> Array:
             return with_pinned_rounding(Kernels.row_gradient)(self, logits, *rows, softmax, first_column)
 
         return self._by_blocks(compute, logits, (actions, stats, slopes), has_slope(slopes), axis=0)

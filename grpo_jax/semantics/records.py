@@ -78,14 +78,6 @@ class Batch(NamedTuple, Generic[T]):
     boundaries: T | None = None
 
 
-class SavedStats(NamedTuple, Generic[T]):
-    """What the backward pass needs of a row's softmax."""
-
-    entropy: T
-    top: T
-    log2_total: T
-
-
 class RowStats(NamedTuple, Generic[T]):
     """What one read of the logits leaves per token; all 0 where masked.
 
@@ -96,9 +88,6 @@ class RowStats(NamedTuple, Generic[T]):
     entropy: T
     top: T
     log2_total: T
-
-    def saved(self) -> SavedStats[T]:
-        return SavedStats(self.entropy, self.top, self.log2_total)
 
 
 class Slopes(NamedTuple, Generic[T]):

@@ -2,6 +2,9 @@
 
 A stretch of a row is summed up by three numbers. With d = (z - top)·log2(e) / temperature:
 `top` is the largest capped logit z, `total` is Σ 2^d, and `weighted` is Σ d·2^d, for the entropy.
+
+The action's column is left out of all three until `token_stats`. A sum that held a near-certain action's 1 would
+round the other columns away, and they are all that its log-probability and gradient consist of.
 """
 
 from grpo_jax.semantics.namespace import A, Elementwise
@@ -48,31 +51,60 @@ def rebased(
     return total * shrink, xp.fma(drop, total, weighted) * shrink
 
 
+def log1p_of_small(xp: Elementwise[A], x: A) -> A:
+    """For |x| up to 1/4, where a logarithm of 1 + x would have few good digits."""
+    s = x / (2.0 + x)
+    square = s * s
+    return s * xp.fma(square, xp.fma(square, xp.fma(square, 2 / 7, 2 / 5), 2 / 3), 2.0)
+
+
+def complement(xp: Elementwise[A], logp: A) -> A:
+    """1 - p, with all its digits where p is near 1."""
+    series = xp.fma(logp, xp.fma(logp, xp.fma(logp, xp.fma(logp, 1 / 720, 1 / 120), 1 / 24), 1 / 6), 0.5)
+    return xp.where(logp > -0.25, -logp * xp.fma(logp, series, 1.0), 1.0 - xp.exp2(logp * LOG2E))
+
+
 def token_stats(
     xp: Elementwise[A],
     picked: A,
     valid: A,
-    top: A,
-    total: A,
-    weighted: A,
+    others: tuple[A, A, A],
     inverse_temperature: A | float,
-) -> tuple[A, A, A]:
-    """(logp, entropy, log2 of the total). An invalid action turns them, and so its gradient row, to NaN."""
-    log2_total = xp.where(valid, xp.log2(total), float("nan"))
-    logp = (picked - top) * inverse_temperature - log2_total * LN2
-    return logp, (log2_total - weighted / total) * LN2, log2_total
+    softcap: A | float | None,
+) -> tuple[A, A, A, A]:
+    """The fields of `RowStats`, from the action's logit and the other columns' (top, total, weighted).
+
+    An invalid action turns them, and so its gradient row, to NaN.
+    """
+    z = capped(xp, picked, softcap)
+    top = xp.maximum(others[0], z)
+    rest, weighted = rebased(xp, others[0], others[1], others[2], top, inverse_temperature)
+    exponent = exponents(xp, z, top, inverse_temperature)
+    power = xp.exp2(exponent)
+    log2_total = xp.where((exponent == 0) & (rest < 0.25), log1p_of_small(xp, rest) * LOG2E, xp.log2(rest + power))
+    log2_total = xp.where(valid, log2_total, float("nan"))
+    entropy = (log2_total - (weighted + entropy_terms(xp, exponent, power)) / (rest + power)) * LN2
+    return xp.fma(z - top, inverse_temperature, log2_total * -LN2), entropy, top, log2_total
 
 
 def row_factors(
-    xp: Elementwise[A], by_logp: A, by_entropy: A, entropy: A, scale: A | float, inverse_temperature: A | float
+    xp: Elementwise[A],
+    by_logp: A,
+    by_entropy: A,
+    logp: A,
+    entropy: A,
+    scale: A | float,
+    inverse_temperature: A | float,
 ) -> tuple[A, A, A]:
-    """(hit, base, tilt) such that a row's gradient is hit·onehot + p·(base + tilt·log2 p).
+    """(at_action, base, tilt): a row's gradient is `at_action` there, and p·(base + tilt·log2 p) elsewhere.
 
-    The row is all zero if `hit` and `tilt` are, whatever `scale` is.
+    The row is all zero if `base` and `tilt` are, whatever `scale` is.
     """
     hit = xp.where(by_logp == 0, 0.0, by_logp * (scale * inverse_temperature))
     spread = xp.where(by_entropy == 0, 0.0, by_entropy * (scale * inverse_temperature))
-    return hit, -hit - xp.where(spread == 0, 0.0, spread * entropy), spread * -LN2
+    shift, tilt = xp.where(spread == 0, 0.0, spread * entropy), spread * -LN2
+    of_entropy = xp.exp2(logp * LOG2E) * xp.fma(xp.maximum(logp * LOG2E, UNDERFLOW), tilt, -shift)
+    return xp.fma(complement(xp, logp), hit, of_entropy), -hit - shift, tilt
 
 
 def logit_gradient(
@@ -85,10 +117,9 @@ def logit_gradient(
     inverse_temperature: A | float,
     softcap: A | float | None,
 ) -> A:
-    hit, base, tilt = factors
+    at_action, base, tilt = factors
     log2_p = xp.fma(capped(xp, x, softcap) - top, inverse_temperature * LOG2E, -log2_total)
-    factor = xp.fma(xp.maximum(log2_p, UNDERFLOW), tilt, base)
-    gradient = xp.fma(xp.exp2(log2_p), factor, xp.where(is_action, hit, 0.0))
+    gradient = xp.where(is_action, at_action, xp.exp2(log2_p) * xp.fma(xp.maximum(log2_p, UNDERFLOW), tilt, base))
     if softcap is not None:
         gradient = gradient * tanh_and_slope(xp, x * (1.0 / softcap))[1]
     return gradient

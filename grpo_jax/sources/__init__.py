@@ -21,7 +21,6 @@ from grpo_jax.semantics.records import (
     Gradients,
     Inputs,
     RowStats,
-    SavedStats,
     Slopes,
     Softmax,
     SourceName,
@@ -101,7 +100,7 @@ class ShardedPipeline:
         ) -> Evaluation[Array]:
             done = pipeline.evaluate(inputs, ref_logits, batch, c, plan_on(pipeline.axes, plan))
             if plan.single_pass and done.unit_gradients is None:  # a second pass makes what the plan promised
-                rows = Batch(batch.actions), done.stats.saved(), done.slopes._replace(upstream=jnp.float32(1))
+                rows = Batch(batch.actions), done.stats, done.slopes._replace(upstream=jnp.float32(1))
                 return done._replace(unit_gradients=pipeline.gradient(inputs, *rows, plan.softmax, None))
             return done
 
@@ -117,7 +116,7 @@ class ShardedPipeline:
         self,
         inputs: Inputs[Array],
         batch: Batch[Array],
-        stats: SavedStats[Array],
+        stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
         unit_gradients: Gradients[Array] | None,
@@ -125,7 +124,7 @@ class ShardedPipeline:
         def step(
             pipeline: Pipeline[Array],
             inputs: Inputs[Array],
-            rows: tuple[Batch[Array], SavedStats[Array], Slopes[Array]],
+            rows: tuple[Batch[Array], RowStats[Array], Slopes[Array]],
             unit_gradients: Gradients[Array] | None,
         ) -> Gradients[Array]:
             return pipeline.gradient(inputs, *rows, softmax, unit_gradients)

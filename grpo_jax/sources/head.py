@@ -19,7 +19,6 @@ from grpo_jax.semantics.records import (
     Gradients,
     Inputs,
     RowStats,
-    SavedStats,
     Slopes,
     Softmax,
     present,
@@ -137,13 +136,13 @@ class Head:
         axes: Axes[Array],
         inputs: Inputs[Array],
         batch: Batch[Array],
-        stats: SavedStats[Array],
+        stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
         unit_gradients: Gradients[Array] | None,
     ) -> Gradients[Array]:
         def visit(
-            logits: Inputs[Array], rows: tuple[Batch[Array], SavedStats[Array], Slopes[Array]], real: Array
+            logits: Inputs[Array], rows: tuple[Batch[Array], RowStats[Array], Slopes[Array]], real: Array
         ) -> tuple[None, Gradients[Array]]:
             return None, self.logits.gradient(axes, logits, *rows, softmax, None)
 

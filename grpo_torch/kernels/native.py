@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grpo_jax.semantics.portable import Kernels
 from grpo_jax.semantics.portable.vocabulary import block_shape
-from grpo_jax.semantics.records import SavedStats, Slopes, Softmax, cut
+from grpo_jax.semantics.records import RowStats, Slopes, Softmax, cut
 from grpo_torch.arrays import xp
 
 CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache
@@ -49,7 +49,7 @@ class NativeKernels(Kernels[Tensor]):
         self,
         logits: Tensor,
         actions: Tensor,
-        stats: SavedStats[Tensor],
+        stats: RowStats[Tensor],
         slopes: Slopes[Tensor],
         softmax: Softmax,
         first_column: Tensor | int = 0,

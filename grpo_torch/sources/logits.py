@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.records import Batch, Gradients, Inputs, SavedStats, Slopes, Softmax
+from grpo_jax.semantics.records import Batch, Gradients, Inputs, RowStats, Slopes, Softmax
 from grpo_jax.semantics.sources import Logits
 from grpo_jax.semantics.validators import flag
 
@@ -32,7 +32,7 @@ class TrackedLogits(Logits[Tensor]):
         axes: Axes[Tensor],
         inputs: Inputs[Tensor],
         batch: Batch[Tensor],
-        stats: SavedStats[Tensor],
+        stats: RowStats[Tensor],
         slopes: Slopes[Tensor],
         softmax: Softmax,
         unit_gradients: Gradients[Tensor] | None,

@@ -9,7 +9,7 @@ from grpo_jax.kernels.pallas.single_pass import MAX_PADDING, single_pass
 from grpo_jax.kernels.pallas.tile_stats import tile_stats
 from grpo_jax.kernels.xla import XlaKernels
 from grpo_jax.semantics.plan import Plan, row_stays_on_chip
-from grpo_jax.semantics.records import Batch, Coefficients, RowStats, SavedStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Batch, Coefficients, RowStats, Slopes, Softmax, present
 
 
 class PallasKernels(XlaKernels):
@@ -41,7 +41,7 @@ class PallasKernels(XlaKernels):
         self,
         logits: Array,
         actions: Array,
-        stats: SavedStats[Array],
+        stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
         first_column: Array | int = 0,
@@ -70,7 +70,7 @@ class PallasKernels(XlaKernels):
         unit_gradient: Array,
         logits: Array,
         actions: Array,
-        stats: SavedStats[Array],
+        stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
         first_column: Array | int,

@@ -70,6 +70,10 @@ class Blocks:
             return block
         return jnp.where(self.lanes() < limit - start, block, EXCLUDED)
 
+    def without(self, block: Array, start: Position, column: Array) -> Array:
+        """The block with one column excluded, if it has that column."""
+        return jnp.where(self.lanes() == column - start, EXCLUDED, block)
+
     def starts(self, first: int, end: int) -> list[int]:
         """Blocks that cover these columns. The last may overlap its neighbour, so as not to leave the row."""
         return [min(start, self.width - self.size) for start in range(first, end, self.size)]

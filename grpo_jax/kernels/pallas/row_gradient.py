@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, as_rows, launch, repeat, row_actions
-from grpo_jax.semantics.records import SavedStats, Softmax
+from grpo_jax.semantics.records import RowStats, Softmax
 from grpo_jax.semantics.softmax import logit_gradient
 
 DEPTH = 4  # blocks that one program loads before it stores
@@ -25,11 +25,11 @@ def write_blocks(
     softmax: Softmax,
 ) -> None:
     """`loaded` pairs blocks of logits with their starts; `row` is (top, log2_total, *row_factors)."""
-    top, log2_total, hit, base, tilt = row
+    top, log2_total, at_action, base, tilt = row
     for block, start in loaded:
         x, is_action = xp.float32(blocks.before(block, start, limit)), blocks.lanes() == action - start
         gradient = logit_gradient(
-            xp, x, is_action, top, log2_total, (hit, base, tilt), 1 / softmax.temperature, softmax.softcap
+            xp, x, is_action, top, log2_total, (at_action, base, tilt), 1 / softmax.temperature, softmax.softcap
         )
         blocks.store(target, start, gradient)
 
@@ -42,7 +42,7 @@ def write_zeros(blocks: Blocks, target: Ref, starts: Sequence[Position]) -> None
 def row_gradient(
     logits: Array,
     actions: Array,
-    stats: SavedStats[Array],
+    stats: RowStats[Array],
     factors: Sequence[Array],
     softmax: Softmax,
     first_column: Array | int,
@@ -66,7 +66,7 @@ def row_gradient(
         rows_ref, actions_ref, values_ref, limit_ref = refs
         source, target, action = rows_ref.at[token], out_ref.at[token], actions_ref[token]
         row, row_limit = [values_ref[field, token] for field in range(5)], None if unpadded else limit_ref[0]
-        live = (row[2] != 0) | (row[4] != 0)
+        live = (row[3] != 0) | (row[4] != 0)
 
         def write(starts: Sequence[Position]) -> None:
             def gradient() -> None:

@@ -22,7 +22,9 @@ def row_stats(
 
         @pl.when(action != MASKED)
         def _() -> None:
-            store_all(stats_refs, token, scan.token_stats(scan.picked(row, action), action, scan.whole_row(row)))
+            store_all(
+                stats_refs, token, scan.token_stats(scan.picked(row, action), action, scan.whole_row(row, action))
+            )
 
         pl.when(action == MASKED)(lambda: store_all(stats_refs, token, [0.0] * 4))
 

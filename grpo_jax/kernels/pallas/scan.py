@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from operator import add
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, repeat
@@ -99,6 +99,7 @@ class Scan:
         self,
         row: Ref,
         part: Position,
+        action: Array,
         limit: Position | None = None,
         keep: Callable[[Position, list[Array]], None] | None = None,
     ) -> Lanes:
@@ -109,36 +110,51 @@ class Scan:
             loaded = [self.blocks.load(row, start) for start in starts]
             if keep is not None and not last:
                 keep(index, loaded)
-            return self.absorb(lanes, [self.blocks.before(*pair, limit) for pair in zip(loaded, starts, strict=True)])
+            if not starts:
+                return lanes
+            others = lax.cond(  # which spares most steps a comparison for each column
+                (action >= starts[0]) & (action < starts[-1] + self.blocks.size),
+                lambda: [self.blocks.without(*pair, action) for pair in zip(loaded, starts, strict=True)],
+                lambda: loaded,
+            )
+            return self.absorb(lanes, [self.blocks.before(*pair, limit) for pair in zip(others, starts, strict=True)])
 
         return step(self.steps, repeat(0, self.steps, step, self.empty()), True)
 
     def load_remainder(self, row: Ref, end: int) -> list[tuple[Array, int]]:
         return [(self.blocks.load(row, start), start) for start in self.blocks.starts(self.remainder, end)]
 
-    def finish(self, lanes: Lanes, remainder: Sequence[tuple[Array, int]], limit: Position | None = None) -> Lanes:
-        """The row's (top, total, weighted). One warpgroup only: Mosaic gives all the same reduction scratch."""
+    def finish(
+        self, lanes: Lanes, remainder: Sequence[tuple[Array, int]], action: Array, limit: Position | None = None
+    ) -> Lanes:
+        """(top, total, weighted). One warpgroup only: Mosaic gives all the same reduction scratch."""
         fresh = []
         for (block, start), due in zip(remainder, range(self.remainder, self.limit, self.blocks.size), strict=False):
             block = self.blocks.before(block, start, self.limit if limit is None else limit)
+            block = self.blocks.without(block, start, action)
             fresh.append(block if start == due else jnp.where(self.blocks.lanes() >= due - start, block, sm.EXCLUDED))
         lanes = self.absorb(lanes, fresh)
         top = jnp.max(lanes[0])
         sums = [jnp.sum(values) for values in self._rebased(lanes, top)]
         return top, sums[0], sums[1] if self.softmax.entropy else jnp.float32(0)
 
-    def whole_row(self, row: Ref, limit: Position | None = None) -> Lanes:
-        lanes = self.merge(lambda part: self.scan_part(row, part, limit))
-        return self.finish(lanes, self.load_remainder(row, self.limit), limit)
+    def whole_row(self, row: Ref, action: Array, limit: Position | None = None) -> Lanes:
+        lanes = self.merge(lambda part: self.scan_part(row, part, action, limit))
+        return self.finish(lanes, self.load_remainder(row, self.limit), action, limit)
 
     def picked(self, row: Ref, action: Array) -> Array:
-        return self._capped(row[jnp.maximum(action, 0)])
+        return row[jnp.maximum(action, 0)].astype(jnp.float32)
 
-    def token_stats(self, picked: Array, action: Array, scanned: Lanes) -> tuple[Array, ...]:
+    def token_stats(self, picked: Array, action: Array, others: Lanes) -> tuple[Array, ...]:
         """A row's fields of `RowStats`."""
-        top, total, weighted = scanned
-        inverse_temperature = 1 / self.softmax.temperature
-        logp, entropy, log2_total = sm.token_stats(xp, picked, action >= 0, top, total, weighted, inverse_temperature)
+        logp, entropy, top, log2_total = sm.token_stats(
+            xp,
+            picked,
+            action >= 0,
+            (others[0], others[1], others[2]),
+            1 / self.softmax.temperature,
+            self.softmax.softcap,
+        )
         return logp, entropy if self.softmax.entropy else jnp.float32(0), top, log2_total
 
 

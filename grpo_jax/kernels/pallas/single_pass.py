@@ -48,7 +48,7 @@ def single_pass(
         slopes = terms.lone_token_slopes(
             xp, *formulas, variant, c, logp, old_logp, ref_logp, present(advantage), weight, length
         )
-        return row_factors(xp, *slopes, entropy, 1.0 / present(c.denominator), 1 / softmax.temperature)
+        return row_factors(xp, *slopes, logp, entropy, 1.0 / present(c.denominator), 1 / softmax.temperature)
 
     def single_pass_kernel(*refs: Ref) -> None:
         *refs, out_ref, kept_ref, lanes_ref, row_ref, scanned, scored = refs  # type: ignore[assignment]
@@ -78,7 +78,7 @@ def single_pass(
             lanes = scan.merge(
                 lambda of: tuple(blocks.load(lanes_ref, (of * fields + f) * blocks.size) for f in range(fields))
             )
-            stats = scan.token_stats(picked, action, scan.finish(lanes, remainder))
+            stats = scan.token_stats(picked, action, scan.finish(lanes, remainder, action))
             row = (*stats[2:], *factors_of(stats[0], stats[1], values, coefficients))
             for index, value in enumerate(row):
                 row_ref[index] = value
@@ -87,7 +87,7 @@ def single_pass(
             write_blocks(blocks, target, remainder, scan.limit, action, row, softmax)
 
         def active_row() -> None:
-            for field, lanes in enumerate(scan.scan_part(source, part, keep=keep if kept else None)):
+            for field, lanes in enumerate(scan.scan_part(source, part, action, keep=keep if kept else None)):
                 blocks.store(lanes_ref, (part * fields + field) * blocks.size, lanes)
             plgpu.barrier_arrive(scanned)
             pl.when(part == 0)(score)

@@ -34,7 +34,7 @@ def tile_stats(
         def _() -> None:
             inside = (column >= 0) & (column < width)
             picked = jnp.where(inside, scan.picked(row, jnp.minimum(column, width - 1)), 0.0)
-            top, total, weighted = scan.whole_row(row, limit)
+            top, total, weighted = scan.whole_row(row, column, limit)
             store_all(out, token, (top, total, picked, weighted)[:fields])
 
         pl.when(action == MASKED)(lambda: store_all(out, token, [0.0] * fields))

@@ -7,7 +7,7 @@ from grpo_jax.semantics import terms
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.plan import Plan
 from grpo_jax.semantics.portable.objective import as_scalars, masked, per_token
-from grpo_jax.semantics.records import Batch, Coefficients, RowStats, SavedStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Batch, Coefficients, RowStats, Slopes, Softmax, present
 from grpo_jax.semantics.sums import Rows, tree_sum
 
 
@@ -21,7 +21,7 @@ class VocabularyKernels(Generic[A]):
     """Logits are `[B, L, V]`, of which rows `offset` to `offset + T` score the tokens.
 
     A vocabulary shard starts at `first_column`. Its tile statistics are `[tiles, K, B, T]`, where the
-    K fields are top, total, the action's capped logit (0 in other tiles) and, for entropy, weighted.
+    K fields are top, total, the action's logit (0 in other tiles) and, for entropy, weighted.
     """
 
     interpreted = False
@@ -42,12 +42,13 @@ class VocabularyKernels(Generic[A]):
     ) -> A:
         xp, width = self.xp, logits.shape[-1] // tiles
         x, columns = self._window(logits, actions, softmax, first_column)
-        z = xp.materialize(sm.capped(xp, x, softmax.softcap)).reshape((*actions.shape, tiles, width))
+        x = x.reshape((*actions.shape, tiles, width))
+        is_action = columns.reshape((tiles, width)) == actions[..., None, None]
+        z = xp.materialize(xp.where(is_action, sm.EXCLUDED, sm.capped(xp, x, softmax.softcap)))
         top = xp.maximum(xp.amax(z, -1), sm.LOWEST)
         exponent = sm.exponents(xp, z, top[..., None], 1 / softmax.temperature)
         power = xp.exp2(exponent)
-        is_action = columns.reshape((tiles, width)) == actions[..., None, None]
-        fields = [top, tree_sum(xp, power), xp.where(is_action, z, 0.0).sum(-1)]
+        fields = [top, tree_sum(xp, power), xp.where(is_action, x, 0.0).sum(-1)]
         if softmax.entropy:
             fields.append(tree_sum(xp, sm.entropy_terms(xp, exponent, power)))
         return masked(xp, mask, xp.moveaxis(xp.stack(fields), -1, 0))
@@ -59,8 +60,9 @@ class VocabularyKernels(Generic[A]):
         weighted = fields[3] if softmax.entropy else xp.zeros_like(fields[1])
         total, weighted = sm.rebased(xp, fields[0], fields[1], weighted, top[..., None], inverse_temperature)
         valid = (actions >= 0) & (actions < softmax.vocab_size)
-        logps, entropy, log2_total = sm.token_stats(
-            xp, fields[2].sum(-1), valid, top, tree_sum(xp, total), tree_sum(xp, weighted), inverse_temperature
+        others = top, tree_sum(xp, total), tree_sum(xp, weighted)
+        logps, entropy, top, log2_total = sm.token_stats(
+            xp, fields[2].sum(-1), valid, others, inverse_temperature, softmax.softcap
         )
         entropy = entropy if softmax.entropy else xp.zeros_like(logps)
         return RowStats(*(masked(xp, mask, x) for x in (logps, entropy, top, log2_total)))
@@ -68,16 +70,18 @@ class VocabularyKernels(Generic[A]):
     def row_stats(self, logits: A, actions: A, mask: A | None, softmax: Softmax) -> RowStats[A]:
         return self.merge_tiles(self.tile_stats(logits, actions, mask, softmax, 0, 1), actions, mask, softmax)
 
-    def row_factors(self, stats: SavedStats[A], slopes: Slopes[A], softmax: Softmax) -> tuple[A, A, A]:
+    def row_factors(self, stats: RowStats[A], slopes: Slopes[A], softmax: Softmax) -> tuple[A, A, A]:
         scale = 1.0 if slopes.upstream is None else slopes.upstream / present(slopes.denominator)
         by_entropy = self.xp.zeros_like(slopes.logp) if slopes.entropy is None else slopes.entropy
-        return sm.row_factors(self.xp, slopes.logp, by_entropy, stats.entropy, scale, 1 / softmax.temperature)
+        return sm.row_factors(
+            self.xp, slopes.logp, by_entropy, stats.logps, stats.entropy, scale, 1 / softmax.temperature
+        )
 
     def row_gradient(
         self,
         logits: A,
         actions: A,
-        stats: SavedStats[A],
+        stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
         first_column: A | int = 0,
@@ -86,18 +90,20 @@ class VocabularyKernels(Generic[A]):
         """The gradient of the logits. With `overwrite`, a backend may put it in their place."""
         xp = self.xp
         x, columns = self._window(logits, actions, softmax, first_column)
-        hit, base, tilt = (xp.materialize(factor)[..., None] for factor in self.row_factors(stats, slopes, softmax))
+        at_action, base, tilt = (
+            xp.materialize(factor)[..., None] for factor in self.row_factors(stats, slopes, softmax)
+        )
         gradient = sm.logit_gradient(
             xp,
             x,
             columns == actions[..., None],
             stats.top[..., None],
             stats.log2_total[..., None],
-            (hit, base, tilt),
+            (at_action, base, tilt),
             1 / softmax.temperature,
             softmax.softcap,
         )
-        gradient = xp.cast_like(xp.where((hit != 0) | (tilt != 0), gradient, 0.0), logits)
+        gradient = xp.cast_like(xp.where((base != 0) | (tilt != 0), gradient, 0.0), logits)
         return xp.pad_rows(gradient, softmax.offset, logits.shape[1])
 
     def fits_on_chip(self, logits: A, softmax: Softmax) -> bool:
@@ -125,14 +131,14 @@ class VocabularyKernels(Generic[A]):
         )
         by_logp, by_entropy = masked(xp, batch.mask, by_logp), masked(xp, batch.mask, by_entropy)
         slopes = Slopes(by_logp, by_entropy, xp.scalar(1.0, logits), scalars.denominator)
-        return stats, self.row_gradient(logits, actions, stats.saved(), slopes, plan.softmax, 0, overwrite)
+        return stats, self.row_gradient(logits, actions, stats, slopes, plan.softmax, 0, overwrite)
 
     def apply_upstream(
         self,
         unit_gradient: A,
         logits: A,
         actions: A,
-        stats: SavedStats[A],
+        stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
         first_column: A | int,

@@ -5,7 +5,7 @@ from torch import Tensor
 from grpo_jax.semantics.advantages import DEFAULT_SCALING, Scaling
 from grpo_jax.semantics.plan import row_stays_on_chip
 from grpo_jax.semantics.portable import Kernels
-from grpo_jax.semantics.records import Batch, SavedStats, Slopes, Softmax
+from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
 from grpo_torch.arrays import xp
 from grpo_torch.kernels.triton import (
     count,
@@ -55,7 +55,7 @@ class TritonKernels(Kernels[Tensor]):
         unit_gradient: Tensor,
         logits: Tensor,
         actions: Tensor,
-        stats: SavedStats[Tensor],
+        stats: RowStats[Tensor],
         slopes: Slopes[Tensor],
         softmax: Softmax,
         first_column: Tensor | int,

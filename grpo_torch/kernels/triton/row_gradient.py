@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import SavedStats, Slopes, Softmax
+from grpo_jax.semantics.records import RowStats, Slopes, Softmax
 from grpo_torch.kernels.triton.device import XP, aligned, sm, unit_stride
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
@@ -99,7 +99,7 @@ def write_row(
         body = (S.width - head) // 8 * 8
     body_source, body_target = aligned(source + head, 16 if S.in_phase else size), aligned(target + head, 16)
     action, factors = row[0], row[3]
-    live = (factors[0] != 0) | (factors[2] != 0)
+    live = (factors[1] != 0) | (factors[2] != 0)
     if live:
         # The action's column is rewritten afterwards, which spares every other column a comparison.
         owned = (action >= head) & (action < head + body) & ((action - head) // S.block % PARTS == part)
@@ -160,12 +160,12 @@ def row_gradient_kernel(
             tl.load(slopes.entropy + token, scored, 0.0),
             tl.load(stats.entropy + token, scored, 0.0),
         )
-    by_logp = tl.load(slopes.logp + token, scored, 0.0)
+    by_logp, logp = tl.load(slopes.logp + token, scored, 0.0), tl.load(stats.logps + token, scored, 0.0)
     row = (
         narrowed(tl.load(actions + token, scored, 0) - first_column, S),
         tl.load(stats.top + token, scored, 0.0),
         tl.load(stats.log2_total + token, scored, 0.0),
-        sm.row_factors(XP, by_logp, by_entropy, entropy, scale, inverse_temperature),
+        sm.row_factors(XP, by_logp, by_entropy, logp, entropy, scale, inverse_temperature),
         inverse_temperature,
     )
     write_row(
@@ -191,7 +191,7 @@ def _launcher(width: int, limit: int, peel: bool, in_phase: bool, unless_unit: b
 def row_gradient(
     logits: Tensor,
     actions: Tensor,
-    stats: SavedStats[Tensor],
+    stats: RowStats[Tensor],
     slopes: Slopes[Tensor],
     softmax: Softmax,
     first_column: Tensor | int = 0,

@@ -15,6 +15,11 @@ from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, sm
 from grpo_torch.kernels.triton.launch import Value
 
 
+def fixed_point(width: int) -> float:
+    """The largest scale at which a sum of `width` ones fits an int64."""
+    return 2.0 ** (62 - width.bit_length())
+
+
 @dataclasses.dataclass(frozen=True)
 class Geometry:
     """A step reads `depth` vectors of `vector` columns for each of `slots` threads."""
@@ -31,8 +36,7 @@ class Geometry:
 
     @property
     def fixed_point(self) -> float:
-        """The largest scale at which a sum of `width` ones fits an int64."""
-        return 2.0 ** (62 - self.width.bit_length())
+        return fixed_point(self.width)
 
 
 # (least width, slots). Wide rows take a whole multiprocessor, so that a single pass finds them in L2.
@@ -81,6 +85,7 @@ def _exact_sum(x: Value, SCALE: tl.constexpr) -> Value:
 @triton.jit
 def _scan(
     row: Value,
+    action: Value,
     limit: Value,
     inverse_temperature: Value,
     softcap: Value,
@@ -96,13 +101,15 @@ def _scan(
     if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
         while (step + 1) * G.span <= limit:
             x = tl.load(row + step * G.span + columns, eviction_policy=EVICTION).to(tl.float32)
+            if action // G.span == step:  # which spares the other steps a comparison for each column
+                x = tl.where(columns == action - step * G.span, EXCLUDED, x)
             state = _absorb(state, x, inverse_temperature, softcap, ENTROPY)
             step += 1
     if step * G.span < limit:
         # The load's mask is the width, which keeps whole vectors; `limit` may cut through one.
         tail = tl.load(row + step * G.span + columns, columns < G.width - step * G.span, eviction_policy=EVICTION)
-        kept = tl.where(columns < limit - step * G.span, tail.to(tl.float32), EXCLUDED)
-        state = _absorb(state, kept, inverse_temperature, softcap, ENTROPY)
+        kept = (columns < limit - step * G.span) & (columns != action - step * G.span)
+        state = _absorb(state, tl.where(kept, tail.to(tl.float32), EXCLUDED), inverse_temperature, softcap, ENTROPY)
 
     tops, totals, weighteds = state
     # Neither tl.max nor an integer carries a NaN, so it crosses the slots as an infinite top.
@@ -115,6 +122,7 @@ def _scan(
 @triton.jit
 def scan_row(
     row: Value,
+    action: Value,
     limit: Value,
     inverse_temperature: Value,
     softcap: Value,
@@ -122,19 +130,20 @@ def scan_row(
     G: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> Value:
-    """(top, total, weighted) of the columns before `limit`. `weighted` is 0 unless `entropy` is set."""
+    """(top, total, weighted) of the other columns before `limit`. `weighted` is 0 unless `entropy` is set."""
+    action = tl.where((action >= 0) & (action < limit), action, -1).to(tl.int32)
     if entropy:  # decided at run time, so that an entropy schedule that starts at 0 compiles nothing
-        scanned = _scan(row, limit, inverse_temperature, softcap, True, G, EVICTION)
+        scanned = _scan(row, action, limit, inverse_temperature, softcap, True, G, EVICTION)
     else:
-        scanned = _scan(row, limit, inverse_temperature, softcap, False, G, EVICTION)
+        scanned = _scan(row, action, limit, inverse_temperature, softcap, False, G, EVICTION)
     return scanned
 
 
 @triton.jit
-def load_picked(row: Value, column: Value, limit: Value, softcap: Value) -> Value:
-    """The capped logit at `column`, and whether that lies before `limit`; 0 if not."""
+def load_picked(row: Value, column: Value, limit: Value) -> Value:
+    """The logit at `column`, and whether that lies before `limit`; 0 if not."""
     inside = (column >= 0) & (column < limit)
-    return sm.capped(XP, tl.load(row + column, inside, 0.0).to(tl.float32), softcap), inside
+    return tl.load(row + column, inside, 0.0).to(tl.float32), inside
 
 
 @triton.jit
@@ -148,9 +157,9 @@ def score_row(
     EVICTION: tl.constexpr,
 ) -> Value:
     """A whole row's fields of `RowStats`."""
-    picked, valid = load_picked(row, action, G.vocab_size, softcap)
-    top, total, weighted = scan_row(row, G.vocab_size, inverse_temperature, softcap, entropy, G, EVICTION)
-    logp, row_entropy, log2_total = sm.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
+    picked, valid = load_picked(row, action, G.vocab_size)
+    others = scan_row(row, action, G.vocab_size, inverse_temperature, softcap, entropy, G, EVICTION)
+    logp, row_entropy, top, log2_total = sm.token_stats(XP, picked, valid, others, inverse_temperature, softcap)
     return logp, tl.where(entropy != 0, row_entropy, 0.0), top, log2_total
 
 

@@ -82,7 +82,7 @@ def single_pass_kernel(
         weight = load_either(batch.weights, weights_per_token, b, token, scored)
         tokens = load_either(batch.lengths, lengths_per_token, b, token, scored) if VARIANT.sequence_mean else None
 
-        logp, row_entropy, top, log2_total, hit, base, tilt = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+        logp, row_entropy, top, log2_total, at_action, base, tilt = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
         if active:
             logp, row_entropy, top, log2_total = score_row(
                 source_row, action, inverse_temperature, softcap, entropy, G, "evict_last"
@@ -90,10 +90,12 @@ def single_pass_kernel(
             by_logp, by_entropy = terms.lone_token_slopes(
                 XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens
             )
-            hit, base, tilt = sm.row_factors(XP, by_logp, by_entropy, row_entropy, scale, inverse_temperature)
+            at_action, base, tilt = sm.row_factors(
+                XP, by_logp, by_entropy, logp, row_entropy, scale, inverse_temperature
+            )
         store_stats(stats, token, (logp, row_entropy, top, log2_total), scored)
         tl.debug_barrier()  # the target may be the source: no thread writes until all have read
-        row = (narrowed(action, S), top, log2_total, (hit, base, tilt), inverse_temperature)
+        row = (narrowed(action, S), top, log2_total, (at_action, base, tilt), inverse_temperature)
         target_row = target + b.to(tl.int64) * target_b + t.to(tl.int64) * target_t
         write_row(source_row, target_row, row, softcap, 0, 1, S)
         active = next_active

@@ -1,18 +1,19 @@
-"""A sharded vocabulary: statistics for each tile of a shard, and their merge in tile order."""
+"""A sharded vocabulary: statistics for each tile of a shard, and their merge."""
 
 import functools
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import RowStats, Softmax
-from grpo_torch.kernels.triton.device import LOWEST, XP, aligned, load_active, row_alignment, sm, unit_stride
+from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, aligned, load_active, row_alignment, sm, unit_stride
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.row_stats import empty_stats
-from grpo_torch.kernels.triton.scan import geometry, load_picked, scan_row, store_stats
+from grpo_torch.kernels.triton.scan import fixed_point, geometry, load_picked, scan_row
 
-MERGE_BLOCK = 64
+MERGE_TOKENS, MERGE_TILES, MERGE_THREADS = 16, 128, 256
 
 
 @kernel("logits")
@@ -41,8 +42,8 @@ def tile_stats_kernel(
     top, total, picked, weighted = 0.0, 0.0, 0.0, 0.0
     if load_active(mask, token, token >= 0):
         source, limit = aligned(row + tile * G.width, ALIGNMENT), tl.minimum(G.vocab_size - start, G.width)
-        picked = load_picked(source, column, limit, softcap)[0]
-        top, total, weighted = scan_row(source, limit, inverse_temperature, softcap, entropy, G, "")
+        picked = load_picked(source, column, limit)[0]
+        top, total, weighted = scan_row(source, column, limit, inverse_temperature, softcap, entropy, G, "")
     fields = out + tile * (3 + entropy) * tokens + token
     tl.store(fields, top)
     tl.store(fields + tokens, total)
@@ -58,37 +59,42 @@ def merge_tiles_kernel(
     mask: Value,
     stats: Value,
     inverse_temperature: Value,
+    softcap: Value,
     entropy: tl.int32,
     VOCAB: tl.constexpr,
     TILES: tl.constexpr,
+    DEPTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = token < tokens
-    stride = (3 + entropy) * tokens
-    total = tl.zeros((BLOCK,), tl.float32)
-    top, weighted, picked = total + LOWEST, total, total
-    for tile in tl.range(TILES, loop_unroll_factor=8):
-        top = tl.maximum(top, tl.load(tiles + tile * stride + token, inside, 0.0))
-    for tile in tl.range(TILES, loop_unroll_factor=8):
-        fields = tiles + tile * stride + token
-        tile_top, tile_total = tl.load(fields, inside, 0.0), tl.load(fields + tokens, inside, 0.0)
-        tile_weighted = tl.load(fields + 3 * tokens, inside & (entropy != 0), 0.0)
-        share = sm.rebased(XP, tile_top, tile_total, tile_weighted, top, inverse_temperature)
-        total += share[0]
-        weighted += share[1]
-        picked += tl.load(fields + 2 * tokens, inside, 0.0)
-    action = tl.load(actions + token, inside, 0)
+    """The sums are of integers, as in `scan`, so that their order changes no bit."""
+    token, tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DEPTH)[:, None]
+    inside, stride = token < tokens, (3 + entropy) * tokens
+    first = tiles + tile * stride + token[None, :]
+    tops, picked = tl.full((DEPTH, BLOCK), LOWEST, tl.float32), tl.zeros((DEPTH, BLOCK), tl.float32)
+    for start in tl.range(0, TILES, DEPTH, loop_unroll_factor=4):
+        fields, there = first + start * stride, inside[None, :] & (tile < TILES - start)
+        tile_total = tl.load(fields + tokens, there, 0.0)
+        # Neither tl.max nor an integer carries a NaN, so it crosses the tiles as an infinite top.
+        tops = tl.maximum(tops, tl.where(tile_total == tile_total, tl.load(fields, there, LOWEST), -EXCLUDED))
+        picked += tl.load(fields + 2 * tokens, there, 0.0)
+    top = tl.max(tops, 0)
+    totals, weighteds = tl.zeros((DEPTH, BLOCK), tl.int64), tl.zeros((DEPTH, BLOCK), tl.int64)
+    for start in tl.range(0, TILES, DEPTH, loop_unroll_factor=4):
+        fields, there = first + start * stride, inside[None, :] & (tile < TILES - start)
+        tile_top, tile_total = tl.load(fields, there, LOWEST), tl.load(fields + tokens, there, 0.0)
+        tile_weighted = tl.load(fields + 3 * tokens, there & (entropy != 0), 0.0)
+        share = sm.rebased(XP, tile_top, tile_total, tile_weighted, top[None, :], inverse_temperature)
+        totals += (share[0] * SCALE).to(tl.int64)
+        weighteds += (share[1] * SCALE).to(tl.int64)
+    total = tl.where(top == -EXCLUDED, float("nan"), tl.sum(totals, 0).to(tl.float32) * (1.0 / SCALE))
+    others = top, total, tl.sum(weighteds, 0).to(tl.float32) * (1.0 / SCALE)
+    action, active = tl.load(actions + token, inside, 0), load_active(mask, token, inside)
     valid = (action >= 0) & (action < VOCAB)
-    logp, row_entropy, log2_total = sm.token_stats(XP, picked, valid, top, total, weighted, inverse_temperature)
-    active = load_active(mask, token, inside)
-    row_entropy = tl.where(active & (entropy != 0), row_entropy, 0.0)
-    store_stats(
-        stats,
-        token,
-        (tl.where(active, logp, 0.0), row_entropy, top, tl.where(active, log2_total, 0.0)),
-        inside,
-    )
+    values = sm.token_stats(XP, tl.sum(picked, 0), valid, others, inverse_temperature, softcap)
+    for field in tl.static_range(4):
+        kept = active & (entropy != 0) if field == 1 else active
+        tl.store(stats[field] + token, tl.where(kept, values[field], 0.0), inside)
 
 
 @functools.cache
@@ -99,7 +105,10 @@ def _tile_launcher(width: int, vocab_size: int, alignment: int) -> Launcher:
 
 @functools.cache
 def _merge_launcher(vocab_size: int, tiles: int) -> Launcher:
-    return merge_tiles_kernel.configured(threads=MERGE_BLOCK, VOCAB=vocab_size, TILES=tiles, BLOCK=MERGE_BLOCK)
+    depth = min(triton.next_power_of_2(tiles), MERGE_TILES)
+    return merge_tiles_kernel.configured(
+        MERGE_THREADS, VOCAB=vocab_size, TILES=tiles, DEPTH=depth, BLOCK=MERGE_TOKENS, SCALE=fixed_point(vocab_size)
+    )
 
 
 def tile_stats(
@@ -129,7 +138,7 @@ def tile_stats(
 def merge_tiles(tiles: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats[Tensor]:
     stats = empty_stats(actions)
     _merge_launcher(softmax.vocab_size, tiles.shape[0]).launch(
-        -(-actions.numel() // MERGE_BLOCK),
+        -(-actions.numel() // MERGE_TOKENS),
         tiles,
         tiles,
         actions.numel(),
@@ -137,6 +146,7 @@ def merge_tiles(tiles: Tensor, actions: Tensor, mask: Tensor | None, softmax: So
         mask,
         stats,
         1 / softmax.temperature,
+        softmax.softcap,
         int(softmax.entropy),
     )
     return stats
