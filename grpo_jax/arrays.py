@@ -193,6 +193,10 @@ def dtype_name(x: Array) -> str:
     return x.dtype.name
 
 
+def name_of_dtype(value: object) -> str | None:
+    return next((name for name in ("float32", "bfloat16", "float16") if jnp.dtype(name) == value), None)
+
+
 def on_host(values: Sequence[object]) -> bool:
     return all(platform(x) == "cpu" and x.is_fully_addressable for x in values if is_concrete(x))
 

@@ -13,10 +13,11 @@ from grpo_jax import arrays, kernels
 from grpo_jax.arrays import xp
 from grpo_jax.axes import MeshAxes
 from grpo_jax.semantics.arguments import Request, Scoring
-from grpo_jax.semantics.plan import Conditions, Plan, plan_loss
+from grpo_jax.semantics.plan import Conditions, Plan, plan_head, plan_loss
 from grpo_jax.semantics.portable import ObjectiveKernels
 from grpo_jax.semantics.records import (
     Batch,
+    Carried,
     Coefficients,
     Gradients,
     Inputs,
@@ -29,6 +30,7 @@ from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_res
 from grpo_jax.semantics.sources import map_gradients
 from grpo_jax.semantics.terms import chained
 from grpo_jax.sources import EVERY_INPUT, ShardedPipeline, visible_axes
+from grpo_jax.sources.chunks import default_chunk_tokens
 
 Tree = TypeVar("Tree")
 Constants: TypeAlias = tuple[Array | None, Batch[Array], Coefficients[Array | float]]
@@ -79,12 +81,10 @@ class _Saved(NamedTuple):
     inputs: Inputs[Array]
     actions: Array | None
     stats: RowStats[Array]
-    unit_gradients: Gradients[Array] | None = None
+    carried: Carried[Array] | None
 
     def gradients(self, slopes: Slopes[Array], softmax: Softmax) -> Gradients[Array]:
-        found = self.pipeline.gradient(
-            self.inputs, Batch(self.actions), self.stats, slopes, softmax, self.unit_gradients
-        )
+        found = self.pipeline.gradient(self.inputs, Batch(self.actions), self.stats, slopes, softmax, self.carried)
         found = Inputs(*[g if keep else None for g, keep in zip(found, self.pipeline.wanted, strict=True)])
         return map_gradients(_typed_like, found, self.inputs)
 
@@ -100,7 +100,7 @@ def _loss_forward(
 ) -> tuple[Outputs, tuple[_Saved, Slopes[Array]]]:
     pipeline, inputs, (ref_logits, batch, c) = _unwrapped(pipeline, inputs, constants)
     done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
-    saved = _Saved(pipeline, inputs, batch.actions, done.stats, done.unit_gradients)
+    saved = _Saved(pipeline, inputs, batch.actions, done.stats, done.carried)
     return (done.summary, done.advantages, done.stats.logps), (saved, done.slopes)
 
 
@@ -120,7 +120,7 @@ _loss.defvjp(_loss_forward, _loss_backward, symbolic_zeros=True)
 def _logps(
     pipeline: ShardedPipeline, softmax: Softmax, inputs: Inputs[Array], batch: Batch[Array]
 ) -> tuple[Array, Array]:
-    stats = pipeline.stats(inputs, batch, softmax)
+    stats, _ = pipeline.stats(inputs, batch, softmax)
     return stats.logps, stats.entropy
 
 
@@ -128,8 +128,8 @@ def _logps_forward(
     pipeline: ShardedPipeline, softmax: Softmax, inputs: Inputs[Array], batch: Batch[Array]
 ) -> tuple[tuple[Array, Array], tuple[_Saved, Array | None]]:
     pipeline, inputs, batch = _unwrapped(pipeline, inputs, batch)
-    stats = pipeline.stats(inputs, batch, softmax)
-    return (stats.logps, stats.entropy), (_Saved(pipeline, inputs, batch.actions, stats), batch.mask)
+    stats, carried = pipeline.stats(inputs, batch, softmax)
+    return (stats.logps, stats.entropy), (_Saved(pipeline, inputs, batch.actions, stats, carried), batch.mask)
 
 
 def _logps_backward(
@@ -183,8 +183,16 @@ def _prepare(scoring: Scoring[Array], axes: MeshAxes | None) -> tuple[ShardedPip
     """The pipeline and its backend's name. Without `axes`, it follows the inputs."""
     platform = arrays.platform(scoring.inputs.scores, None if axes is None else axes.mesh)
     backend = kernels.BACKENDS.choose(scoring.backend, platform)
-    axes = axes or visible_axes(scoring.source, scoring.inputs)
-    return ShardedPipeline(scoring.source, kernels.BACKENDS.load(backend, platform), axes), backend
+    axes, loaded, head = (
+        axes or visible_axes(scoring.source, scoring.inputs),
+        kernels.BACKENDS.load(backend, platform),
+        None,
+    )
+    if scoring.head is not None:
+        (sequences, rows, hidden_size), known = scoring.inputs.scores.shape, axes or MeshAxes()
+        tokens = sequences * rows // (known.degree("batch") * known.degree("token"))
+        head = plan_head(xp, scoring, tokens, default_chunk_tokens(hidden_size), loaded.fused_matmul is not None)
+    return ShardedPipeline(scoring.source, loaded, axes, head), backend
 
 
 def differentiable_loss(
@@ -193,7 +201,7 @@ def differentiable_loss(
     """`notes` are added to the provenance, which is made before anyone knows what will be differentiated."""
     scoring = request.scoring
     pipeline, backend = _prepare(scoring, axes)
-    conditions, known_axes = Conditions(backend, EVERY_INPUT), pipeline.axes or MeshAxes()
+    conditions, known_axes = Conditions(backend, EVERY_INPUT, head=pipeline.head), pipeline.axes or MeshAxes()
     plan, provenance = plan_loss(xp, request, conditions, known_axes, pipeline.kernels.fits_on_chip)
     constants = scoring.ref_logits, scoring.batch, jax.tree.map(arrays.float32, request.coefficients)
     summary, advantages, logps = _compiled_loss(pipeline, plan, scoring.inputs, constants)

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from grpo_jax.semantics import keywords, options
 
@@ -13,3 +14,5 @@ Options: TypeAlias = options.Options[ArrayLike]
 BatchKeywords: TypeAlias = keywords.BatchKeywords[ArrayLike, BackendName]
 LossKeywords: TypeAlias = keywords.LossKeywords[ArrayLike, BackendName]
 ScoringKeywords: TypeAlias = keywords.ScoringKeywords[BackendName]
+LinearLossKeywords: TypeAlias = keywords.LinearLossKeywords[ArrayLike, BackendName, DTypeLike]
+LinearScoringKeywords: TypeAlias = keywords.LinearScoringKeywords[BackendName, DTypeLike]

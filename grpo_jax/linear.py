@@ -6,7 +6,7 @@ from jax import Array
 
 from grpo_jax.arrays import xp
 from grpo_jax.autodiff import differentiable_logps, differentiable_loss
-from grpo_jax.keywords import ArrayLike, LossKeywords, ScoringKeywords
+from grpo_jax.keywords import ArrayLike, LinearLossKeywords, LinearScoringKeywords
 from grpo_jax.semantics import operands
 from grpo_jax.semantics.arguments import parse_loss, parse_scoring
 from grpo_jax.semantics.result import GRPOLossResult
@@ -21,7 +21,7 @@ def linear_grpo_loss(
     old_logps: ArrayLike | None = None,
     rewards: ArrayLike | None = None,
     completion_mask: ArrayLike | None = None,
-    **keywords: Unpack[LossKeywords],
+    **keywords: Unpack[LinearLossKeywords],
 ) -> GRPOLossResult[Array]:
     """`grpo_loss` of `hidden @ weight.T + bias`, a chunk of rows at a time. The reference is `ref_logps`.
 
@@ -49,7 +49,7 @@ def linear_token_logps(
     mask: ArrayLike | None = None,
     *,
     bias: ArrayLike | None = None,
-    **keywords: Unpack[ScoringKeywords],
+    **keywords: Unpack[LinearScoringKeywords],
 ) -> Array:
     """`token_logps` of `hidden @ weight.T + bias`. The backward pass recomputes the logits."""
     head = operands.from_head(xp, hidden, weight, bias)
@@ -63,8 +63,11 @@ def linear_token_logps_and_entropy(
     mask: ArrayLike | None = None,
     *,
     bias: ArrayLike | None = None,
-    **keywords: Unpack[ScoringKeywords],
+    entropy_bonus: bool = False,
+    **keywords: Unpack[LinearScoringKeywords],
 ) -> tuple[Array, Array]:
     """`linear_token_logps` and each row's entropy, both differentiable."""
     head = operands.from_head(xp, hidden, weight, bias)
-    return differentiable_logps(parse_scoring(xp, head, action_ids, mask, keywords, entropy=True))
+    return differentiable_logps(
+        parse_scoring(xp, head, action_ids, mask, keywords, entropy=True, entropy_bonus=entropy_bonus)
+    )

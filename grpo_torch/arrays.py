@@ -76,6 +76,19 @@ def pad_rows(x: Tensor, before: int, rows: int) -> Tensor:
     return x if rows == x.shape[1] else torch.nn.functional.pad(x, (0, 0, before, rows - before - x.shape[1]))
 
 
+def empty_aligned(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """A matrix whose rows start on 16 bytes, which the fast matmul kernels need."""
+    return like.new_empty((rows, -(-columns // 8) * 8), dtype=dtype)[:, :columns]
+
+
+def aligned(matrix: Tensor) -> Tensor:
+    """Laid out as by `empty_aligned`, and copied only if it is not already."""
+    (rows, columns), (stride, step) = matrix.shape, matrix.stride()
+    if step == 1 and stride >= columns and stride % 8 == 0 and matrix.data_ptr() % 16 == 0:
+        return matrix
+    return empty_aligned(matrix, rows, columns, matrix.dtype).copy_(matrix)
+
+
 def materialize(x: Tensor) -> Tensor:
     """Eager operations never fuse, so there is nothing to hold apart."""
     return x
@@ -163,6 +176,10 @@ def require_array(name: str, value: object, like: Tensor | None) -> Tensor:
 
 def dtype_name(x: Tensor) -> str:
     return _DTYPE_NAMES[x.dtype]
+
+
+def name_of_dtype(value: object) -> str | None:
+    return _DTYPE_NAMES[value] if isinstance(value, torch.dtype) else None
 
 
 def on_host(values: Sequence[object]) -> bool:

@@ -1,7 +1,7 @@
 """Runs the pipeline forward without a graph, then ties its results to the inputs with the analytic backward pass."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -11,14 +11,27 @@ from torch.autograd.function import once_differentiable
 from grpo_jax.semantics.arguments import Request, Scoring
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.pipeline import Steps
-from grpo_jax.semantics.plan import Conditions, plan_loss
+from grpo_jax.semantics.plan import Conditions, plan_head, plan_loss
 from grpo_jax.semantics.portable import ObjectiveKernels
-from grpo_jax.semantics.records import Batch, Evaluation, Gradients, Inputs, RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import (
+    Batch,
+    Carried,
+    Evaluation,
+    Gradients,
+    Held,
+    Inputs,
+    RowStats,
+    Slopes,
+    Softmax,
+    present,
+)
 from grpo_jax.semantics.result import GRPOLossResult, flatten, in_shape, make_result, unflatten
+from grpo_jax.semantics.sources import Scored
 from grpo_torch import arrays
 from grpo_torch.arrays import xp
-from grpo_torch.kernels import BACKENDS
+from grpo_torch.kernels import BACKENDS, can_fuse
 from grpo_torch.sources import ONE_DEVICE, pipeline_for
+from grpo_torch.sources.chunks import default_chunk_tokens
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,18 +52,21 @@ class Context(Protocol):
     objective: ObjectiveKernels[Tensor]
     softmax: Softmax
     unit_gradients: Gradients[Tensor] | None
+    unspent: bool  # no backward pass has used up what the forward pass carried
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 def first_order(backward: Callable[..., R]) -> Callable[..., R]:
     """Refuses a second derivative. `once_differentiable` alone lets one pass as zero when the seed is constant."""
     guarded = once_differentiable(backward)
 
-    def checked(ctx: Context, *upstream: Tensor) -> R:
+    def checked(ctx: Context, *upstream: Tensor | None) -> R:
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return backward(ctx, *upstream)
-        return guarded(ctx, *(x.detach().requires_grad_() for x in upstream))
+        return guarded(ctx, *(None if x is None else x.detach().requires_grad_() for x in upstream))
 
     return checked
 
@@ -73,9 +89,32 @@ def _fresh(x: Tensor) -> Tensor:
     return x.clone() if torch.compiler.is_compiling() else x  # a traced Function must create its outputs
 
 
-def _private(stats: RowStats[Tensor]) -> tuple[Tensor, ...]:
-    """With a copy of the log-probabilities, as the caller may change the others in place."""
-    return stats.logps.clone(), *stats[1:]
+def _save(
+    ctx: Context, steps: Steps[Tensor], scoring: Scoring[Tensor], scored: Scored[Tensor], *own: Tensor | None
+) -> None:
+    """What a head carries goes through autograd, so that checkpointing and offloading reach it."""
+    (logps, *stats), carried = scored
+    ctx.steps, ctx.softmax, ctx.unspent = steps, scoring.softmax, True
+    ctx.unit_gradients, directions, held, held_tokens = carried or (None, None, None, None)
+    # The caller may change the log-probabilities in place.
+    row = scoring.batch.actions, logps.clone(), *stats
+    ctx.save_for_backward(*own, *row, directions, held_tokens, *(held or (None, None)), *scoring.inputs)
+
+
+def _gradients(ctx: Context, saved: Sequence[Any], slopes: Slopes[Tensor]) -> Gradients[Tensor]:
+    """`saved` is what `_save` added to a function's own tensors."""
+    actions, logps, entropy, top, log2_total, directions, held_tokens, matrix, norms, *inputs = saved
+    carried, compiling = None, torch.compiler.is_compiling()
+    if ctx.unspent and ctx.unit_gradients is not None:
+        carried = Carried(ctx.unit_gradients)
+    elif ctx.unspent and matrix is not None:  # autograd is not told of the gradient that goes over it
+        carried = Carried(held=Held(matrix if compiling else matrix.data, norms), held_tokens=held_tokens)
+    elif directions is not None:
+        carried = Carried(directions=directions)
+    if not compiling:  # autograd takes the unit gradients over without a copy; a second backward starts afresh
+        ctx.unit_gradients, ctx.unspent = None, False
+    stats = RowStats(logps, entropy, top, log2_total)
+    return ctx.steps.gradient(Inputs(*inputs), Batch(actions), stats, slopes, ctx.softmax, carried)
 
 
 # In each function, `done` is a forward pass that has already run. Autograd does not look inside a tuple.
@@ -86,22 +125,15 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Context, done: tuple[Steps[Tensor], Scoring[Tensor], Evaluation[Tensor]], *inputs: Tensor | None
     ) -> Tensor:
-        ctx.steps, scoring, (summary, _, stats, slopes, ctx.unit_gradients) = done
-        ctx.softmax = scoring.softmax
-        ctx.save_for_backward(
-            scoring.batch.actions, slopes.logp, slopes.entropy, slopes.denominator, *_private(stats), *inputs
-        )
+        steps, scoring, (summary, _, stats, slopes, carried) = done
+        _save(ctx, steps, scoring, (stats, carried), slopes.logp, slopes.entropy, slopes.denominator)
         return _fresh(summary.loss)
 
     @staticmethod
     @first_order
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        actions, by_logp, by_entropy, denominator, logps, entropy, top, log2_total, *inputs = ctx.saved_tensors
-        stats, slopes = RowStats(logps, entropy, top, log2_total), Slopes(by_logp, by_entropy, upstream, denominator)
-        unit_gradients = ctx.unit_gradients
-        if not torch.compiler.is_compiling():
-            ctx.unit_gradients = None  # autograd takes them over without a copy; a second backward starts afresh
-        return None, *ctx.steps.gradient(Inputs(*inputs), Batch(actions), stats, slopes, ctx.softmax, unit_gradients)
+        by_logp, by_entropy, denominator, *saved = ctx.saved_tensors
+        return None, *_gradients(ctx, saved, Slopes(by_logp, by_entropy, upstream, denominator))
 
 
 class _Logps(torch.autograd.Function):
@@ -109,25 +141,26 @@ class _Logps(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, done: tuple[Steps[Tensor], Scoring[Tensor], RowStats[Tensor]], *inputs: Tensor | None
+        ctx: Context, done: tuple[Steps[Tensor], Scoring[Tensor], Scored[Tensor]], *inputs: Tensor | None
     ) -> tuple[Tensor, ...]:
-        ctx.steps, scoring, stats = done
-        ctx.softmax, mask, has_entropy = scoring.softmax, scoring.batch.mask, scoring.softmax.entropy
+        steps, scoring, (stats, carried) = done
+        mask, has_entropy = scoring.batch.mask, scoring.softmax.entropy
         movable = stats.logps != -torch.inf if mask is None else (stats.logps != -torch.inf) & mask
-        ctx.save_for_backward(scoring.batch.actions, movable, mask if has_entropy else None, *_private(stats), *inputs)
+        _save(ctx, steps, scoring, (stats, carried), movable, mask if has_entropy else None)
+        if has_entropy and not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # entropy that is only logged then costs nothing
         return (_fresh(stats.logps), stats.entropy.clone()) if has_entropy else (_fresh(stats.logps),)
 
     @staticmethod
     @first_order
-    def backward(ctx: Context, by_logp: Tensor, by_entropy: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        actions, movable, mask, logps, entropy, top, log2_total, *inputs = ctx.saved_tensors
+    def backward(ctx: Context, by_logp: Tensor | None, by_entropy: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        movable, mask, *saved = ctx.saved_tensors
         if by_entropy is not None and mask is not None:
             by_entropy = torch.where(mask, by_entropy, 0.0)
-        stats, slopes = (
-            RowStats(logps, entropy, top, log2_total),
-            Slopes(torch.where(movable, by_logp, 0.0), by_entropy),
+        by_logp = (
+            torch.zeros_like(movable, dtype=torch.float32) if by_logp is None else torch.where(movable, by_logp, 0.0)
         )
-        return None, *ctx.steps.gradient(Inputs(*inputs), Batch(actions), stats, slopes, ctx.softmax, None)
+        return None, *_gradients(ctx, saved, Slopes(by_logp, by_entropy))
 
 
 class _RatioKL(torch.autograd.Function):
@@ -150,12 +183,22 @@ class _RatioKL(torch.autograd.Function):
 def _prepare(scoring: Scoring[Tensor], overwrite: bool, axes: Axes[Tensor]) -> tuple[Steps[Tensor], Conditions]:
     device, tracking = scoring.inputs.scores.device, torch.is_grad_enabled()
     wanted = Inputs(*[tracking and x is not None and x.requires_grad for x in scoring.inputs])
-    if torch.compiler.is_compiling():
-        from grpo_torch.custom_ops import OpaquePipeline, choose_backend
+    compiled, head = torch.compiler.is_compiling(), None
+    if compiled:
+        from grpo_torch import custom_ops
 
-        conditions = Conditions(choose_backend(scoring.backend, device), wanted, compiled=True)
-        return OpaquePipeline(scoring.source, conditions), conditions
-    conditions = Conditions(BACKENDS.choose(scoring.backend, device), wanted, overwrite)
+    backend = (custom_ops.choose_backend if compiled else BACKENDS.choose)(scoring.backend, device)
+    if scoring.head is not None:
+        tokens, chunk_tokens = (
+            present(scoring.batch.actions).numel(),
+            default_chunk_tokens(scoring.inputs.scores.shape[2]),
+        )
+        head = plan_head(
+            xp, scoring, tokens, chunk_tokens, (custom_ops.can_fuse if compiled else can_fuse)(backend, device)
+        )
+    conditions = Conditions(backend, wanted, overwrite, compiled, head)
+    if compiled:
+        return custom_ops.OpaquePipeline(scoring.source, conditions), conditions
     return pipeline_for(scoring.source, conditions, device, axes), conditions
 
 
@@ -182,9 +225,9 @@ def differentiable_loss(
 
 
 def _score(steps: Steps[Tensor], conditions: Conditions, scoring: Scoring[Tensor]) -> tuple[Tensor, ...]:
-    stats = steps.stats(_constants(scoring.inputs), scoring.batch, scoring.softmax)
+    stats, carried = steps.stats(_constants(scoring.inputs), scoring.batch, scoring.softmax)
     if any(conditions.wanted):
-        return _Logps.apply((steps, scoring, stats), *scoring.inputs)
+        return _Logps.apply((steps, scoring, (stats, carried)), *scoring.inputs)
     return (stats.logps, stats.entropy) if scoring.softmax.entropy else (stats.logps,)
 
 
@@ -200,7 +243,7 @@ def differentiable_ratio_kl(scoring: Scoring[Tensor], overwrite: bool) -> tuple[
     (logps,) = _score(steps, conditions, scoring)
     ref_logps = frozen = logps.detach()
     if scoring.ref_logits is not None:
-        ref_logps = steps.stats(Inputs(scoring.ref_logits), scoring.batch, scoring.softmax).logps
+        ref_logps = steps.stats(Inputs(scoring.ref_logits), scoring.batch, scoring.softmax)[0].logps
     # A compiler fuses these few elementwise operations by itself.
     objective = ObjectiveKernels(xp) if conditions.compiled else BACKENDS.load(conditions.backend, logps.device)
     done = objective.ratio_kl(frozen, scoring.batch._replace(ref_logps=ref_logps))

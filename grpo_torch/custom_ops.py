@@ -5,19 +5,21 @@ neither. Traced code imports it when it is first needed.
 """
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from grpo_jax.semantics.advantages import Scaling
-from grpo_jax.semantics.plan import Conditions, Plan
+from grpo_jax.semantics.plan import Conditions, HeadPlan, Plan
 from grpo_jax.semantics.portable.objective import as_scalars
 from grpo_jax.semantics.records import (
     Batch,
+    Carried,
     Coefficients,
     Evaluation,
     Gradients,
+    Held,
     Inputs,
     RowStats,
     Slopes,
@@ -27,9 +29,9 @@ from grpo_jax.semantics.records import (
     Totals,
     present,
 )
-from grpo_jax.semantics.sources import map_gradients
+from grpo_jax.semantics.sources import Scored, map_gradients
 from grpo_torch import kernels
-from grpo_torch.arrays import xp
+from grpo_torch.arrays import is_capturing, xp
 from grpo_torch.operators import operator
 from grpo_torch.sources import pipeline_for
 
@@ -40,6 +42,11 @@ R = TypeVar("R")
 @torch.compiler.assume_constant_result
 def choose_backend(name: object, device: torch.device) -> str:
     return kernels.BACKENDS.choose(name, device)
+
+
+@torch.compiler.assume_constant_result
+def can_fuse(backend: str, device: torch.device) -> bool:
+    return kernels.can_fuse(backend, device)
 
 
 @torch.compiler.disable
@@ -61,24 +68,61 @@ def advantages(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: S
     return kernels.select(None, rewards).advantages(rewards, size, boundaries, scaling)
 
 
-def _stats_shapes(
-    source: SourceName, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax
-) -> RowStats[Tensor]:
-    tokens = inputs.scores if batch.actions is None else batch.actions
-    return RowStats(*[_floats(tokens, *tokens.shape) for _ in RowStats._fields])
-
-
-@operator(_stats_shapes)
-def stats(
-    source: SourceName, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax
-) -> RowStats[Tensor]:
-    return pipeline_for(source, conditions, inputs.scores.device).stats(inputs, batch, softmax)
+class _Scored(NamedTuple):
+    stats: RowStats[Tensor]
+    carried: Carried[Tensor] | None
 
 
 def _empty_gradients(inputs: Inputs[Tensor], wanted: Inputs[bool]) -> Gradients[Tensor]:
     return Inputs(
         *[x.new_empty(x.shape) if x is not None and keep else None for x, keep in zip(inputs, wanted, strict=True)]
     )
+
+
+def _carried_shapes(conditions: Conditions, inputs: Inputs[Tensor], tokens: Tensor) -> Carried[Tensor] | None:
+    """Of a forward pass that knows no slopes."""
+    head, hidden = conditions.head, inputs.scores
+    if head is None or (carry := head.carry(conditions.wanted)) == "nothing":
+        return None
+    if carry == "directions":
+        return Carried(directions=_floats(hidden, *hidden.shape))
+    holds_logits, width = head.hold_for(head.entropy_slope != "never") == "logits", present(inputs.weight).shape[0]
+    dtype = torch.float32 if holds_logits and head.float32_logits else hidden.dtype
+    matrix = hidden.new_empty((tokens.numel(), (width + 7) // 8 * 8), dtype=dtype)
+    held = Held(matrix, None if holds_logits else _floats(hidden, tokens.numel()))
+    return Carried(
+        held=held, held_tokens=torch.empty_like(tokens, dtype=torch.bool, memory_format=torch.contiguous_format)
+    )
+
+
+def _at_full_size(
+    carried: Carried[Tensor] | None, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor]
+) -> Carried[Tensor] | None:
+    """A held chunk has a row for each token that may have a slope, and an operator's shapes may not depend on that."""
+    if carried is None or carried.unit_gradients is not None or carried.directions is not None:
+        return carried
+    full = present(_carried_shapes(conditions, inputs, present(batch.actions)))
+    for target, source in zip(present(full.held), carried.held or (), strict=False):
+        if target is not None and source is not None:
+            target[tuple(map(slice, source.shape))] = source
+    present(full.held_tokens)[:] = True if carried.held_tokens is None else carried.held_tokens
+    return full
+
+
+def _stats_shapes(
+    source: SourceName, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax
+) -> _Scored:
+    tokens = inputs.scores if batch.actions is None else batch.actions
+    row_stats = RowStats(*[_floats(tokens, *tokens.shape) for _ in RowStats._fields])
+    return _Scored(row_stats, _carried_shapes(conditions, inputs, tokens))
+
+
+@operator(_stats_shapes)
+def stats(
+    source: SourceName, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax
+) -> _Scored:
+    row_stats, carried = pipeline_for(source, conditions, inputs.scores.device).stats(inputs, batch, softmax)
+    return _Scored(row_stats, _at_full_size(carried, conditions, inputs, batch))
 
 
 def _evaluate_shapes(
@@ -90,14 +134,13 @@ def _evaluate_shapes(
     c: Coefficients[Tensor],
     plan: Plan,
 ) -> Evaluation[Tensor]:
-    row_stats = _stats_shapes(source, conditions, inputs, batch, plan.softmax)
+    row_stats, carried = _stats_shapes(source, conditions, inputs, batch, plan.softmax)
     like, tokens = inputs.scores, row_stats.logps.shape
     sequences = tokens[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
     totals = Totals(sums=_floats(like, 4, sequences), counts=_floats(like, 4, sequences).int())
-    unit_gradients = None
     if plan.single_pass:  # of a head, which keeps its parameters' gradients in float32
         empty = _empty_gradients(inputs, conditions.wanted)
-        unit_gradients = map_gradients(lambda g, x: g if x is like else g.float(), empty, inputs)
+        carried = Carried(map_gradients(lambda g, x: g if x is like else g.float(), empty, inputs))
     return Evaluation(
         summary=Summary(
             loss=_floats(like),
@@ -109,7 +152,7 @@ def _evaluate_shapes(
         advantages=_floats(like, *((sequences,) if batch.advantages is None else batch.advantages.shape)),
         stats=row_stats,
         slopes=Slopes(logp=_floats(like, *tokens), entropy=_floats(like, *tokens), denominator=_floats(like)),
-        unit_gradients=unit_gradients,
+        carried=carried,
     )
 
 
@@ -123,7 +166,15 @@ def evaluate(
     c: Coefficients[Tensor],
     plan: Plan,
 ) -> Evaluation[Tensor]:
-    return pipeline_for(source, conditions, inputs.scores.device).evaluate(inputs, ref_logits, batch, c, plan)
+    done = pipeline_for(source, conditions, inputs.scores.device).evaluate(inputs, ref_logits, batch, c, plan)
+    return done._replace(carried=_at_full_size(done.carried, conditions, inputs, batch))
+
+
+def _is_only_logged(head: HeadPlan, by_entropy: Tensor | None) -> bool:
+    """A compiled backward pass gets zeros for an output that nothing used."""
+    if head.entropy_slope != "perhaps" or by_entropy is None or is_capturing(by_entropy):
+        return False
+    return not by_entropy.any()
 
 
 def _gradient_shapes(
@@ -134,6 +185,7 @@ def _gradient_shapes(
     stats: RowStats[Tensor],
     slopes: Slopes[Tensor],
     softmax: Softmax,
+    carried: Carried[Tensor] | None,
 ) -> Inputs[Tensor | None]:
     return _empty_gradients(inputs, conditions.wanted)
 
@@ -147,9 +199,14 @@ def gradient(
     stats: RowStats[Tensor],
     slopes: Slopes[Tensor],
     softmax: Softmax,
+    carried: Carried[Tensor] | None,
 ) -> Inputs[Tensor | None]:
+    if carried is not None and carried.held is not None and carried.held.norms is None:
+        carried = carried._replace(held=Held(carried.held.matrix.clone()))  # the gradient goes over these logits
+    elif carried is not None and _is_only_logged(present(conditions.head), slopes.entropy):
+        slopes = slopes._replace(entropy=None)
     gradients = pipeline_for(source, conditions, inputs.scores.device).gradient(
-        inputs, batch, stats, slopes, softmax, None
+        inputs, batch, stats, slopes, softmax, carried
     )
     return Inputs(*[g if keep else None for g, keep in zip(gradients, conditions.wanted, strict=True)])
 
@@ -160,7 +217,7 @@ class OpaquePipeline:
     def __init__(self, source: SourceName, conditions: Conditions) -> None:
         self.source, self.conditions = source, conditions
 
-    def stats(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> RowStats[Tensor]:
+    def stats(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> Scored[Tensor]:
         return stats(self.source, self.conditions, inputs, batch, softmax)
 
     def evaluate(
@@ -181,8 +238,8 @@ class OpaquePipeline:
         stats: RowStats[Tensor],
         slopes: Slopes[Tensor],
         softmax: Softmax,
-        unit_gradients: Gradients[Tensor] | None,
+        carried: Carried[Tensor] | None,
     ) -> Gradients[Tensor]:
-        if unit_gradients is None:
-            return gradient(self.source, self.conditions, inputs, batch, stats, slopes, softmax)
-        return map_gradients(lambda g, x: (g * present(slopes.upstream)).to(x.dtype), unit_gradients, inputs)
+        if carried is None or carried.unit_gradients is None:
+            return gradient(self.source, self.conditions, inputs, batch, stats, slopes, softmax, carried)
+        return map_gradients(lambda g, x: (g * present(slopes.upstream)).to(x.dtype), carried.unit_gradients, inputs)

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 from grpo_jax.semantics import keywords, options
 
@@ -11,3 +11,5 @@ Options: TypeAlias = options.Options[Tensor]
 BatchKeywords: TypeAlias = keywords.BatchKeywords[Tensor, BackendName]
 LossKeywords: TypeAlias = keywords.LossKeywords[Tensor, BackendName]
 ScoringKeywords: TypeAlias = keywords.ScoringKeywords[BackendName]
+LinearLossKeywords: TypeAlias = keywords.LinearLossKeywords[Tensor, BackendName, dtype]
+LinearScoringKeywords: TypeAlias = keywords.LinearScoringKeywords[BackendName, dtype]

@@ -10,7 +10,7 @@ from grpo_jax.semantics.arguments import parse_loss, parse_scoring
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import xp
 from grpo_torch.autodiff import differentiable_logps, differentiable_loss
-from grpo_torch.keywords import LossKeywords, ScoringKeywords
+from grpo_torch.keywords import LinearLossKeywords, LinearScoringKeywords
 
 
 def _head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> operands.Operands[Tensor]:
@@ -29,7 +29,7 @@ def linear_grpo_loss(
     old_logps: Tensor | None = None,
     rewards: Tensor | None = None,
     completion_mask: Tensor | None = None,
-    **keywords: Unpack[LossKeywords],
+    **keywords: Unpack[LinearLossKeywords],
 ) -> GRPOLossResult[Tensor]:
     """`grpo_loss` of `hidden @ weight.T + bias`, a chunk of rows at a time. The reference is `ref_logps`.
 
@@ -57,7 +57,7 @@ def linear_token_logps(
     mask: Tensor | None = None,
     *,
     bias: Tensor | None = None,
-    **keywords: Unpack[ScoringKeywords],
+    **keywords: Unpack[LinearScoringKeywords],
 ) -> Tensor:
     """`token_logps` of `hidden @ weight.T + bias`. The backward pass recomputes the logits."""
     return differentiable_logps(parse_scoring(xp, _head(hidden, weight, bias), action_ids, mask, keywords))[0]
@@ -70,9 +70,12 @@ def linear_token_logps_and_entropy(
     mask: Tensor | None = None,
     *,
     bias: Tensor | None = None,
-    **keywords: Unpack[ScoringKeywords],
+    entropy_bonus: bool = False,
+    **keywords: Unpack[LinearScoringKeywords],
 ) -> tuple[Tensor, Tensor]:
     """`linear_token_logps` and each row's entropy, both differentiable."""
-    scoring = parse_scoring(xp, _head(hidden, weight, bias), action_ids, mask, keywords, entropy=True)
+    scoring = parse_scoring(
+        xp, _head(hidden, weight, bias), action_ids, mask, keywords, entropy=True, entropy_bonus=entropy_bonus
+    )
     logps, entropy = differentiable_logps(scoring)
     return logps, entropy

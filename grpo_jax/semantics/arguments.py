@@ -6,9 +6,9 @@ from typing import Generic, NamedTuple, cast
 
 from grpo_jax.semantics import checks
 from grpo_jax.semantics.groups import Groups, parse_groups, require_one_grouping
-from grpo_jax.semantics.keywords import LOGPS_LOSS_KEYWORDS, LOSS_KEYWORDS, SCORING_KEYWORDS, refuse_unknown
+from grpo_jax.semantics.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
 from grpo_jax.semantics.namespace import A, Framework
-from grpo_jax.semantics.operands import Operands
+from grpo_jax.semantics.operands import HeadOptions, Operands, head_options
 from grpo_jax.semantics.options import OPTION_NAMES, Objective, checked_softmax
 from grpo_jax.semantics.records import Batch, Coefficients, Inputs, Softmax, SourceName
 from grpo_jax.semantics.validators import flag, integer
@@ -24,6 +24,7 @@ class Scoring(NamedTuple, Generic[A]):
     softmax: Softmax
     token_shape: tuple[int, ...]  # as the caller has it
     backend: object  # checked where it is chosen
+    head: HeadOptions | None
 
 
 class Request(NamedTuple, Generic[A]):
@@ -141,10 +142,11 @@ def parse_scoring(
     keywords: Mapping[str, object],
     *,
     entropy: bool = False,
+    entropy_bonus: object = False,
     ref_logits: object = None,
     old_logps: object = None,
 ) -> Scoring[A]:
-    refuse_unknown(keywords, SCORING_KEYWORDS)
+    refuse_unknown(keywords, KNOWN_TO_SCORING[operands.source])
     options = checked_softmax(keywords.get("temperature", 1.0), keywords.get("softcap"), keywords.get("vocab_size"))
     like = operands.inputs.scores
     ids = checks.array(xp, "action_ids", action_ids, "integer", like)
@@ -161,7 +163,10 @@ def parse_scoring(
         checks.check_actions(xp, ids, batch.mask, vocab_size)
     inputs, reference = _batched_inputs(xp, operands, ref_logits)
     softmax = Softmax(options["temperature"], options["softcap"], vocab_size, offset, entropy)
-    return Scoring(operands.source, inputs, reference, batch, softmax, tokens.shape, keywords.get("backend"))
+    head = head_options(
+        xp, operands, keywords, "always" if flag("entropy_bonus", entropy_bonus) else "perhaps" if entropy else "never"
+    )
+    return Scoring(operands.source, inputs, reference, batch, softmax, tokens.shape, keywords.get("backend"), head)
 
 
 def _check_combination(
@@ -217,7 +222,7 @@ def parse_loss(
     global_sequences: int | None = None,
 ) -> Request[A]:
     """`given` holds the other arguments by name. Groups cover `global_sequences`, by default this batch."""
-    refuse_unknown(given, LOGPS_LOSS_KEYWORDS if operands.source == "logps" else LOSS_KEYWORDS)
+    refuse_unknown(given, KNOWN_TO_LOSS[operands.source])
     objective = Objective(**{name: value for name, value in given.items() if name in OPTION_NAMES})  # type: ignore[arg-type]
     _check_combination(operands, given, objective, ref_logits is not None)
     like, packed, ids, offset = operands.inputs.scores, given.get("cu_seqlens") is not None, None, 0
@@ -265,8 +270,9 @@ def parse_loss(
     entropy = objective.needs_entropy or inputs.entropy is not None
     softmax = Softmax(objective.temperature, objective.softcap, vocab_size, offset, entropy)
     numbers = [x if x is None or isinstance(x, float) else xp.coefficient(x, like) for x in objective.coefficients()]
+    head = head_options(xp, operands, given, "always" if objective.has_entropy_bonus else "never")
     return Request(
-        Scoring(operands.source, inputs, reference, batch, softmax, tokens.shape, given.get("backend")),
+        Scoring(operands.source, inputs, reference, batch, softmax, tokens.shape, given.get("backend"), head),
         objective,
         Coefficients._make(numbers),
         groups,

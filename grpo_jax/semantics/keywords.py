@@ -7,6 +7,7 @@ from grpo_jax.semantics.options import SOFTMAX_OPTIONS, ArrayT, SoftmaxOptions, 
 from grpo_jax.semantics.validators import nearest
 
 BackendT = TypeVar("BackendT", bound=str)
+DTypeT = TypeVar("DTypeT")
 
 
 class CallKeywords(TypedDict, Generic[BackendT], total=False):
@@ -38,13 +39,37 @@ class LossKeywords(BatchKeywords[ArrayT, BackendT], SoftmaxOptions, total=False)
     single_pass: bool
 
 
+class HeadKeywords(TypedDict, Generic[DTypeT], total=False):
+    """Those that the linear functions add; `linear_grpo_loss` explains them."""
+
+    logits_dtype: DTypeT | None
+    chunk_tokens: int | None
+
+
+class LinearScoringKeywords(ScoringKeywords[BackendT], HeadKeywords[DTypeT], total=False):
+    pass
+
+
+class LinearLossKeywords(LossKeywords[ArrayT, BackendT], HeadKeywords[DTypeT], total=False):
+    pass
+
+
 _POSITIONAL = ("old_logps", "rewards", "completion_mask")
-SCORING_KEYWORDS = dict.fromkeys(ScoringKeywords.__annotations__)
-LOSS_KEYWORDS = dict.fromkeys((*_POSITIONAL, "action_ids", *LossKeywords.__annotations__))
-LOGPS_LOSS_KEYWORDS = dict.fromkeys((*_POSITIONAL, *BatchKeywords.__annotations__))
+_HEAD = dict.fromkeys(HeadKeywords.__annotations__)
+_SCORING = dict.fromkeys(ScoringKeywords.__annotations__)
+_LOSS = dict.fromkeys((*_POSITIONAL, "action_ids", *LossKeywords.__annotations__))
+
+# By source.
+KNOWN_TO_SCORING = {"logits": _SCORING, "head": {**_SCORING, **_HEAD}}
+KNOWN_TO_LOSS = {
+    "logits": _LOSS,
+    "head": {**_LOSS, **_HEAD},
+    "logps": dict.fromkeys((*_POSITIONAL, *BatchKeywords.__annotations__)),
+}
 
 _MISPLACED = {
     "inplace_backward": "Only PyTorch's functions that take logits have it; in JAX, XLA manages the buffers.",
+    **dict.fromkeys(_HEAD, "Only the linear functions, which compute the logits themselves, have it."),
     "ref_logits": "Pass the reference as ref_logps.",
     "group_ids": "Pass advantages=group_advantages(rewards, group_ids=...).",
 }

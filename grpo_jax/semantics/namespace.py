@@ -113,6 +113,9 @@ class Framework(Ops[A], Protocol[A]):
     def require_array(self, name: str, value: object, like: A | None, /) -> A:
         """`value`, if it is an array that the framework takes, on the device of `like`."""
 
+    def name_of_dtype(self, value: object, /) -> str | None:
+        """None unless it is one of the framework's dtypes."""
+
     def asarray(self, x: A, /) -> A: ...
 
     def constant(self, x: A, /) -> A:

@@ -1,10 +1,12 @@
-"""The differentiable arguments of each source, checked."""
+"""The differentiable arguments of each source, and a head's own options, checked."""
 
+from collections.abc import Mapping
 from typing import Generic, NamedTuple
 
 from grpo_jax.semantics import checks
 from grpo_jax.semantics.namespace import A, Framework
-from grpo_jax.semantics.records import Inputs, SourceName
+from grpo_jax.semantics.records import EntropySlope, Inputs, SourceName
+from grpo_jax.semantics.validators import integer
 
 
 class Operands(NamedTuple, Generic[A]):
@@ -36,6 +38,28 @@ def from_head(xp: Framework[A], hidden: object, weight: object, bias: object) ->
         vector = xp.asarray(checks.array(xp, "bias", bias, "logits", states))
         checks.require_shape("bias", vector, (matrix.shape[0],), "[V]")
     return Operands("head", "hidden", Inputs(xp.asarray(states), xp.asarray(matrix), vector), matrix.shape[0])
+
+
+class HeadOptions(NamedTuple):
+    float32_logits: bool
+    chunk_tokens: int | None
+    entropy_slope: EntropySlope
+
+
+def head_options(
+    xp: Framework[A], operands: Operands[A], keywords: Mapping[str, object], entropy_slope: EntropySlope
+) -> HeadOptions | None:
+    if operands.source != "head":
+        return None
+    dtype, chunk_tokens = keywords.get("logits_dtype"), keywords.get("chunk_tokens")
+    name, own = None if dtype is None else xp.name_of_dtype(dtype), xp.dtype_name(operands.inputs.scores)
+    if dtype is not None and name not in ("float32", own):
+        raise ValueError(
+            f"logits_dtype must be None, which rounds the logits to the matmul's {own}, or the framework's float32 "
+            f"dtype, got {dtype!r}."
+        )
+    chunk = None if chunk_tokens is None else integer("chunk_tokens", chunk_tokens, 1)
+    return HeadOptions(name == "float32", chunk, entropy_slope)
 
 
 def from_logps(xp: Framework[A], logps: object, entropy: object) -> Operands[A]:

@@ -174,8 +174,12 @@ class Objective:
         return values
 
     @property
+    def has_entropy_bonus(self) -> bool:
+        return is_framework_array(self.entropy_coef) or self.entropy_coef != 0
+
+    @property
     def needs_entropy(self) -> bool:
-        return self.return_entropy or is_framework_array(self.entropy_coef) or self.entropy_coef != 0
+        return self.return_entropy or self.has_entropy_bonus
 
     @property
     def needs_reference(self) -> bool:

@@ -10,6 +10,7 @@ from grpo_jax.semantics.portable import ObjectiveKernels
 from grpo_jax.semantics.portable.objective import per_token, sequences_of
 from grpo_jax.semantics.records import (
     Batch,
+    Carried,
     Coefficients,
     Evaluation,
     Gradients,
@@ -20,13 +21,13 @@ from grpo_jax.semantics.records import (
     Totals,
     present,
 )
-from grpo_jax.semantics.sources import Source
+from grpo_jax.semantics.sources import Scored, Source
 
 
 class Steps(Protocol[A]):
     """What autodiff calls: a `Pipeline`, or a twin's wrapper that runs one for a compiler."""
 
-    def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]: ...
+    def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]: ...
 
     def evaluate(
         self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
@@ -39,7 +40,7 @@ class Steps(Protocol[A]):
         stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
-        unit_gradients: Gradients[A] | None,
+        carried: Carried[A] | None,
     ) -> Gradients[A]: ...
 
 
@@ -50,30 +51,36 @@ class Pipeline(NamedTuple, Generic[A]):
     axes: Axes[A]
     objective: ObjectiveKernels[A]
 
-    def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]:
-        rows, on_rows = self.axes.to_rows(Batch(batch.actions, batch.mask), inputs.scores.shape[1], softmax)
-        return self.axes.to_tokens(self.source.stats(self.axes, inputs, rows, on_rows), batch, softmax)
+    def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
+        tokens = Batch(batch.actions, batch.mask, moving=batch.moving)
+        stats, carried = self.source.stats(
+            self.axes, inputs, *self.axes.to_rows(tokens, inputs.scores.shape[1], softmax)
+        )
+        return self.axes.to_tokens(stats, batch, softmax), carried
 
     def evaluate(
         self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
     ) -> Evaluation[A]:
         """The forward pass of a loss. Devices that share the batch repeat the same sums on the same values."""
-        axes, objective, unit_gradients = self.axes, self.objective, None
+        axes, objective = self.axes, self.objective
         if batch.cu_seqlens is not None:
             batch = objective.delimit(batch, (inputs.scores if batch.actions is None else batch.actions).shape[1])
         if ref_logits is not None:
-            reference = self.stats(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
+            reference, _ = self.stats(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
             batch = batch._replace(ref_logps=reference.logps)
+        if self.source.skips_tokens:
+            batch = self._with_advantages(batch, plan)
+            batch = batch._replace(moving=objective.may_have_slope(batch, c, plan))
         if plan.single_pass:
             batch = self._with_advantages(batch, plan)
-            stats, unit_gradients = self._single_pass(inputs, batch, c, plan)
+            stats, carried = self._single_pass(inputs, batch, c, plan)
         else:  # the long kernel goes first, so that the device works while the host queues the rest
-            stats = self.stats(inputs, batch, plan.softmax)
+            stats, carried = self.stats(inputs, batch, plan.softmax)
             batch = self._with_advantages(batch, plan)
         totals, slopes = objective.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
         summary = objective.summarize(Totals(*axes.gather(totals, "batch", 1)), c, plan)
         slopes = Slopes(slopes.logp, slopes.entropy, None, summary.denominator)
-        return Evaluation(summary, present(batch.advantages), stats, slopes, unit_gradients)
+        return Evaluation(summary, present(batch.advantages), stats, slopes, carried)
 
     def gradient(
         self,
@@ -82,11 +89,11 @@ class Pipeline(NamedTuple, Generic[A]):
         stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
-        unit_gradients: Gradients[A] | None,
+        carried: Carried[A] | None,
     ) -> Gradients[A]:
         """The backward pass, of a loss or of `stats`."""
         rows, on_rows = self.axes.to_rows((batch, stats, slopes), inputs.scores.shape[1], softmax)
-        return self.source.gradient(self.axes, inputs, *rows, on_rows, unit_gradients)
+        return self.source.gradient(self.axes, inputs, *rows, on_rows, carried)
 
     def _with_advantages(self, batch: Batch[A], plan: Plan) -> Batch[A]:
         if batch.rewards is None:
@@ -95,9 +102,7 @@ class Pipeline(NamedTuple, Generic[A]):
         advantages = self.objective.advantages(rewards, plan.group_size, batch.boundaries, DEFAULT_SCALING)
         return batch._replace(advantages=self.axes.own(advantages, "batch", 0), rewards=None, boundaries=None)
 
-    def _single_pass(
-        self, inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> tuple[RowStats[A], Gradients[A]]:
+    def _single_pass(self, inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan) -> Scored[A]:
         """First fills in what a token's slope needs from other tokens, none of which depends on the logits."""
         lengths = None
         if c.denominator is None or plan.variant.sequence_mean:
@@ -107,7 +112,9 @@ class Pipeline(NamedTuple, Generic[A]):
         if batch.cu_seqlens is not None:  # a source knows rows, and not sequences
             sequences = sequences_of(self.objective.xp, batch, present(batch.actions).shape[1])
             values = [per_token(sequences, value) for value in values]
-        unpacked = Batch(batch.actions, batch.mask, batch.old_logps, batch.ref_logps, *values)
+        unpacked = Batch(batch.actions, batch.mask, batch.old_logps, batch.ref_logps, *values)._replace(
+            moving=batch.moving
+        )
         rows, on_rows = self.axes.to_rows(unpacked, inputs.scores.shape[1], plan.softmax)
         stats, unit_gradients = self.source.single_pass(self.axes, inputs, rows, c, plan._replace(softmax=on_rows))
-        return self.axes.to_tokens(stats, batch, plan.softmax), unit_gradients
+        return self.axes.to_tokens(stats, batch, plan.softmax), Carried(unit_gradients)

@@ -1,12 +1,17 @@
-"""The one place that decides how many passes over the logits a loss makes, and why."""
+"""The one place that decides how many passes over the logits, or matmuls, a call makes, and why."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-from grpo_jax.semantics.arguments import Request
+from grpo_jax.semantics.arguments import Request, Scoring
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Inputs, Softmax, Variant
+from grpo_jax.semantics.records import EntropySlope, Inputs, Softmax, Variant, present
+
+Hold: TypeAlias = Literal["nothing", "exponentials", "logits"]
+"""What a head's first matmul leaves of a chunk, beside its statistics."""
+
+FUSED_SCORING_TOKENS = 4096  # it holds no logits, but a few numbers for each tile of them
 
 
 class Plan(NamedTuple):
@@ -18,6 +23,50 @@ class Plan(NamedTuple):
     single_pass: bool = False
 
 
+class HeadPlan(NamedTuple):
+    """How a linear head multiplies."""
+
+    fused: bool
+    float32_logits: bool
+    chunk_tokens: int
+    logit_chunk_tokens: int  # fewer, where logits are wider than exponentials
+    entropy_slope: EntropySlope
+    one_chunk: bool = False
+
+    def hold_for(self, entropy_slope: bool) -> Hold:
+        """The entropy's gradient needs each column's log-probability, which exponentials have too roughly."""
+        return "exponentials" if self.fused and not entropy_slope else "logits"
+
+    def chunk_for(self, hold: Hold) -> int:
+        if self.fused and hold != "logits":
+            return FUSED_SCORING_TOKENS if hold == "nothing" else self.chunk_tokens
+        return self.logit_chunk_tokens
+
+    def carry(self, wanted: Inputs[bool]) -> Literal["nothing", "directions", "chunk"]:
+        """What a forward pass that knows no slopes prepares, to spare the backward pass the first matmul."""
+        frozen = wanted.scores and not wanted.weight and not wanted.bias
+        if any(wanted) and self.one_chunk and not (frozen and self.entropy_slope == "never"):
+            return "chunk"
+        return "directions" if frozen and self.entropy_slope != "always" else "nothing"
+
+
+def plan_head(xp: Ops[A], scoring: Scoring[A], tokens: int, default_chunk_tokens: int, can_fuse: bool) -> HeadPlan:
+    """`tokens` are one device's, and `can_fuse` is its backend's."""
+    options, dtype = present(scoring.head), xp.dtype_name(scoring.inputs.scores)
+    chunk_tokens = options.chunk_tokens or default_chunk_tokens
+    halved = options.chunk_tokens is None and options.float32_logits and dtype != "float32"
+    plan = HeadPlan(
+        can_fuse and dtype == "bfloat16" and scoring.inputs.scores.shape[2] > 0,
+        options.float32_logits,
+        chunk_tokens,
+        chunk_tokens // 2 if halved else chunk_tokens,
+        options.entropy_slope,
+    )
+    if tokens <= plan.chunk_for(plan.hold_for(plan.entropy_slope != "never")):
+        return plan._replace(one_chunk=True)
+    return plan
+
+
 class Conditions(NamedTuple):
     """What the framework knows about a call, beyond its arguments."""
 
@@ -25,6 +74,7 @@ class Conditions(NamedTuple):
     wanted: Inputs[bool]  # which inputs will get a gradient
     overwrite: bool = False
     compiled: bool = False  # by torch.compile
+    head: HeadPlan | None = None
 
 
 def _obstacle(
@@ -62,9 +112,18 @@ def plan_loss(
         "passes": passes,
         "reason": obstacle or "single_pass is on",
     }
-    if request.scoring.source == "head":
-        wanted = conditions.wanted
-        provenance["matmuls"] = passes + wanted.scores + bool(wanted.weight) if any(wanted) else 1
+    if (head := conditions.head) is not None:
+        wanted, dtype = conditions.wanted, xp.dtype_name(request.scoring.inputs.scores)
+        recomputes = obstacle is not None and any(wanted) and head.carry(wanted) == "nothing"
+        provenance["matmuls"] = 1 + recomputes + wanted.scores + bool(wanted.weight)
+        provenance["first_matmul"] = "fused" if head.fused else "library"
+        provenance["first_matmul_reason"] = (
+            "the operands are bfloat16, and the backend has the fused kernel"
+            if head.fused
+            else f"the fused kernel needs bfloat16 operands, got {dtype}"
+            if dtype != "bfloat16"
+            else "the fused kernel needs the tuned backend and a Hopper GPU"
+        )
     plan = Plan(request.scoring.softmax, request.objective.variant(), request.groups.size, obstacle is None)
     return plan, provenance
 

@@ -13,6 +13,8 @@ Value = TypeVar("Value")
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 SourceName: TypeAlias = Literal["logits", "head", "logps"]
+EntropySlope: TypeAlias = Literal["never", "perhaps", "always"]
+"""Whether the entropy will get a gradient, as far as a forward pass can know."""
 
 
 class Softmax(NamedTuple):
@@ -76,6 +78,7 @@ class Batch(NamedTuple, Generic[T]):
     cu_seqlens: T | None = None
     rewards: T | None = None  # as `Framework.precise` gives them
     boundaries: T | None = None
+    moving: T | None = None  # the active tokens that may have a slope, where a source can skip the others
 
 
 class RowStats(NamedTuple, Generic[T]):
@@ -116,6 +119,22 @@ class Summary(NamedTuple, Generic[T]):
     totals: Totals[T]
 
 
+class Held(NamedTuple, Generic[T]):
+    """A chunk of a linear head between its first matmul and the others."""
+
+    matrix: T  # logits or, with `norms`, the exponentials that `fused` describes
+    norms: T | None = None
+
+
+class Carried(NamedTuple, Generic[T]):
+    """What a forward pass has prepared of the gradient. It is one of three things."""
+
+    unit_gradients: Inputs[T | None] | None = None  # from a single pass: those for an upstream gradient of 1
+    directions: T | None = None  # from a frozen head: each log-probability's gradient in its own hidden state
+    held: Held[T] | None = None  # from a head whose batch is one chunk
+    held_tokens: T | None = None  # which tokens that has; None is all
+
+
 class Evaluation(NamedTuple, Generic[T]):
     """What a loss's forward pass leaves."""
 
@@ -123,7 +142,7 @@ class Evaluation(NamedTuple, Generic[T]):
     advantages: T
     stats: RowStats[T]
     slopes: Slopes[T]
-    unit_gradients: Inputs[T | None] | None  # from a single pass: those for an upstream gradient of 1
+    carried: Carried[T] | None
 
 
 def present(value: Value | None) -> Value:

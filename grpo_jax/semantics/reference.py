@@ -92,7 +92,9 @@ class Distribution:
             self.chain = (1.0 if softcap is None else np.cosh(x / softcap) ** -2) / temperature
         z = np.where(self.allowed, (x if softcap is None else softcap * np.tanh(x / softcap)) / temperature, -np.inf)
         z = z - z.max(-1, keepdims=True)
-        self.log_p = z - np.log(np.exp(z).sum(-1, keepdims=True))
+        # The top's own 1 is left to log1p, or a near-certain token would lose its digits even in float64.
+        is_top = np.arange(z.shape[-1]) == z.argmax(-1, keepdims=True)
+        self.log_p = z - np.log1p(np.where(is_top, np.expm1(z), np.exp(z)).sum(-1, keepdims=True))
         self.p = np.exp(self.log_p)
         self.p_log_p = self.p * np.where(self.allowed, self.log_p, 0.0)
         self.entropy = -self.p_log_p.sum(-1)
@@ -103,7 +105,8 @@ class Distribution:
     def pullback(self, actions: ArrayLike, by_logp: ArrayLike, by_entropy: ArrayLike = 0.0) -> Floats:
         """The gradient of Σ by_logp·logp + by_entropy·entropy in the logits."""
         one_hot = np.arange(self.p.shape[-1]) == np.asarray(actions)[..., None]
-        of_logp = np.where(self.logps(actions) == -np.inf, 0.0, by_logp)[..., None] * (one_hot - self.p)
+        by_logit = np.where(one_hot, -np.expm1(self.log_p), -self.p)
+        of_logp = np.where(self.logps(actions) == -np.inf, 0.0, by_logp)[..., None] * by_logit
         of_entropy = -_floats(by_entropy)[..., None] * (self.p_log_p + self.p * self.entropy[..., None])
         return (of_logp + of_entropy) * self.chain
 

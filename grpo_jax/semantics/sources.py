@@ -1,10 +1,10 @@
 """A source turns a call's inputs into log-probabilities, and slopes back into the inputs' gradients.
 
-Logits and given log-probabilities read the same in both twins. Each twin has a linear head of its own.
+Logits and given log-probabilities are here, and the linear head is in `head`.
 """
 
 from collections.abc import Callable
-from typing import Generic, Protocol
+from typing import Generic, Protocol, TypeAlias
 
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.namespace import A, Ops
@@ -12,6 +12,7 @@ from grpo_jax.semantics.plan import Plan
 from grpo_jax.semantics.portable import VocabularyKernels
 from grpo_jax.semantics.records import (
     Batch,
+    Carried,
     Coefficients,
     Gradients,
     Inputs,
@@ -21,9 +22,15 @@ from grpo_jax.semantics.records import (
     present,
 )
 
+Scored: TypeAlias = tuple[RowStats[A], Carried[A] | None]
+
 
 class Source(Protocol[A]):
-    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]: ...
+    @property
+    def skips_tokens(self) -> bool:
+        """Whether it saves work on tokens that are known to have no slope, and so wants `batch.moving`."""
+
+    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]: ...
 
     def single_pass(
         self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
@@ -38,9 +45,9 @@ class Source(Protocol[A]):
         stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
-        unit_gradients: Gradients[A] | None,
+        carried: Carried[A] | None,
     ) -> Gradients[A]:
-        """`unit_gradients` are those from `single_pass`, if it ran. This may use them up."""
+        """This may use up what the forward pass `carried`."""
 
 
 def has_slope(slopes: Slopes[A]) -> A:
@@ -56,17 +63,19 @@ def map_gradients(function: Callable[[A, A], A], gradients: Gradients[A], inputs
 class Logits(Generic[A]):
     """Whole rows, or this device's tiles of them. With `overwrite`, the gradient may take their place."""
 
+    skips_tokens = False
+
     def __init__(self, kernels: VocabularyKernels[A], overwrite: bool = False) -> None:
         self.kernels, self.overwrite = kernels, overwrite
 
-    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
         logits, actions = inputs.scores, present(batch.actions)
         if not axes.tiles:
-            return self.kernels.row_stats(logits, actions, batch.mask, softmax)
+            return self.kernels.row_stats(logits, actions, batch.mask, softmax), None
         own = self.kernels.tile_stats(
             logits, actions, batch.mask, softmax, axes.first_column(logits.shape[2]), axes.tiles
         )
-        return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], actions, batch.mask, softmax)
+        return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], actions, batch.mask, softmax), None
 
     def single_pass(
         self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
@@ -82,12 +91,12 @@ class Logits(Generic[A]):
         stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
-        unit_gradients: Gradients[A] | None,
+        carried: Carried[A] | None,
     ) -> Gradients[A]:
         logits, actions = inputs.scores, present(batch.actions)
         first_column = axes.first_column(logits.shape[2])
-        if unit_gradients is not None:
-            unit = present(unit_gradients.scores)
+        if carried is not None:
+            unit = present(present(carried.unit_gradients).scores)
             return Inputs(self.kernels.apply_upstream(unit, logits, actions, stats, slopes, softmax, first_column))
         return Inputs(self.kernels.row_gradient(logits, actions, stats, slopes, softmax, first_column, self.overwrite))
 
@@ -95,15 +104,18 @@ class Logits(Generic[A]):
 class GivenLogps(Generic[A]):
     """Log-probabilities, and perhaps entropies, that the caller computed."""
 
+    skips_tokens = False
+
     def __init__(self, xp: Ops[A]) -> None:
         self.xp = xp
 
-    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
         xp = self.xp
         logps = xp.float32(inputs.scores)
         zeros = xp.zeros_like(logps)
         entropy = zeros if inputs.entropy is None else xp.float32(inputs.entropy)
-        return RowStats(xp.where(zeros == 0 if batch.mask is None else batch.mask, logps, zeros), entropy, zeros, zeros)
+        logps = xp.where(zeros == 0 if batch.mask is None else batch.mask, logps, zeros)
+        return RowStats(logps, entropy, zeros, zeros), None
 
     def single_pass(
         self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
@@ -118,7 +130,7 @@ class GivenLogps(Generic[A]):
         stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
-        unit_gradients: Gradients[A] | None,
+        carried: Carried[A] | None,
     ) -> Gradients[A]:
         xp, scale = self.xp, present(slopes.upstream) / present(slopes.denominator)
 

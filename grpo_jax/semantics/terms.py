@@ -157,7 +157,7 @@ def total_loss(xp: Elementwise[A], c: Coefficients[A], policy: A, kl: A, entropy
     return policy + penalty - xp.where(c.entropy_coef == 0, 0.0, c.entropy_coef * entropy)
 
 
-def chained(xp: Elementwise[A], upstream: A, slope: A) -> A:
+def chained(xp: Elementwise[A], upstream: A, slope: A | float) -> A:
     """The chain rule for one output. One that is unused adds nothing, even with an infinite slope."""
     return xp.where(upstream == 0, upstream, upstream * slope)
 

@@ -11,11 +11,13 @@ from jax import Array
 from grpo_jax import arrays, spmd
 from grpo_jax.arrays import xp
 from grpo_jax.axes import MeshAxes
+from grpo_jax.semantics.head import Head
 from grpo_jax.semantics.pipeline import Pipeline
-from grpo_jax.semantics.plan import Plan, plan_on
+from grpo_jax.semantics.plan import HeadPlan, Plan, plan_on
 from grpo_jax.semantics.portable import Kernels
 from grpo_jax.semantics.records import (
     Batch,
+    Carried,
     Coefficients,
     Evaluation,
     Gradients,
@@ -25,8 +27,8 @@ from grpo_jax.semantics.records import (
     Softmax,
     SourceName,
 )
-from grpo_jax.semantics.sources import GivenLogps, Logits
-from grpo_jax.sources.head import SHARDED_HEAD, Head
+from grpo_jax.semantics.sources import GivenLogps, Logits, Scored
+from grpo_jax.sources import chunks
 
 R = TypeVar("R")
 
@@ -36,7 +38,7 @@ _GRADIENT_DIMS = {**_INPUT_DIMS, "head": Inputs("bt_", "__", "_")}
 _TOKENS = "b_"
 _BATCH_DIMS = Batch(*[_TOKENS] * len(Batch._fields))._replace(cu_seqlens="_", boundaries="_")
 
-EVERY_INPUT = Inputs(True, True, True, True)
+EVERY_INPUT, NO_INPUT = Inputs(True, True, True, True), Inputs(False, False, False, False)
 
 
 def visible_axes(source: SourceName, inputs: Inputs[Array]) -> MeshAxes | None:
@@ -44,7 +46,7 @@ def visible_axes(source: SourceName, inputs: Inputs[Array]) -> MeshAxes | None:
     axes = MeshAxes.visible_in(inputs.scores, _INPUT_DIMS[source].scores.rstrip("_"))
     if inputs.weight is not None and (of_weight := MeshAxes.visible_in(inputs.weight, "v")) is not None:
         if of_weight.degree("vocabulary") > 1:
-            raise ValueError(SHARDED_HEAD)
+            raise ValueError(chunks.SHARDED_HEAD)
         if axes is None and of_weight.mesh is not None and of_weight.mesh.explicit_axes:
             return MeshAxes(of_weight.mesh)
     return axes
@@ -58,13 +60,18 @@ class ShardedPipeline:
     source: SourceName
     kernels: Kernels[Array]
     axes: MeshAxes | None
-    wanted: Inputs[bool] = EVERY_INPUT  # which inputs get a gradient
+    head: HeadPlan | None
+    wanted: Inputs[bool] = NO_INPUT  # which inputs get a gradient
 
     def _on(self, axes: MeshAxes) -> Pipeline[Array]:
-        if self.source == "logits":
-            return Pipeline(Logits(self.kernels), axes, self.kernels)
-        source = Head(self.kernels, self.wanted) if self.source == "head" else GivenLogps[Array](xp)
-        return Pipeline(source, axes, self.kernels)
+        if self.head is not None:
+            return Pipeline(Head(self.kernels, chunks, self.head, self.wanted), axes, self.kernels)
+        return Pipeline(Logits(self.kernels) if self.source == "logits" else GivenLogps[Array](xp), axes, self.kernels)
+
+    def _carried_dims(self, single_pass: bool) -> Carried[str] | str:
+        if single_pass:
+            return Carried(_GRADIENT_DIMS[self.source], "", "", "")  # type: ignore[arg-type]
+        return "bt_"
 
     def _run(
         self, step: Callable[..., R], out_dims: object, inputs: Inputs[Array], *others: tuple[object, object]
@@ -78,9 +85,12 @@ class ShardedPipeline:
 
         return spmd.run(local, self.axes, self.kernels.interpreted, dims, out_dims, *values)
 
-    def stats(self, inputs: Inputs[Array], batch: Batch[Array], softmax: Softmax) -> RowStats[Array]:
+    def stats(self, inputs: Inputs[Array], batch: Batch[Array], softmax: Softmax) -> Scored[Array]:
         return self._run(
-            lambda pipeline, *shards: pipeline.stats(*shards, softmax), _TOKENS, inputs, (_BATCH_DIMS, batch)
+            lambda pipeline, *shards: pipeline.stats(*shards, softmax),
+            (_TOKENS, self._carried_dims(False)),
+            inputs,
+            (_BATCH_DIMS, batch),
         )
 
     def evaluate(
@@ -99,15 +109,15 @@ class ShardedPipeline:
             c: Coefficients[Array | float],
         ) -> Evaluation[Array]:
             done = pipeline.evaluate(inputs, ref_logits, batch, c, plan_on(pipeline.axes, plan))
-            if plan.single_pass and done.unit_gradients is None:  # a second pass makes what the plan promised
+            if plan.single_pass and done.carried is None:  # a second pass makes what the plan promised
                 rows = Batch(batch.actions), done.stats, done.slopes._replace(upstream=jnp.float32(1))
-                return done._replace(unit_gradients=pipeline.gradient(inputs, *rows, plan.softmax, None))
+                return done._replace(carried=Carried(pipeline.gradient(inputs, *rows, plan.softmax, None)))
             return done
 
         out_dims = {
             "summary": "__",
             **dict.fromkeys(("advantages", "stats", "slopes"), _TOKENS),
-            "unit_gradients": _GRADIENT_DIMS[self.source] if plan.single_pass else "",
+            "carried": self._carried_dims(plan.single_pass),
         }
         others = ("btv", ref_logits), (_BATCH_DIMS, batch), ("", c)
         return self._run(step, Evaluation(**out_dims), inputs, *others)  # type: ignore[arg-type]
@@ -119,16 +129,16 @@ class ShardedPipeline:
         stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
-        unit_gradients: Gradients[Array] | None,
+        carried: Carried[Array] | None,
     ) -> Gradients[Array]:
         def step(
             pipeline: Pipeline[Array],
             inputs: Inputs[Array],
             rows: tuple[Batch[Array], RowStats[Array], Slopes[Array]],
-            unit_gradients: Gradients[Array] | None,
+            carried: Carried[Array] | None,
         ) -> Gradients[Array]:
-            return pipeline.gradient(inputs, *rows, softmax, unit_gradients)
+            return pipeline.gradient(inputs, *rows, softmax, carried)
 
-        dims = _GRADIENT_DIMS[self.source]
-        unit = ("" if unit_gradients is None else dims, unit_gradients)
-        return self._run(step, dims, inputs, (_TOKENS, (batch, stats, slopes)), unit)
+        carried_dims = self._carried_dims(carried is not None and carried.unit_gradients is not None)
+        others = (_TOKENS, (batch, stats, slopes)), (carried_dims, carried)
+        return self._run(step, _GRADIENT_DIMS[self.source], inputs, *others)

@@ -32,7 +32,7 @@ def triton_obstacle(device: torch.device) -> str | None:
 def _load_triton(device: torch.device) -> Kernels[Tensor]:
     from grpo_torch.kernels.triton import TritonKernels
 
-    return TritonKernels()
+    return TritonKernels(device)
 
 
 BACKENDS = BackendTable[torch.device, Tensor](
@@ -43,6 +43,10 @@ BACKENDS = BackendTable[torch.device, Tensor](
     is_gpu=lambda device: device.type not in ("cpu", "meta", "xla"),
     default_device=lambda: torch.device("cuda" if torch.cuda.is_available() else "cpu"),
 )
+
+
+def can_fuse(backend: str, device: torch.device) -> bool:
+    return BACKENDS.load(backend, device).fused_matmul is not None
 
 
 def select(backend: str | None, like: Tensor) -> Kernels[Tensor]:

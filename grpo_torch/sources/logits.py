@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.records import Batch, Gradients, Inputs, RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import Batch, Carried, Gradients, Inputs, RowStats, Slopes, Softmax
 from grpo_jax.semantics.sources import Logits
 from grpo_jax.semantics.validators import flag
 
@@ -35,9 +35,9 @@ class TrackedLogits(Logits[Tensor]):
         stats: RowStats[Tensor],
         slopes: Slopes[Tensor],
         softmax: Softmax,
-        unit_gradients: Gradients[Tensor] | None,
+        carried: Carried[Tensor] | None,
     ) -> Gradients[Tensor]:
         if self.overwrite:
             torch.autograd.graph.increment_version(inputs.scores)
             inputs = Inputs(inputs.scores.detach())
-        return super().gradient(axes, inputs, batch, stats, slopes, softmax, unit_gradients)
+        return super().gradient(axes, inputs, batch, stats, slopes, softmax, carried)

@@ -5,22 +5,24 @@ import numpy as np
 import pytest
 import torch
 import torch.utils.flop_counter
-from batches import assert_logps, assert_same_bits, batch, expected, logps_of, packed, relative_error, with_ref_logps
+from batches import (
+    assert_logps,
+    assert_same_bits,
+    batch,
+    expected,
+    logps_of,
+    packed,
+    relative_error,
+    with_ref_logps,
+    without,
+)
 from twins import BFLOAT16, DEVICE, numpy, tensor
 
-import grpo_jax.sources.head
-import grpo_torch.sources.head
+import grpo_jax
+import grpo_torch
 from grpo_jax.semantics.reference import Distribution
 
 HEAD = ("hidden", "weight", "bias")
-
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    """Several chunks, the last one short. A hidden size of 7 keeps these traces apart from other tests'."""
-    monkeypatch.setattr(grpo_torch.sources.head, "chunk_rows", lambda hidden_size: 4)
-    monkeypatch.setattr(grpo_jax.sources.head, "chunk_rows", lambda hidden_size: 4)
-    monkeypatch.setattr(grpo_jax.sources.head, "SMALL_CHUNK_ROWS", 2)
 
 
 def head_case(dtype=np.float32, vocab=133, **options):
@@ -33,7 +35,8 @@ def head_case(dtype=np.float32, vocab=133, **options):
     logps = logps_of(logits, case["action_ids"], options)
     noise = 0.1 * rng.standard_normal((2, 4, 3), np.float32)
     del case["policy_logits"]
-    return head, {**case, "old_logps": logps + noise[0], "ref_logps": logps + noise[1]}, logits
+    chunks = {"chunk_tokens": 4}  # several, the last one short
+    return head, {**case, **chunks, "old_logps": logps + noise[0], "ref_logps": logps + noise[1]}, logits
 
 
 def chain(head, of_logits):
@@ -75,7 +78,7 @@ def test_packed_offset_and_a_frozen_head(portable):
 def test_token_logps_and_entropy(twin):
     head, case, logits = head_case()
     ids, mask, seeds = case["action_ids"], case["completion_mask"], np.random.default_rng(0).random((2, 4, 3))
-    rows, policy = {"action_ids": ids, "mask": mask, "temperature": 0.8}, Distribution(logits, 0.8)
+    rows, policy = {"action_ids": ids, "mask": mask, "temperature": 0.8, "chunk_tokens": 4}, Distribution(logits, 0.8)
     (logps, entropy), grads = twin.pull("linear_token_logps_and_entropy", HEAD, seeds, **head, **rows)
     assert_logps(numpy(logps), policy.logps(ids) * mask)
     assert_logps(numpy(entropy), policy.entropy * mask)
@@ -109,7 +112,9 @@ def test_autocast_tied_weights_and_a_second_backward(torch_twin):
 
     with torch.autocast(DEVICE.type, torch.bfloat16):
         fused = grpo_torch.linear_grpo_loss(hidden(), weight, **given, backend=torch_twin.backend).loss
-        full = grpo_torch.grpo_loss(hidden() @ weight.T, **given, backend=torch_twin.backend).loss
+        full = grpo_torch.grpo_loss(
+            hidden() @ weight.T, **without(given, "chunk_tokens"), backend=torch_twin.backend
+        ).loss
     wanted = numpy(torch.autograd.grad(full, weight)[0])
     for scale in (2.0, 1.0):
         actual = numpy(torch.autograd.grad(scale * fused, weight, retain_graph=True)[0])
@@ -131,9 +136,8 @@ def test_torch_multiplies_only_what_it_must():
 def test_jax_has_no_other_matmuls(wrt, matmuls):
     head, case, _ = head_case()
     step = jax.grad(lambda h, w: grpo_jax.linear_grpo_loss(h, w, **case, backend="xla").loss, wrt)
-    assert (
-        jax.jit(step).lower(head["hidden"], head["weight"]).as_text().count("dot_general") == 2 * matmuls
-    )  # two loops
+    text = jax.jit(step).lower(head["hidden"], head["weight"]).as_text()
+    assert text.count("dot_general") == matmuls + 1  # a second loop scores the tokens that have no slope
 
 
 def test_recomputing_gives_the_same_loss(portable):

@@ -67,7 +67,7 @@ def packed(case, spare=2):
 
 
 def expected(case):
-    return reference.grpo_loss(**without(case, "single_pass", "inplace_backward", "check"))
+    return reference.grpo_loss(**without(case, "single_pass", "inplace_backward", "check", "chunk_tokens"))
 
 
 def relative_error(actual, wanted):

@@ -1,15 +1,19 @@
 """The Pallas backend: Mosaic GPU kernels on the vocabulary axis, and XLA for what is per token."""
 
+import jax
 from jax import Array
 
 from grpo_jax.arrays import varying_axes
+from grpo_jax.kernels.pallas import exponentials
+from grpo_jax.kernels.pallas.fused_matmul import tiles_and_matrix
 from grpo_jax.kernels.pallas.row_gradient import row_gradient
 from grpo_jax.kernels.pallas.row_stats import row_stats
 from grpo_jax.kernels.pallas.single_pass import MAX_PADDING, single_pass
 from grpo_jax.kernels.pallas.tile_stats import tile_stats
 from grpo_jax.kernels.xla import XlaKernels
-from grpo_jax.semantics.plan import Plan, row_stays_on_chip
-from grpo_jax.semantics.records import Batch, Coefficients, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.plan import Hold, Plan, row_stays_on_chip
+from grpo_jax.semantics.portable.vocabulary import FusedMatmul
+from grpo_jax.semantics.records import Batch, Coefficients, Held, Inputs, RowStats, Slopes, Softmax, present
 
 
 class PallasKernels(XlaKernels):
@@ -18,6 +22,33 @@ class PallasKernels(XlaKernels):
     def __init__(self, platform: str) -> None:
         super().__init__(platform)
         self.interpreted = platform == "cpu"
+
+    @property
+    def fused_matmul(self) -> FusedMatmul[Array] | None:
+        """On a CPU, the kernels that run in the interpreter are Hopper's."""
+        capability = getattr(jax.local_devices()[0], "compute_capability", "9.0")
+        return self._multiply if self.interpreted or capability.startswith("9.") else None
+
+    def _multiply(
+        self,
+        head: Inputs[Array],
+        actions: Array,
+        mask: Array | None,
+        softmax: Softmax,
+        float32_logits: bool,
+        hold: Hold,
+    ) -> tuple[RowStats[Array], Held[Array] | None]:
+        programs = 2 if self.interpreted else getattr(jax.local_devices()[0], "core_count", 2)
+        guesses = exponentials.guess(head, actions[0], softmax) if hold == "exponentials" else None
+        tiles, matrix = tiles_and_matrix(
+            head, actions[0], guesses, softmax, float32_logits, hold, programs, self.interpreted
+        )
+        whole = exponentials.as_one_tile(tiles, softmax)
+        stats = self.merge_tiles(whole[:, :, None], actions, mask, softmax)
+        if matrix is None or guesses is None:
+            return stats, None if matrix is None else Held(matrix)
+        row = RowStats(*(x[0] for x in stats))
+        return stats, exponentials.finish(matrix, tiles[:, 0], whole[0, 2], actions[0], guesses, row, softmax)
 
     def row_stats(self, logits: Array, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats[Array]:
         if not logits.size:

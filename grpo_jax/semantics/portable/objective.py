@@ -59,6 +59,26 @@ class ObjectiveKernels(Generic[A]):
             lengths = before[1:] - before[:-1]
         return xp.float32(lengths), (lengths > 0).sum()
 
+    def may_have_slope(self, batch: Batch[A], c: Coefficients[A | float], plan: Plan) -> A | None:
+        """The active tokens, less those whose slope is 0 whatever their log-probability. None if that is all of them.
+
+        An invalid action counts, so that its NaN reaches the gradient.
+        """
+        everywhere = [c.entropy_coef] if batch.ref_logps is None else [c.entropy_coef, c.beta]
+        if any(isinstance(coefficient, float) and coefficient != 0 for coefficient in everywhere):
+            return None
+        xp, actions = self.xp, present(batch.actions)
+        sequences = sequences_of(xp, batch, actions.shape[1])
+        pull, weights = present(per_token(sequences, batch.advantages)), per_token(sequences, batch.weights)
+        moving = (
+            ((pull if weights is None else pull * weights) != 0) | (actions < 0) | (actions >= plan.softmax.vocab_size)
+        )
+        if plan.variant.ratio_level == "sequence":  # where each token takes a share of the others' slopes
+            moving = moving | (sequences.spread(sequences.total(masked(xp, batch.mask, xp.float32(moving)))) > 0)
+        for coefficient in everywhere:
+            moving = moving if isinstance(coefficient, float) else moving | (coefficient != 0)
+        return moving if batch.mask is None else moving & batch.mask
+
     def ratio_kl(self, logps: A, batch: Batch[A]) -> tuple[A, A, A]:
         """The ratio, which is its own slope, then k3 and its slope."""
         old_logps = None if batch.old_logps is None else masked(self.xp, batch.mask, batch.old_logps)

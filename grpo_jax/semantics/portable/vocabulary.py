@@ -1,13 +1,13 @@
 """The kernels that read or write logits."""
 
-from typing import Generic
+from typing import Generic, Protocol
 
 from grpo_jax.semantics import softmax as sm
 from grpo_jax.semantics import terms
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.plan import Hold, Plan
 from grpo_jax.semantics.portable.objective import as_scalars, masked, per_token
-from grpo_jax.semantics.records import Batch, Coefficients, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Batch, Coefficients, Held, Inputs, RowStats, Slopes, Softmax, Variant, present
 from grpo_jax.semantics.sums import Rows, tree_sum
 
 
@@ -15,6 +15,13 @@ def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
     """The sequences and tokens in a block of logits that has at most `elements`, or else is one row."""
     (sequences, tokens, _), rows = shape, max(elements // shape[2], 1)
     return max(min(rows // max(tokens, 1), sequences), 1), max(min(rows, tokens), 1)
+
+
+class FusedMatmul(Protocol[A]):
+    def __call__(
+        self, head: Inputs[A], actions: A, mask: A | None, softmax: Softmax, float32_logits: bool, hold: Hold
+    ) -> tuple[RowStats[A], Held[A] | None]:
+        """The `[1, n]` statistics of `[n, H]` hidden states times the weight, both in bfloat16, and what it holds."""
 
 
 class VocabularyKernels(Generic[A]):
@@ -29,6 +36,11 @@ class VocabularyKernels(Generic[A]):
 
     def __init__(self, xp: Ops[A]) -> None:
         self.xp = xp
+
+    @property
+    def fused_matmul(self) -> FusedMatmul[A] | None:
+        """The linear head's first matmul with the softmax in its epilogue, if there is one for this device."""
+        return None
 
     def _window(self, logits: A, actions: A, softmax: Softmax, first_column: A | int) -> tuple[A, A]:
         """The scoring rows in float32 with padding excluded, and their columns' ids."""
@@ -114,15 +126,21 @@ class VocabularyKernels(Generic[A]):
         self, logits: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan, overwrite: bool = False
     ) -> tuple[RowStats[A], A]:
         """Statistics, and the gradient for an upstream gradient of 1. `batch` is unpacked; `c` has a denominator."""
-        xp, variant, actions, scalars = self.xp, plan.variant, present(batch.actions), as_scalars(self.xp, c, logits)
+        actions = present(batch.actions)
         stats = self.row_stats(logits, actions, batch.mask, plan.softmax)
+        slopes = self.lone_slopes(stats.logps, batch, c, plan.variant)
+        return stats, self.row_gradient(logits, actions, stats, slopes, plan.softmax, 0, overwrite)
+
+    def lone_slopes(self, logps: A, batch: Batch[A], c: Coefficients[A | float], variant: Variant) -> Slopes[A]:
+        """The slopes of a single pass, which takes the same `batch` and `c`."""
+        xp, scalars = self.xp, as_scalars(self.xp, c, logps)
         by_logp, by_entropy = terms.lone_token_slopes(
             xp,
             terms.SURROGATES[variant.surrogate],
             terms.KL_ESTIMATORS[variant.kl_estimator],
             variant,
             scalars,
-            stats.logps,
+            logps,
             batch.old_logps,
             batch.ref_logps,
             present(per_token(Rows(xp), batch.advantages)),
@@ -130,8 +148,7 @@ class VocabularyKernels(Generic[A]):
             per_token(Rows(xp), batch.lengths),
         )
         by_logp, by_entropy = masked(xp, batch.mask, by_logp), masked(xp, batch.mask, by_entropy)
-        slopes = Slopes(by_logp, by_entropy, xp.scalar(1.0, logits), scalars.denominator)
-        return stats, self.row_gradient(logits, actions, stats, slopes, plan.softmax, 0, overwrite)
+        return Slopes(by_logp, by_entropy, xp.scalar(1.0, logps), scalars.denominator)
 
     def apply_upstream(
         self,

@@ -1,15 +1,21 @@
 """The Triton backend."""
 
+import functools
+
+import torch
 from torch import Tensor
 
 from grpo_jax.semantics.advantages import DEFAULT_SCALING, Scaling
 from grpo_jax.semantics.plan import row_stays_on_chip
 from grpo_jax.semantics.portable import Kernels
+from grpo_jax.semantics.portable.vocabulary import FusedMatmul
 from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
 from grpo_torch.arrays import xp
 from grpo_torch.kernels.triton import (
     count,
+    fused_matmul,
     group_norm,
+    lone_slopes,
     objective,
     packing,
     ratio_kl,
@@ -27,6 +33,7 @@ class TritonKernels(Kernels[Tensor]):
     tile_stats = staticmethod(tile_stats.tile_stats)
     row_gradient = staticmethod(row_gradient.row_gradient)
     single_pass = staticmethod(single_pass.single_pass)
+    lone_slopes = staticmethod(lone_slopes.lone_slopes)
     scaled = staticmethod(scale.scaled)
     sequence_terms = staticmethod(objective.sequence_terms)
     summarize = staticmethod(objective.summarize)
@@ -34,8 +41,16 @@ class TritonKernels(Kernels[Tensor]):
     ratio_kl_slope = staticmethod(ratio_kl.ratio_kl_slope)
     ratio_kl = staticmethod(ratio_kl.ratio_kl)
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__(xp)
+        self.device = device
+
+    @functools.cached_property
+    def fused_matmul(self) -> FusedMatmul[Tensor] | None:
+        """On a CPU, the kernels that run in the interpreter are Hopper's."""
+        is_cuda = self.device.type == "cuda"
+        is_hopper = torch.version.hip is None and (not is_cuda or torch.cuda.get_device_capability(self.device)[0] == 9)
+        return fused_matmul.fused_matmul if is_hopper else None
 
     def advantages(self, rewards: Tensor, size: int, boundaries: Tensor | None, scaling: Scaling) -> Tensor:
         if scaling != DEFAULT_SCALING:

@@ -1,15 +1,18 @@
 """What all Triton kernels share: the semantics compiled for the device, and how arguments are passed."""
 
 import ast
+import functools
 import math
 import types
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from grpo_jax.semantics import fused as host_fused
 from grpo_jax.semantics import softmax as host_softmax
 from grpo_jax.semantics import terms as host_terms
 from grpo_jax.semantics.records import Coefficients, Variant
@@ -34,6 +37,7 @@ class _Formula(triton.JITFunction):
         return tree
 
 
+@functools.cache
 def _compiled(module: types.ModuleType) -> Any:
     """A copy of a semantics module whose functions, and the constants they name, a kernel can use."""
     if INTERPRETED:
@@ -44,12 +48,15 @@ def _compiled(module: types.ModuleType) -> Any:
             setattr(copy, name, tl.constexpr(value))
         elif isinstance(value, types.FunctionType) and value.__module__ == module.__name__:
             setattr(copy, name, _Formula(types.FunctionType(value.__code__, vars(copy), name)))
+        elif isinstance(value, types.FunctionType) and value.__module__ == host_softmax.__name__:
+            setattr(copy, name, getattr(_compiled(host_softmax), name))
     return copy
 
 
 XP = tl if INTERPRETED else tl.constexpr(DeviceOps)
 sm = _compiled(host_softmax)
 terms = _compiled(host_terms)
+fused = _compiled(host_fused)
 EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)
 
@@ -61,6 +68,13 @@ def formulas(variant: Variant) -> dict[str, Hashable]:
         "ESTIMATOR": getattr(terms, host_terms.KL_ESTIMATORS[variant.kl_estimator].__name__),
         "VARIANT": variant,
     }
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type == "cpu":  # the interpreter
+        return 2
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def is_per_token(x: Tensor | None) -> int:

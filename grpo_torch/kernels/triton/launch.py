@@ -14,13 +14,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 INTERPRETED = triton.knobs.runtime.interpret
 
 Value: TypeAlias = tl.tensor
 """Inside a kernel: a pointer, a scalar, a block, None, or a tuple of those."""
 
-Argument: TypeAlias = "Tensor | float | tuple[Argument, ...] | None"
+Argument: TypeAlias = "Tensor | TensorDescriptor | float | tuple[Argument, ...] | None"
 
 
 def warp_size() -> int:
@@ -59,7 +60,8 @@ class Kernel:
     """An entry point. Its integers are annotated `tl.int32` or `tl.int64`, and its constants come last.
 
     The tensors named in `strided` are passed as they are. Any other is copied if it is not dense, so a tensor that
-    the kernel writes must be freshly allocated or else be named there.
+    the kernel writes must be freshly allocated or else be named there. The constants must fix the block and
+    dtype of each `TensorDescriptor`.
     """
 
     def __init__(self, function: Callable[..., None], strided: Sequence[str]) -> None:
@@ -69,20 +71,24 @@ class Kernel:
         self.strided = [place for place, name in enumerate(kinds) if name in strided]
         self.dense = [place for place, name in enumerate(kinds) if kinds[name] is Value and name not in strided]
 
-    def configured(self, threads: int, registers: int | None = None, **constants: Hashable) -> "Launcher":
+    def configured(
+        self, threads: int, registers: Hashable = None, stages: Hashable = None, **constants: Hashable
+    ) -> "Launcher":
         """`registers` limits each thread's, where that is possible. Keep the result, as it keeps the compiled code."""
         assert list(constants) == self.function.arg_names[len(self.function.arg_names) - len(constants) :]
         # Left to itself the compiler fuses a multiply and an add by context, and two kernels would differ.
-        options = {"num_warps": max(threads // warp_size(), 1), "enable_fp_fusion": False}
+        options: dict[str, Hashable] = {"num_warps": max(threads // warp_size(), 1), "enable_fp_fusion": False}
         if registers and warp_size() == 32:
             options["maxnreg"] = registers
+        if stages:
+            options["num_stages"] = stages
         return Launcher(self, tuple(constants.values()), options)
 
 
 class Launcher:
     """A kernel with its constants, and its compiled form for each device and set of argument types."""
 
-    def __init__(self, kernel: Kernel, constants: tuple[Hashable, ...], options: dict[str, int]) -> None:
+    def __init__(self, kernel: Kernel, constants: tuple[Hashable, ...], options: dict[str, Hashable]) -> None:
         self.kernel, self.constants, self.options = kernel, constants, options
         self.compiled: dict[tuple[Hashable, ...], CompiledKernel] = {}
 

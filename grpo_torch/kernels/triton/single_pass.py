@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,6 +17,7 @@ from grpo_torch.kernels.triton.device import (
     load_coefficients,
     load_either,
     load_scalar,
+    multiprocessors,
     row_alignment,
     sm,
     terms,
@@ -102,13 +102,6 @@ def single_pass_kernel(
 
 
 @functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    if device.type == "cpu":  # the interpreter
-        return 2
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-@functools.cache
 def _launcher(
     width: int, vocab_size: int, peel: bool, in_phase: bool, alignment: int, variant: Variant
 ) -> tuple[Launcher, bool]:
@@ -137,7 +130,7 @@ def single_pass(
     all_rows = sequences * rows
     launcher.launch(
         # Such a program stays for many rows: nothing else could hide its start and end.
-        min(all_rows, _multiprocessors(source.device)) if fills_a_multiprocessor else all_rows,
+        min(all_rows, multiprocessors(source.device)) if fills_a_multiprocessor else all_rows,
         source,
         source,
         *source.stride()[:2],

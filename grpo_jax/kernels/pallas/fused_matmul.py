@@ -1,0 +1,242 @@
+"""The linear head's first matmul with the softmax in its epilogue, for Hopper. `semantics.fused` has the method.
+
+Each program stays on its multiprocessor. One warpgroup keeps a ring of operand tiles full, across the ends of tiles
+too, and the other two multiply half a tile's rows each.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from grpo_jax.arrays import varying_like, xp
+from grpo_jax.kernels.pallas.mosaic import Ref
+from grpo_jax.semantics import fused
+from grpo_jax.semantics import softmax as sm
+from grpo_jax.semantics.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from grpo_jax.semantics.plan import Hold
+from grpo_jax.semantics.records import Inputs, Softmax, present
+
+GROUPS = 2
+GROUP_ROWS = TILE_ROWS // GROUPS
+SWIZZLE_BYTES = 128
+LOADING_REGISTERS, MULTIPLYING_REGISTERS = 40, 232
+_SHAPE = GROUP_ROWS, TILE_COLUMNS
+
+
+class _Operands(NamedTuple):
+    states: Ref
+    weight: Ref
+    bias: Ref | None
+    actions: Ref
+    guesses: Ref | None
+    marked: Ref  # for each warpgroup's rows and each tile: whether it holds an action or padding
+
+
+class _Ring(NamedTuple):
+    states: Ref
+    weight: Ref
+    loaded: Ref
+    consumed: Ref
+
+
+def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> pl.MemoryRef:
+    transforms = plgpu.TilingTransform((8, shape[-1])), plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def _along_rows(x: Array) -> Array:
+    return lax.broadcast_in_dim(x, _SHAPE, (0,))
+
+
+def _load(ref: Ref, start: Array, axis: int) -> Array:
+    """A value for each of a tile's rows (axis 0) or columns."""
+    layout = plgpu.Layout.WGMMA.reduce(1 - axis)
+    return plgpu.load(ref.at[pl.ds(start, _SHAPE[axis])], layout=layout, optimized=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    rows: int
+    tiles: int
+    depths: int
+    programs: int
+    softmax: Softmax
+    rounded: bool
+    hold: Hold
+
+    def visits(self) -> Array:
+        """How many tiles this program takes."""
+        later = self.rows // TILE_ROWS * self.tiles - lax.axis_index("program")
+        return lax.div(later + self.programs - 1, jnp.int32(self.programs))
+
+    def locate(self, visit: Array) -> tuple[Array, Array]:
+        """A visit's tile, among the rows' and among the columns'."""
+        band = fused.band_tiles(self.rows, self.depths * TILE_DEPTH)
+        index, size = lax.axis_index("program") + visit * self.programs, jnp.int32(band * self.tiles)
+        first, within = lax.div(index, size) * band, lax.rem(index, size)
+        height = jnp.minimum(self.rows // TILE_ROWS - first, band)
+        return first + lax.rem(within, height), lax.div(within, height)
+
+    def slot(self, visit: Array, depth: Array | int) -> Array:
+        return lax.rem(visit * self.depths + depth, jnp.int32(STAGES))
+
+    def load(self, given: _Operands, ring: _Ring) -> None:
+        plgpu.set_max_registers(LOADING_REGISTERS, action="decrease")
+        visits = self.visits()
+
+        @pl.loop(jnp.int32(0), visits)
+        def _(visit: Array) -> None:
+            row_tile, tile = self.locate(visit)
+
+            @pl.loop(jnp.int32(0), jnp.int32(self.depths))
+            def _(depth: Array) -> None:
+                slot, across = self.slot(visit, depth), pl.ds(depth * TILE_DEPTH, TILE_DEPTH)
+                pl.when(visit * self.depths + depth >= STAGES)(lambda: plgpu.barrier_wait(ring.consumed.at[slot]))
+                for source, target, rows in (
+                    (given.states, ring.states, pl.ds(row_tile * TILE_ROWS, TILE_ROWS)),
+                    (given.weight, ring.weight, pl.ds(tile * TILE_COLUMNS, TILE_COLUMNS)),
+                ):
+                    plgpu.copy_gmem_to_smem(source.at[rows, across], target.at[slot], ring.loaded.at[slot])
+
+        used = jnp.minimum(visits * self.depths, STAGES)
+        pl.loop(jnp.int32(0), used)(lambda slot: plgpu.barrier_wait(ring.consumed.at[slot]))
+
+    def multiply(self, ring: _Ring, visit: Array, accumulator: Ref) -> Array:
+        """Each step is queued before the last one is awaited and its slot given back."""
+        rows = pl.ds(lax.axis_index("warpgroup") * GROUP_ROWS, GROUP_ROWS)
+
+        @pl.loop(jnp.int32(0), jnp.int32(self.depths))
+        def _(depth: Array) -> None:
+            slot = self.slot(visit, depth)
+            plgpu.barrier_wait(ring.loaded.at[slot])
+            plgpu.wgmma(accumulator, ring.states.at[slot, rows], ring.weight.at[slot].transpose((1, 0)))
+            plgpu.wgmma_wait(1)
+            pl.when(depth > 0)(lambda: plgpu.barrier_arrive(ring.consumed.at[self.slot(visit, depth - 1)]))
+
+        x = accumulator[...]
+        plgpu.barrier_arrive(ring.consumed.at[self.slot(visit, self.depths - 1)])
+        return x
+
+    def store(self, x: Array, out: Ref, staged: Ref, row: Array, column: Array) -> None:
+        width = staged.shape[-1]
+        for part in range(TILE_COLUMNS // width):
+            buffer = staged.at[lax.axis_index("warpgroup"), part % 2]
+            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+            buffer[...] = x[:, part * width : (part + 1) * width].astype(out.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(buffer, out.at[pl.ds(row, GROUP_ROWS), pl.ds(column + part * width, width)])
+
+    def visit(self, given: _Operands, ring: _Ring, tiles: Ref, out: Ref, staged: Ref, visit: Array) -> None:
+        (row_tile, tile), softcap, inverse_temperature = (
+            self.locate(visit),
+            self.softmax.softcap,
+            1 / self.softmax.temperature,
+        )
+        group = row_tile * GROUPS + lax.axis_index("warpgroup")
+        row, column = group * GROUP_ROWS, tile * TILE_COLUMNS
+        # These loads go out first, so that the matmul hides them.
+        marked, action = given.marked[group, tile], _load(given.actions, row, 0)
+        guess = None if given.guesses is None else _load(given.guesses, row, 0)
+        x = pl.run_scoped(functools.partial(self.multiply, ring, visit), plgpu.ACC(_SHAPE, jnp.float32))
+        if given.bias is not None:
+            x += lax.broadcast_in_dim(_load(given.bias, column, 1), _SHAPE, (1,))
+        if self.rounded:
+            x = x.astype(jnp.bfloat16).astype(jnp.float32)
+        if self.hold == "logits":
+            self.store(x, out, staged, row, column)
+
+        def set_apart() -> tuple[Array, Array]:
+            lane = plgpu.broadcasted_iota(jnp.int32, _SHAPE, 1, layout=plgpu.Layout.WGMMA)
+            is_action = lane == _along_rows(action - column)
+            excluded = is_action | (lane >= self.softmax.vocab_size - column)
+            return jnp.where(excluded, sm.EXCLUDED, x), jnp.where(is_action, x, 0.0).sum(1)
+
+        x, picked = lax.cond(marked != 0, set_apart, lambda: (x, (action * 0).astype(jnp.float32)))
+        z = sm.capped(xp, x, softcap)
+        top = jnp.maximum(z.max(1), sm.LOWEST)
+        exponent = sm.exponents(xp, z, _along_rows(top), inverse_temperature)
+        power = jnp.exp2(exponent)
+        fields = [top, power.sum(1), picked]
+        if self.softmax.entropy:
+            fields.append(sm.entropy_terms(xp, exponent, power).sum(1))
+        for field, values in enumerate(fields):
+            tiles[tile, field, pl.ds(row, GROUP_ROWS)] = values
+        if guess is not None:
+            power *= _along_rows(fused.tile_factor(xp, top, guess, inverse_temperature))
+            if softcap is not None:
+                power *= sm.tanh_and_slope(xp, x * (1.0 / softcap))[1]
+            self.store(power, out, staged, row, column)
+
+
+def _marked(actions: Array, tiles: int, vocab_size: int) -> Array:
+    """Few tiles hold an action or padding, and the others are spared the comparisons."""
+    tile = jnp.arange(tiles, dtype=jnp.int32)
+    has_action = (actions.reshape(-1, GROUP_ROWS, 1) // TILE_COLUMNS == tile).any(1)
+    return (has_action | ((tile + 1) * TILE_COLUMNS > vocab_size)).astype(jnp.int32)
+
+
+def tiles_and_matrix(
+    head: Inputs[Array],
+    actions: Array,
+    guesses: Array | None,
+    softmax: Softmax,
+    float32_logits: bool,
+    hold: Hold,
+    programs: int,
+    interpreted: bool,
+) -> tuple[Array, Array | None]:
+    """`[tiles, K, n]` statistics, and the logits or unfinished exponentials. H and V are multiples of `TILE_DEPTH`."""
+    tokens, (width, hidden_size) = len(actions), present(head.weight).shape
+    rows, tiles = pl.cdiv(tokens, TILE_ROWS) * TILE_ROWS, pl.cdiv(width, TILE_COLUMNS)
+    programs = min(programs, rows // TILE_ROWS * tiles)
+    product = _Product(rows, tiles, hidden_size // TILE_DEPTH, programs, softmax, not float32_logits, hold)
+    dtype = jnp.dtype(jnp.float32 if hold == "logits" and float32_logits else jnp.bfloat16)
+
+    def padded(x: Array | None, size: int) -> Array | None:
+        return None if x is None else jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+    bias = None if head.bias is None else padded(head.bias.astype(jnp.float32), tiles * TILE_COLUMNS)
+    actions = present(padded(actions, rows))
+    marked = _marked(actions, tiles, softmax.vocab_size)
+    operands = _Operands(padded(head.scores, rows), head.weight, bias, actions, padded(guesses, rows), marked)
+    inputs, structure = jax.tree.flatten(operands)
+    outputs = [jax.ShapeDtypeStruct((tiles, 3 + softmax.entropy, rows), jnp.float32)]
+    outputs += [jax.ShapeDtypeStruct((rows, width), dtype)] * (hold != "nothing")
+
+    def fused_matmul_kernel(*refs: Ref) -> None:
+        given, ring, staged = jax.tree.unflatten(structure, refs[: len(inputs)]), _Ring(*refs[-5:-1]), refs[-1]
+        tiles_ref, out_ref = refs[len(inputs)], refs[-6]
+
+        def multiply_all() -> None:
+            plgpu.set_max_registers(MULTIPLYING_REGISTERS, action="increase")
+            visit = functools.partial(product.visit, given, ring, tiles_ref, out_ref, staged)
+            pl.loop(jnp.int32(0), product.visits())(visit)
+            plgpu.wait_smem_to_gmem(0)
+
+        lax.cond(lax.axis_index("warpgroup") == GROUPS, lambda: product.load(given, ring), multiply_all)
+
+    call = plgpu.kernel(
+        fused_matmul_kernel,
+        out_type=tuple(outputs),
+        scratch_types=[
+            _swizzled((STAGES, TILE_ROWS, TILE_DEPTH), head.scores.dtype),
+            _swizzled((STAGES, TILE_COLUMNS, TILE_DEPTH), head.scores.dtype),
+            plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+            plgpu.Barrier(num_arrivals=GROUPS, num_barriers=STAGES),
+            _swizzled((GROUPS, 2, GROUP_ROWS, SWIZZLE_BYTES // dtype.itemsize), dtype),
+        ],
+        grid=(programs,),
+        grid_names=("program",),
+        num_threads=GROUPS + 1,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        interpret=interpreted and plgpu.InterpretGPUParams(),
+    )
+    results = varying_like(list(jax.custom_batching.sequential_vmap(lambda *xs: call(*xs))(*inputs)), inputs)
+    return results[0][..., :tokens], None if hold == "nothing" else results[1][:tokens]

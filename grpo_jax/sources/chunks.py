@@ -1,0 +1,159 @@
+"""The linear head's loop in JAX: tokens are packed into chunks of fixed sizes, whose number the device decides."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from grpo_jax import arrays
+from grpo_jax.axes import MeshAxes
+from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.fused import TILE_DEPTH
+from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
+from grpo_jax.semantics.plan import HeadPlan
+from grpo_jax.semantics.records import Gradients, Held, Inputs, RowStats, present
+from grpo_jax.semantics.sources import map_gradients
+
+SMALL_CHUNK_TOKENS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk
+
+SHARDED_HEAD = (
+    "weight is sharded along the vocabulary, which the linear head does not support. Gather it with "
+    "jax.lax.with_sharding_constraint or jax.sharding.reshard, or pass sharded logits to distributed_grpo_loss."
+)
+
+
+def default_chunk_tokens(hidden_size: int) -> int:
+    """Each chunk reads and writes all of the float32 dW, so few are best. Up to `hidden_size` tokens cost no
+    memory: XLA keeps their logits in the buffer of the final dW.
+    """
+    return max(1536, hidden_size // 512 * 512)
+
+
+def logits(head: Inputs[Array], plan: HeadPlan) -> Array:
+    dtype, precision = (jnp.float32, lax.Precision.HIGHEST) if plan.float32_logits else (None, None)
+    out = jnp.einsum("nh,vh->nv", head.scores, present(head.weight), precision=precision, preferred_element_type=dtype)
+    return out if head.bias is None else out + head.bias
+
+
+class _Totals(NamedTuple):
+    """What the loops carry, with tokens along one axis."""
+
+    stats: RowStats[Array] | None
+    gradients: Gradients[Array]
+    held: Held[Array] | None
+
+
+def _operands(inputs: Inputs[Array], plan: HeadPlan) -> tuple[Array, Array | None]:
+    """The weight and bias as they are multiplied. The fused matmul's copies take only whole tiles."""
+    dtype, weight = inputs.scores.dtype, present(inputs.weight)
+    padding = [(0, -size % TILE_DEPTH if plan.fused else 0) for size in weight.shape]
+    bias = None if inputs.bias is None else inputs.bias.astype(jnp.float32 if plan.float32_logits else dtype)
+    return jnp.pad(weight.astype(dtype), padding), None if bias is None else jnp.pad(bias, padding[:1])
+
+
+def _empty_totals(whole: Chunk[Array], weight: Array, size: int, plan: HeadPlan, wishes: Wishes) -> _Totals:
+    hidden, wanted, held = whole.head.scores, wishes.gradients, None
+    gradients = Inputs(
+        jnp.zeros((size, hidden.shape[2]), jnp.float32 if wishes.float32_hidden else hidden.dtype)
+        if wanted.scores
+        else None,
+        jnp.zeros(weight.shape, jnp.float32) if wanted.weight else None,
+        jnp.zeros(len(weight), jnp.float32) if wanted.bias and whole.head.bias is not None else None,
+    )
+    if wishes.hold != "nothing":
+        dtype = jnp.float32 if wishes.hold == "logits" and plan.float32_logits else hidden.dtype
+        norms = jnp.zeros(size, jnp.float32) if wishes.hold == "exponentials" else None
+        held = Held(jnp.zeros((size, len(weight)), dtype), norms)
+    return _Totals(None if wishes.final else RowStats(*[jnp.zeros(size, jnp.float32)] * 4), gradients, held)
+
+
+def _put(x: Array, tokens: Array, values: Array) -> Array:
+    return x.at[tokens].set(values.astype(x.dtype), mode="drop", unique_indices=True)
+
+
+def _added(totals: Gradients[Array], head: Inputs[Array], visited: Visited[Array], tokens: Array) -> Gradients[Array]:
+    (of_hidden, of_weight, of_bias, _), states, scales = totals, head.scores, visited.scales
+    gradient = present(visited.gradient).astype(states.dtype)
+    if of_hidden is not None:
+        of_states = jnp.dot(gradient, present(head.weight), preferred_element_type=jnp.float32)[:, : of_hidden.shape[1]]
+        of_hidden = _put(of_hidden, tokens, of_states if scales is None else of_states * scales[:, None])
+    if of_weight is not None:
+        if scales is not None:
+            scaled = jnp.where(scales[:, None] == 0, 0, states * scales[:, None]).astype(states.dtype)
+            states = lax.optimization_barrier(scaled)  # or XLA would fuse this into a slower matmul of its own
+        of_weight += jnp.einsum("nv,nh->vh", gradient, states, preferred_element_type=jnp.float32)
+    if of_bias is not None:
+        row = jnp.ones(len(states), states.dtype) if scales is None else scales.astype(states.dtype)
+        of_bias += jnp.dot(row, gradient, preferred_element_type=jnp.float32)
+    return Inputs(of_hidden, of_weight, of_bias)
+
+
+def _run(tour: Tour[Array], flat: Chunk[Array], totals: _Totals) -> _Totals:
+    """`flat` has one row for each token."""
+    needed, (hidden, weight, bias, _) = present(tour.tokens).reshape(-1), flat.head
+    size, count = needed.size, needed.sum(dtype=jnp.int32)
+    slots = jnp.arange(size, dtype=jnp.int32)
+    nowhere = size + slots  # out of range: reads give 0 and writes are dropped
+    order = _put(nowhere, jnp.where(needed, jnp.cumsum(needed, dtype=jnp.int32) - 1, nowhere), slots)
+
+    def chunk(start: Array, rows: int, totals: _Totals) -> _Totals:
+        def own(x: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, start, rows)  # moved back if it would overhang
+
+        def take(x: Array) -> Array:
+            return x.at[tokens].get(mode="fill", fill_value=0)
+
+        tokens = jnp.where(own(slots) >= start, own(order), own(nowhere))
+        head = Inputs(jnp.pad(take(hidden), [(0, 0), (0, present(weight).shape[1] - hidden.shape[1])]), weight, bias)
+        batch, stats, slopes = jax.tree.map(
+            lambda x: take(x)[None] if x.ndim else x, (flat.batch, flat.stats, flat.slopes)
+        )
+        visited = tour.visit(Chunk(head, batch, stats, slopes, jax.tree.map(own, flat.held)))
+        stats, gradients, held = totals
+        if stats is not None:
+            stats = jax.tree.map(lambda old, new: _put(old, tokens, new[0]), stats, visited.stats)
+        if visited.gradient is not None:
+            gradients = _added(gradients, head, visited, tokens)
+        if visited.held is not None:
+            held = jax.tree.map(
+                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0), held, visited.held
+            )
+        return _Totals(stats, gradients, held)
+
+    large, done = min(tour.chunk_tokens, size), 0 * count
+    small = min(max(SMALL_CHUNK_TOKENS, large // 4), large)
+    if large > small:
+        chunks = count // large + (count % large > large - small // 2)
+        totals = lax.fori_loop(0, chunks, lambda i, t: chunk(i * large, large, t), totals)
+        done = chunks * large
+    # From the end, so that a chunk which was moved back holds nothing over its neighbour's rows.
+    chunks = (count - done + small - 1) // small
+    return lax.fori_loop(0, chunks, lambda i, t: chunk(done + (chunks - 1 - i) * small, small, t), totals)
+
+
+def sweep(
+    axes: Axes[Array], whole: Chunk[Array], offset: int, plan: HeadPlan, tours: Sequence[Tour[Array]], wishes: Wishes
+) -> Swept[Array]:
+    """It is given one token for each row of hidden states, and so an offset of 0."""
+    if axes.degree("vocabulary") > 1:
+        raise ValueError(SHARDED_HEAD)
+    hidden, (weight, bias) = whole.head.scores, _operands(whole.head, plan)
+    shape, size = hidden.shape[:2], hidden.shape[0] * hidden.shape[1]
+
+    def flattened(x: Array) -> Array:
+        x = jnp.broadcast_to(x[:, None], shape) if x.ndim == 1 else x
+        return x.reshape(size, *x.shape[2:]) if x.ndim else x
+
+    flat = Chunk(Inputs(flattened(hidden), weight, bias), *jax.tree.map(flattened, whole[1:]))
+    totals = _empty_totals(whole, weight, size, plan, wishes)
+    totals = arrays.varying_like(totals, (whole, [tour.tokens for tour in tours]))
+    for tour in tours if size else ():
+        totals = _run(tour, flat, totals)
+    stats, of_hidden, held = jax.tree.map(
+        lambda x: x.reshape(*shape, *x.shape[1:]), (totals.stats, totals.gradients.scores, totals.held)
+    )
+    of_head = cast(MeshAxes, axes).sum_over(totals.gradients[1:3], "bt")
+    gradients = map_gradients(lambda g, x: g[tuple(map(slice, x.shape))], Inputs(of_hidden, *of_head), whole.head)
+    return Swept(stats, map_gradients(arrays.cast_like, gradients, whole.head) if wishes.final else gradients, held)

@@ -1,0 +1,159 @@
+"""The linear head's loop in PyTorch: tokens are sorted to the front, counted once, and multiplied in chunks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
+from grpo_jax.semantics.plan import HeadPlan
+from grpo_jax.semantics.records import Gradients, Held, Inputs, Record, RowStats, cut, present
+from grpo_jax.semantics.sources import map_gradients
+from grpo_torch import arrays
+
+
+def default_chunk_tokens(hidden_size: int) -> int:
+    """Each chunk reads and writes all of the float32 dW, so few are best. Up to `hidden_size` tokens cost no
+    memory: their logits are no larger than the final dW, which is allocated after they are freed. The floor is
+    as many as keep a small model's peak under that of a head which recomputes its logits.
+    """
+    return max(2432, hidden_size // 512 * 512)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool = True) -> Tensor:
+    """total (+)= a @ b, accumulated in float32 whatever the operands' dtype."""
+    beta = 0 if first else 1
+    if a.dtype == total.dtype:
+        return torch.addmm(total, a, b, beta=beta, out=total)
+    if a.is_cuda:
+        return torch.addmm(total, a, b, beta=beta, out_dtype=torch.float32, out=total)
+    return torch.addmm(total, a.float(), b.float(), beta=beta, out=total)
+
+
+def logits(head: Inputs[Tensor], plan: HeadPlan) -> Tensor:
+    states, weight, bias = head.scores, present(head.weight), head.bias
+    out = arrays.empty_aligned(states, len(states), len(weight), torch.float32 if plan.float32_logits else states.dtype)
+    if bias is not None and out.dtype == states.dtype:
+        return torch.addmm(bias, states, weight.T, out=out)
+    return _add_product(out if bias is None else out.copy_(bias), states, weight.T, first=bias is None)
+
+
+class _Order:
+    """The tours' tokens, one tour after another. A graph capture cannot count, so it puts all on the first."""
+
+    def __init__(self, tours: Sequence[Tour[Tensor]], like: Tensor) -> None:
+        self.shape, self.masks = like.shape, [tour.tokens for tour in tours if tour.tokens is not None]
+        self.takes_all = not self.masks or arrays.is_capturing(like)
+        if self.takes_all:
+            self.flat = arrays.arange(like.numel(), like)
+        else:
+            flags = torch.stack(self.masks).flatten(1)
+            self.totals = flags.sum(1)
+            self.flat = torch.nonzero_static(flags.flatten(), size=like.numel(), fill_value=0)[:, 0] % like.numel()
+        self.index = self.flat // self.shape[1], self.flat % self.shape[1]
+
+    def counts(self) -> list[int]:
+        """The one sync. It comes last, so that a matmul follows at once."""
+        return [self.shape.numel()] if self.takes_all else self.totals.tolist()
+
+    def strays(self) -> Tensor | None:
+        """The tokens that are taken although they are on no tour."""
+        return ~torch.stack(self.masks).any(0).flatten() if self.takes_all and self.masks else None
+
+    def pack(self, record: Record) -> Record:
+        """A record of per-token and per-sequence arrays as one row."""
+        return type(record)(*[x if x is None or x.ndim == 0 else x[self.index[: x.ndim]][None] for x in record])
+
+    def unpack(self, parts: list[RowStats[Tensor]]) -> RowStats[Tensor]:
+        fields = [self.flat.new_zeros(self.shape, dtype=torch.float32) for _ in RowStats._fields]
+        for field, pieces in zip(fields, zip(*parts, strict=True), strict=False):
+            values = torch.cat(pieces, 1)[0]
+            field.view(-1)[self.flat[: len(values)]] = values
+        return RowStats(*fields)
+
+
+class _Sums:
+    """The wanted gradients, as chunks add to them."""
+
+    def __init__(self, inputs: Inputs[Tensor], wishes: Wishes) -> None:
+        hidden, self.wanted, self.inputs = inputs.scores, wishes.gradients, inputs
+        dtype = torch.float32 if wishes.float32_hidden else hidden.dtype
+        self.of_hidden = hidden.new_zeros(hidden.shape, dtype=dtype) if self.wanted.scores else None
+        self.of_weight: Tensor | None = None
+        self.of_bias: Tensor | None = None
+
+    def add(self, head: Inputs[Tensor], visited: Visited[Tensor], rows: tuple[Tensor, Tensor], last_word: bool) -> None:
+        """With `last_word`, nothing will be added to these or multiply them, so they need not be float32."""
+        states, weight = head.scores, present(head.weight)
+        gradient, scales = present(visited.gradient).to(states.dtype), visited.scales
+        if self.of_hidden is not None:
+            of_states = _add_product(torch.empty_like(states, dtype=torch.float32), gradient, weight)
+            rounded = torch.empty_like(of_states, dtype=self.of_hidden.dtype)
+            self.of_hidden[rows] = (
+                rounded.copy_(of_states) if scales is None else torch.mul(of_states, scales[:, None], out=rounded)
+            )
+        if self.wanted.weight:
+            if scales is not None:
+                states = states.mul_(scales[:, None]).masked_fill_(scales[:, None] == 0, 0)
+            dtype = present(self.inputs.weight).dtype
+            dtype = dtype if last_word and dtype == states.dtype else torch.float32
+            self.of_weight = _accumulated(self.of_weight, gradient.T, states, dtype)
+        if self.wanted.bias:
+            row = states.new_ones(len(states)) if scales is None else scales.to(states.dtype)
+            self.of_bias = _accumulated(self.of_bias, row[None], gradient, torch.float32)
+
+    def gradients(self) -> Gradients[Tensor]:
+        def filled(total: Tensor | None, x: Tensor | None, wanted: bool | None) -> Tensor | None:
+            if x is None or not wanted:
+                return None
+            return x.new_zeros(x.shape, dtype=torch.float32) if total is None else total.view(x.shape)
+
+        totals = self.of_weight, self.of_bias
+        return Inputs(self.of_hidden, *map(filled, totals, self.inputs[1:], self.wanted[1:]))
+
+
+def _accumulated(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    if total is None:
+        return _add_product(a.new_empty((a.shape[0], b.shape[1]), dtype=dtype), a, b)
+    return _add_product(total, a, b, first=False)
+
+
+def sweep(
+    axes: Axes[Tensor],
+    whole: Chunk[Tensor],
+    offset: int,
+    plan: HeadPlan,
+    tours: Sequence[Tour[Tensor]],
+    wishes: Wishes,
+) -> Swept[Tensor]:
+    hidden, weight, bias = whole.head.scores, present(whole.head.weight), whole.head.bias
+    weight = arrays.aligned(weight.to(hidden.dtype)) if plan.fused else weight.to(hidden.dtype)
+    bias = None if bias is None else bias.to(torch.float32 if plan.float32_logits else hidden.dtype)
+    order, sums = _Order(tours, present(whole.batch.actions)), _Sums(whole.head, wishes)
+    batch, stats = order.pack(whole.batch), whole.stats and order.pack(whole.stats)
+    slopes = whole.slopes and order.pack(whole.slopes)
+    positions, strays, parts = order.index[1] + offset, order.strays(), []
+
+    def visit(tour: Tour[Tensor], at: slice, only_chunk: bool) -> Held[Tensor] | None:
+        """A function, so that each chunk's logits are freed before the next one's are allocated."""
+        rows, run = (order.index[0][at], positions[at]), (slice(None), at)
+        states = hidden[rows] if strays is None else hidden[rows].masked_fill_(strays[at, None], 0)
+        head, held = Inputs(states, weight, bias), whole.held
+        if held is not None:  # which may have been padded for a compiler
+            held = Held(held.matrix[at, : len(weight)], None if held.norms is None else held.norms[at])
+        visited = tour.visit(Chunk(head, cut(batch, run), stats and cut(stats, run), slopes and cut(slopes, run), held))
+        parts.append(present(visited.stats))
+        if visited.gradient is not None:
+            sums.add(head, visited, rows, wishes.final and only_chunk)
+        return visited.held
+
+    start, held = 0, None
+    for tour, count in zip(tours, order.counts(), strict=False):
+        for first in range(start, start + count, tour.chunk_tokens):
+            at = slice(first, min(first + tour.chunk_tokens, start + count))
+            held = visit(tour, at, count <= tour.chunk_tokens) or held
+        start += count
+    if wishes.final:
+        return Swept(None, map_gradients(arrays.cast_like, sums.gradients(), whole.head), None)
+    return Swept(order.unpack(parts), sums.gradients(), held)

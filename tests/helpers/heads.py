@@ -1,0 +1,69 @@
+"""A bfloat16 linear head whose logits are exact in float32, so that every matmul rounds them alike."""
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from batches import SOFTMAX, assert_logps, expected, logps_of, relative_error
+from twins import BFLOAT16
+
+HEAD = ("hidden", "weight", "bias")
+GRADIENT_BOUND = 6e-3  # three roundings to bfloat16
+
+
+def float32_of(twin):
+    return torch.float32 if twin.is_torch else jnp.float32
+
+
+def bound_of(twin):
+    return GRADIENT_BOUND * twin.rounding(BFLOAT16) / 2**-8
+
+
+def make_head(shape=(4, 3), hidden_size=72, vocab=300, seed=0):
+    rng = np.random.default_rng(seed)
+    shapes = {"hidden": (*shape, hidden_size), "weight": (vocab, hidden_size), "bias": (vocab,)}
+    spreads = {"hidden": 1.0, "weight": 3 / hidden_size**0.5, "bias": 1.0}
+    return {k: (np.round(64 * spreads[k] * rng.standard_normal(shapes[k])) / 64).astype(BFLOAT16) for k in HEAD}
+
+
+def logits_of(head, rounded=True):
+    hidden, weight = (head[name].astype(np.float64) for name in HEAD[:2])
+    logits = hidden @ weight.T + np.float64(head.get("bias", 0))
+    return logits.astype(BFLOAT16).astype(np.float64) if rounded else logits
+
+
+def make_case(logits, seed=0, **options):
+    """The loss's other arguments: ragged, with ratios on both sides of the clip bounds."""
+    rng, shape = np.random.default_rng(seed), logits.shape[:2]
+    ids = options.pop("action_ids", rng.integers(options.get("vocab_size") or logits.shape[2], size=shape))
+    mask = rng.random(shape) < 0.8
+    mask[:, :1] = True
+    logps = logps_of(logits, ids, {name: options[name] for name in SOFTMAX if name in options})
+    return {
+        "action_ids": ids.astype(np.int32),
+        "completion_mask": mask,
+        "old_logps": logps + 0.15 * rng.standard_normal(shape, np.float32),
+        "ref_logps": logps + 0.15 * rng.standard_normal(shape, np.float32),
+        "advantages": rng.standard_normal(shape[0], np.float32),
+        **options,
+    }
+
+
+def chain(head, of_logits):
+    """The gradients of `HEAD`, from that of the logits."""
+    hidden, weight = head["hidden"].astype(np.float64), head["weight"].astype(np.float64)
+    return of_logits @ weight, np.einsum("btv,bth->vh", of_logits, hidden, optimize=True), of_logits.sum((0, 1))
+
+
+def check_head(twin, head, case, wrt=HEAD, float32_logits=False, upstream=-3.0):
+    """Runs the loss against the reference, with NaN in the masked hidden states, and returns the result."""
+    wanted = expected({**case, "policy_logits": logits_of(head, rounded=not float32_logits)})
+    dirty = {**head, "hidden": np.where(case["completion_mask"][..., None], head["hidden"], BFLOAT16(np.nan))}
+    dtype = float32_of(twin) if float32_logits else None
+    result = twin.loss("linear_grpo_loss", wrt, upstream, **dirty, **case, logits_dtype=dtype)
+    assert_logps(result.logps, wanted.logps)
+    for name in ("loss", "kl", "approx_kl", "clip_fraction_low") + ("entropy",) * (result.entropy is not None):
+        np.testing.assert_allclose(getattr(result, name), getattr(wanted, name), rtol=3e-5, atol=1e-5, err_msg=name)
+    exact = dict(zip(HEAD, chain(head, upstream * wanted.grad), strict=True))
+    for name, actual in zip(wrt, result.grads, strict=True):
+        assert actual.dtype == head[name].dtype and relative_error(actual, exact[name]) < bound_of(twin), name
+    return result
