@@ -25,6 +25,7 @@ from grpo_jax.semantics.records import Inputs, Softmax, present
 GROUPS = 2
 GROUP_ROWS = TILE_ROWS // GROUPS
 SWIZZLE_BYTES = 128
+PART_COLUMNS = SWIZZLE_BYTES // 2
 LOADING_REGISTERS, MULTIPLYING_REGISTERS = 40, 232
 _SHAPE = GROUP_ROWS, TILE_COLUMNS
 
@@ -35,7 +36,7 @@ class _Operands(NamedTuple):
     bias: Ref | None
     actions: Ref
     guesses: Ref | None
-    marked: Ref  # for each warpgroup's rows and each tile: whether it holds an action or padding
+    marked: Ref  # for each warpgroup's rows and each tile: whether it holds an action
 
 
 class _Ring(NamedTuple):
@@ -50,8 +51,12 @@ def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> pl.MemoryRef:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def _along_rows(x: Array) -> Array:
-    return lax.broadcast_in_dim(x, _SHAPE, (0,))
+def _along_rows(x: Array, columns: int = TILE_COLUMNS) -> Array:
+    return lax.broadcast_in_dim(x, (GROUP_ROWS, columns), (0,))
+
+
+def _parts(x: Array, columns: int) -> list[Array]:
+    return [x[:, start : start + columns] for start in range(0, TILE_COLUMNS, columns)]
 
 
 def _load(ref: Ref, start: Array, axis: int) -> Array:
@@ -123,14 +128,13 @@ class _Product:
         plgpu.barrier_arrive(ring.consumed.at[self.slot(visit, self.depths - 1)])
         return x
 
-    def store(self, x: Array, out: Ref, staged: Ref, row: Array, column: Array) -> None:
-        width = staged.shape[-1]
-        for part in range(TILE_COLUMNS // width):
-            buffer = staged.at[lax.axis_index("warpgroup"), part % 2]
-            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-            buffer[...] = x[:, part * width : (part + 1) * width].astype(out.dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(buffer, out.at[pl.ds(row, GROUP_ROWS), pl.ds(column + part * width, width)])
+    def store(self, x: Array, out: Ref, staged: Ref, row: Array, column: Array, part: int) -> None:
+        """`x` is one part of a tile's columns, as wide as a staging buffer."""
+        buffer, width = staged.at[lax.axis_index("warpgroup"), part % 2], staged.shape[-1]
+        plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+        buffer[...] = x.astype(out.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(buffer, out.at[pl.ds(row, GROUP_ROWS), pl.ds(column + part * width, width)])
 
     def visit(self, given: _Operands, ring: _Ring, tiles: Ref, out: Ref, staged: Ref, visit: Array) -> None:
         (row_tile, tile), softcap, inverse_temperature = (
@@ -149,36 +153,38 @@ class _Product:
         if self.rounded:
             x = x.astype(jnp.bfloat16).astype(jnp.float32)
         if self.hold == "logits":
-            self.store(x, out, staged, row, column)
+            for part, piece in enumerate(_parts(x, staged.shape[-1])):
+                self.store(piece, out, staged, row, column, part)
 
-        def set_apart() -> tuple[Array, Array]:
-            lane = plgpu.broadcasted_iota(jnp.int32, _SHAPE, 1, layout=plgpu.Layout.WGMMA)
-            is_action = lane == _along_rows(action - column)
-            excluded = is_action | (lane >= self.softmax.vocab_size - column)
-            return jnp.where(excluded, sm.EXCLUDED, x), jnp.where(is_action, x, 0.0).sum(1)
+        def lanes() -> Array:
+            return plgpu.broadcasted_iota(jnp.int32, _SHAPE, 1, layout=plgpu.Layout.WGMMA)
 
-        x, picked = lax.cond(marked != 0, set_apart, lambda: (x, (action * 0).astype(jnp.float32)))
-        z = sm.capped(xp, x, softcap)
-        top = jnp.maximum(z.max(1), sm.LOWEST)
-        exponent = sm.exponents(xp, z, _along_rows(top), inverse_temperature)
-        power = jnp.exp2(exponent)
-        fields = [top, power.sum(1), picked]
-        if self.softmax.entropy:
-            fields.append(sm.entropy_terms(xp, exponent, power).sum(1))
-        for field, values in enumerate(fields):
-            tiles[tile, field, pl.ds(row, GROUP_ROWS)] = values
-        if guess is not None:
-            power *= _along_rows(fused.tile_factor(xp, top, guess, inverse_temperature))
-            if softcap is not None:
-                power *= sm.tanh_and_slope(xp, x * (1.0 / softcap))[1]
-            self.store(power, out, staged, row, column)
+        def without_action() -> tuple[Array, Array]:
+            is_action = lanes() == _along_rows(action - column)
+            return jnp.where(is_action, sm.EXCLUDED, x), jnp.where(is_action, x, 0.0).sum(1)
 
-
-def _marked(actions: Array, tiles: int, vocab_size: int) -> Array:
-    """Few tiles hold an action or padding, and the others are spared the comparisons."""
-    tile = jnp.arange(tiles, dtype=jnp.int32)
-    has_action = (actions.reshape(-1, GROUP_ROWS, 1) // TILE_COLUMNS == tile).any(1)
-    return (has_action | ((tile + 1) * TILE_COLUMNS > vocab_size)).astype(jnp.int32)
+        # Few tiles hold an action or padding, and the others are spared the comparisons.
+        others, picked = lax.cond(marked != 0, without_action, lambda: (x, (action * 0).astype(jnp.float32)))
+        limit = self.softmax.vocab_size - column
+        x = lax.cond(limit < TILE_COLUMNS, lambda: jnp.where(lanes() < limit, others, sm.EXCLUDED), lambda: others)
+        top = jnp.maximum(sm.capped(xp, x.max(1), softcap), sm.LOWEST)
+        factor = None if guess is None else fused.tile_factor(xp, top, guess, inverse_temperature)
+        totals, weighteds = [], []
+        for part, piece in enumerate(_parts(x, PART_COLUMNS)):  # each one's store runs under the next one's arithmetic
+            exponent = sm.exponents(
+                xp, sm.capped(xp, piece, softcap), _along_rows(top, PART_COLUMNS), inverse_temperature
+            )
+            power = jnp.exp2(exponent)
+            totals.append(power.sum(1))
+            if self.softmax.entropy:
+                weighteds.append(sm.entropy_terms(xp, exponent, power).sum(1))
+            if factor is not None:
+                power *= _along_rows(factor, PART_COLUMNS)
+                if softcap is not None:
+                    power *= sm.tanh_and_slope(xp, piece * (1.0 / softcap))[1]
+                self.store(power, out, staged, row, column, part)
+        for field, terms in enumerate([[top], totals, [picked], weighteds][: tiles.shape[1]]):
+            tiles[tile, field, pl.ds(row, GROUP_ROWS)] = sum(terms[1:], terms[0])
 
 
 def tiles_and_matrix(
@@ -203,7 +209,7 @@ def tiles_and_matrix(
 
     bias = None if head.bias is None else padded(head.bias.astype(jnp.float32), tiles * TILE_COLUMNS)
     actions = present(padded(actions, rows))
-    marked = _marked(actions, tiles, softmax.vocab_size)
+    marked = (actions.reshape(-1, GROUP_ROWS, 1) // TILE_COLUMNS == jnp.arange(tiles)).any(1).astype(jnp.int32)
     operands = _Operands(padded(head.scores, rows), head.weight, bias, actions, padded(guesses, rows), marked)
     inputs, structure = jax.tree.flatten(operands)
     outputs = [jax.ShapeDtypeStruct((tiles, 3 + softmax.entropy, rows), jnp.float32)]

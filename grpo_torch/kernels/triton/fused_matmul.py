@@ -20,7 +20,7 @@ from grpo_torch.kernels.triton.tile_stats import merge_tiles
 
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (TILE_ROWS, TILE_COLUMNS, TILE_DEPTH))
 IN_INTERPRETER = tl.constexpr(INTERPRETED)
-STORE_BYTES = 256  # of each row at a time, which is all the shared memory that the stages leave
+PART_COLUMNS = tl.constexpr(64)  # stored at a time, through the shared memory that the stages leave
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +46,19 @@ def _operand(x: Value) -> Value:
 
 @triton.jit
 def _rounded(x: Value) -> Value:
-    if IN_INTERPRETER:  # whose own conversion truncates
+    """To the nearest bfloat16. A plain conversion truncates in the interpreter, and on a GPU queues behind exp2."""
+    if IN_INTERPRETER:
         bits = x.to(tl.int32, bitcast=True)
-        x = (bits + 0x7FFF + (bits >> 16 & 1)).to(tl.float32, bitcast=True)
-    return x.to(tl.bfloat16).to(tl.float32)
+        x = (bits + 0x7FFF + (bits >> 16 & 1) & -0x10000).to(tl.float32, bitcast=True)
+    else:  # a pair whose lower half is 0 is the float32 of its upper half
+        x = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
+    return x
+
+
+@triton.jit
+def _halves(x: Value) -> Value:
+    """The left and right columns, which stay in their registers."""
+    return tl.split(tl.permute(tl.reshape(x, (ROWS, 2, x.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit
@@ -57,16 +66,48 @@ def _store(out: Value, row: Value, column: Value, x: Value) -> None:
     if x.shape[1] == out.block_shape[1]:
         out.store([row, column], x)
     else:
-        left, right = tl.split(tl.permute(tl.reshape(x, (ROWS, 2, x.shape[1] // 2)), (0, 2, 1)))
+        left, right = _halves(x)
         _store(out, row, column, left)
         _store(out, row, column + x.shape[1] // 2, right)
 
 
+@triton.jit
+def _exponentiate(
+    x: Value,
+    top: Value,
+    factor: Value,
+    out: Value,
+    row: Value,
+    column: Value,
+    inverse_temperature: Value,
+    softcap: Value,
+) -> Value:
+    """Gives each row's total and weighted total. With a `factor`, stores E.
+
+    It takes a part at a time, so that each part's store runs under the next one's arithmetic.
+    """
+    if x.shape[1] > PART_COLUMNS:
+        left, right = _halves(x)
+        of_left = _exponentiate(left, top, factor, out, row, column, inverse_temperature, softcap)
+        of_right = _exponentiate(right, top, factor, out, row, column + x.shape[1] // 2, inverse_temperature, softcap)
+        sums = of_left[0] + of_right[0], of_left[1] + of_right[1]
+    else:
+        exponent = sm.exponents(XP, sm.capped(XP, x, softcap), top[:, None], inverse_temperature)
+        power = tl.exp2(exponent)
+        sums = tl.sum(power, 1), tl.sum(sm.entropy_terms(XP, exponent, power), 1)
+        if factor is not None:
+            power *= factor[:, None]
+            if softcap is not None:
+                power *= sm.tanh_and_slope(XP, x * (1.0 / softcap))[1]
+            out.store([row, column], power.to(tl.bfloat16))
+    return sums
+
+
 @kernel()
 def fused_matmul_kernel(
-    states: TensorDescriptor,
-    weight: TensorDescriptor,
-    out: TensorDescriptor,
+    states: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
     bias: Value,
     actions: Value,
     guesses: Value,
@@ -102,26 +143,21 @@ def fused_matmul_kernel(
             _store(out, row, column, x.to(out.dtype))
         picked = tl.zeros((ROWS,), tl.float32)
         # Few tiles hold an action or padding, and the others are spared the comparisons.
-        if (tl.max(((action >= 0) & (action < COLUMNS)).to(tl.int32), 0) != 0) | (column + COLUMNS > P.vocab_size):
+        if tl.max(((action >= 0) & (action < COLUMNS)).to(tl.int32), 0) != 0:
             is_action = lane[None, :] == action[:, None]
-            picked = tl.sum(tl.where(is_action, x, 0.0), 1)
-            x = tl.where(is_action | (lane[None, :] >= P.vocab_size - column), EXCLUDED, x)
+            picked, x = tl.sum(tl.where(is_action, x, 0.0), 1), tl.where(is_action, EXCLUDED, x)
+        if column + COLUMNS > P.vocab_size:
+            x = tl.where(lane[None, :] < P.vocab_size - column, x, EXCLUDED)
 
-        z = sm.capped(XP, x, softcap)
-        top = tl.maximum(tl.max(z, 1), LOWEST)
-        exponent = sm.exponents(XP, z, top[:, None], inverse_temperature)
-        power = tl.exp2(exponent)
+        top = tl.maximum(sm.capped(XP, tl.max(x, 1), softcap), LOWEST)
+        factor = None if guess is None else fused.tile_factor(XP, top, guess, inverse_temperature)
+        total, weighted = _exponentiate(x, top, factor, out, row, column, inverse_temperature, softcap)
         fields = tiles + tile.to(tl.int64) * (3 + P.entropy) * tokens + token
         tl.store(fields, top, inside)
-        tl.store(fields + tokens, tl.sum(power, 1), inside)
+        tl.store(fields + tokens, total, inside)
         tl.store(fields + 2 * tokens, picked, inside)
         if P.entropy:
-            tl.store(fields + 3 * tokens, tl.sum(sm.entropy_terms(XP, exponent, power), 1), inside)
-        if P.hold == "exponentials":
-            power *= fused.tile_factor(XP, top, guess, inverse_temperature)[:, None]
-            if softcap is not None:
-                power *= sm.tanh_and_slope(XP, x * (1.0 / softcap))[1]
-            _store(out, row, column, power.to(out.dtype))
+            tl.store(fields + 3 * tokens, weighted, inside)
 
 
 @functools.cache
@@ -139,7 +175,7 @@ def fused_matmul(
     if hold != "nothing":
         dtype = torch.float32 if hold == "logits" and float32_logits else torch.bfloat16
         matrix = arrays.empty_aligned(states, tokens, width, dtype)
-        out = TensorDescriptor.from_tensor(matrix, [TILE_ROWS, STORE_BYTES // dtype.itemsize])
+        out = TensorDescriptor.from_tensor(matrix, [TILE_ROWS, PART_COLUMNS.value])
     guesses = exponentials.guess(head._replace(scores=states), actions, softmax) if hold == "exponentials" else None
     tiles = states.new_empty((product.tiles, 3 + softmax.entropy, 1, tokens), dtype=torch.float32)
     programs = -(-tokens // TILE_ROWS) * product.tiles

@@ -65,6 +65,16 @@ def _slot_sums(x: Value) -> Value:
 
 
 @triton.jit
+def _without(x: Value, column: Value) -> Value:
+    """A step's logits with one column excluded, if the step has it. The other steps are spared the comparisons."""
+    if (column >= 0) & (column < x.numel):
+        # One axis at a time, or the compiler keeps every column's number in a register.
+        in_depth = tl.arange(0, x.shape[0]) == column // x.shape[1]
+        x = tl.where(in_depth[:, None] & (tl.arange(0, x.shape[1]) == column % x.shape[1])[None, :], EXCLUDED, x)
+    return x
+
+
+@triton.jit
 def _absorb(state: Value, x: Value, inverse_temperature: Value, softcap: Value, ENTROPY: tl.constexpr) -> Value:
     top, total, weighted = state
     z = tl.reshape(sm.capped(XP, x, softcap), (x.shape[0], top.shape[0], x.shape[1] // top.shape[0]))
@@ -101,15 +111,13 @@ def _scan(
     if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
         while (step + 1) * G.span <= limit:
             x = tl.load(row + step * G.span + columns, eviction_policy=EVICTION).to(tl.float32)
-            if action // G.span == step:  # which spares the other steps a comparison for each column
-                x = tl.where(columns == action - step * G.span, EXCLUDED, x)
-            state = _absorb(state, x, inverse_temperature, softcap, ENTROPY)
+            state = _absorb(state, _without(x, action - step * G.span), inverse_temperature, softcap, ENTROPY)
             step += 1
     if step * G.span < limit:
         # The load's mask is the width, which keeps whole vectors; `limit` may cut through one.
         tail = tl.load(row + step * G.span + columns, columns < G.width - step * G.span, eviction_policy=EVICTION)
-        kept = (columns < limit - step * G.span) & (columns != action - step * G.span)
-        state = _absorb(state, tl.where(kept, tail.to(tl.float32), EXCLUDED), inverse_temperature, softcap, ENTROPY)
+        kept = tl.where(columns < limit - step * G.span, tail.to(tl.float32), EXCLUDED)
+        state = _absorb(state, _without(kept, action - step * G.span), inverse_temperature, softcap, ENTROPY)
 
     tops, totals, weighteds = state
     # Neither tl.max nor an integer carries a NaN, so it crosses the slots as an infinite top.
