@@ -79,6 +79,7 @@ class Chunks(Protocol[A]):
 
     def sweep(
         self,
+        kernels: VocabularyKernels[A],
         axes: Axes[A],
         whole: Chunk[A],
         offset: int,
@@ -132,7 +133,7 @@ class Head(Generic[A]):
         if moving is not None:
             tours.append(self._scoring_tour(~moving if mask is None else mask & ~moving, softmax))
         whole = whole._replace(batch=whole.batch._replace(moving=None))
-        return self.chunks.sweep(axes, whole, softmax.offset, self.plan, tours, wishes)
+        return self.chunks.sweep(self.kernels, axes, whole, softmax.offset, self.plan, tours, wishes)
 
     def _scoring_tour(self, tokens: A | None, softmax: Softmax) -> Tour[A]:
         def visit(chunk: Chunk[A]) -> Visited[A]:
@@ -144,7 +145,9 @@ class Head(Generic[A]):
         whole, carry, xp = Chunk(inputs, batch), self.plan.carry(self.wanted), self.kernels.xp
         if carry == "nothing":
             tours = [self._scoring_tour(batch.mask, softmax)]
-            return present(self.chunks.sweep(axes, whole, softmax.offset, self.plan, tours, Wishes()).stats), None
+            return present(
+                self.chunks.sweep(self.kernels, axes, whole, softmax.offset, self.plan, tours, Wishes()).stats
+            ), None
         hold = self.plan.hold_for(carry == "chunk" and self.plan.entropy_slope != "never")
 
         def keep(chunk: Chunk[A]) -> Visited[A]:
@@ -198,8 +201,8 @@ class Head(Generic[A]):
         slopes = slopes._replace(entropy=None) if self.plan.entropy_slope == "never" else slopes
         if carried.directions is not None and slopes.entropy is None:
             scales = chained(xp, slopes.logp, _scale_of(slopes) / (UNIT_SLOPE * softmax.temperature))
-            scales = xp.pad_rows(scales[..., None], softmax.offset, inputs.scores.shape[1])
-            return Inputs(xp.cast_like(chained(xp, scales, carried.directions), inputs.scores))
+            scales = xp.pad_rows(scales[..., None], softmax.offset, inputs.scores.shape[1])[..., 0]
+            return Inputs(self.kernels.scaled_rows(carried.directions, scales, inputs.scores))
         hold, softmax = self.plan.hold_for(slopes.entropy is not None), softmax._replace(entropy=False)
 
         def recompute(chunk: Chunk[A]) -> Visited[A]:
@@ -216,7 +219,7 @@ class Head(Generic[A]):
         if carried.held is not None:
             tour = Tour(carried.held_tokens, self.plan.chunk_tokens, resume)
         whole, wishes = Chunk(inputs, batch, stats, slopes, carried.held), Wishes(self.wanted, final=True)
-        return self.chunks.sweep(axes, whole, softmax.offset, self.plan, [tour], wishes).gradients
+        return self.chunks.sweep(self.kernels, axes, whole, softmax.offset, self.plan, [tour], wishes).gradients
 
 
 def _scale_of(slopes: Slopes[A]) -> A | float:

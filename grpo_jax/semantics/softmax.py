@@ -14,6 +14,7 @@ LN2 = 0.6931471805599453
 EXCLUDED = float("-inf")
 LOWEST = -3.4028234663852886e38  # `top` starts finite, so that -inf - top is never NaN
 UNDERFLOW = -200.0  # 2^d is 0 from here down; stopping d here keeps d·2^d at 0 for d = -inf
+SMALL = 0.015625  # below this, a sum with 1 keeps too few digits, and three terms of a series keep enough
 
 
 def tanh_and_slope(xp: Elementwise[A], u: A) -> tuple[A, A]:
@@ -51,17 +52,9 @@ def rebased(
     return total * shrink, xp.fma(drop, total, weighted) * shrink
 
 
-def log1p_of_small(xp: Elementwise[A], x: A) -> A:
-    """For |x| up to 1/4, where a logarithm of 1 + x would have few good digits."""
-    s = x / (2.0 + x)
-    square = s * s
-    return s * xp.fma(square, xp.fma(square, xp.fma(square, 2 / 7, 2 / 5), 2 / 3), 2.0)
-
-
 def complement(xp: Elementwise[A], logp: A) -> A:
-    """1 - p, with all its digits where p is near 1."""
-    series = xp.fma(logp, xp.fma(logp, xp.fma(logp, xp.fma(logp, 1 / 720, 1 / 120), 1 / 24), 1 / 6), 0.5)
-    return xp.where(logp > -0.25, -logp * xp.fma(logp, series, 1.0), 1.0 - xp.exp2(logp * LOG2E))
+    """1 - p, from its series where p is near 1."""
+    return xp.where(logp > -SMALL, logp * xp.fma(logp, xp.fma(logp, -1 / 6, -0.5), -1.0), 1.0 - xp.exp2(logp * LOG2E))
 
 
 def token_stats(
@@ -81,7 +74,8 @@ def token_stats(
     rest, weighted = rebased(xp, others[0], others[1], others[2], top, inverse_temperature)
     exponent = exponents(xp, z, top, inverse_temperature)
     power = xp.exp2(exponent)
-    log2_total = xp.where((exponent == 0) & (rest < 0.25), log1p_of_small(xp, rest) * LOG2E, xp.log2(rest + power))
+    series = rest * xp.fma(rest, xp.fma(rest, LOG2E / 3, -LOG2E / 2), LOG2E)  # of log2(1 + rest)
+    log2_total = xp.where((exponent == 0) & (rest < SMALL), series, xp.log2(rest + power))
     log2_total = xp.where(valid, log2_total, float("nan"))
     entropy = (log2_total - (weighted + entropy_terms(xp, exponent, power)) / (rest + power)) * LN2
     return xp.fma(z - top, inverse_temperature, log2_total * -LN2), entropy, top, log2_total

@@ -13,6 +13,7 @@ from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.fused import TILE_DEPTH
 from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
 from grpo_jax.semantics.plan import HeadPlan
+from grpo_jax.semantics.portable import VocabularyKernels
 from grpo_jax.semantics.records import Gradients, Held, Inputs, RowStats, present
 from grpo_jax.semantics.sources import map_gradients
 
@@ -73,16 +74,24 @@ def _put(x: Array, tokens: Array, values: Array) -> Array:
     return x.at[tokens].set(values.astype(x.dtype), mode="drop", unique_indices=True)
 
 
-def _added(totals: Gradients[Array], head: Inputs[Array], visited: Visited[Array], tokens: Array) -> Gradients[Array]:
+def _added(
+    kernels: VocabularyKernels[Array],
+    totals: Gradients[Array],
+    head: Inputs[Array],
+    visited: Visited[Array],
+    tokens: Array,
+) -> Gradients[Array]:
     (of_hidden, of_weight, of_bias, _), states, scales = totals, head.scores, visited.scales
     gradient = present(visited.gradient).astype(states.dtype)
     if of_hidden is not None:
         of_states = jnp.dot(gradient, present(head.weight), preferred_element_type=jnp.float32)[:, : of_hidden.shape[1]]
-        of_hidden = _put(of_hidden, tokens, of_states if scales is None else of_states * scales[:, None])
+        of_hidden = _put(
+            of_hidden, tokens, of_states if scales is None else kernels.scaled_rows(of_states, scales, of_hidden)
+        )
     if of_weight is not None:
         if scales is not None:
-            scaled = jnp.where(scales[:, None] == 0, 0, states * scales[:, None]).astype(states.dtype)
-            states = lax.optimization_barrier(scaled)  # or XLA would fuse this into a slower matmul of its own
+            # Without the barrier, XLA would fuse this into a matmul of its own making.
+            states = lax.optimization_barrier(kernels.scaled_rows(states, scales, states))
         of_weight += jnp.einsum("nv,nh->vh", gradient, states, preferred_element_type=jnp.float32)
     if of_bias is not None:
         row = jnp.ones(len(states), states.dtype) if scales is None else scales.astype(states.dtype)
@@ -90,7 +99,7 @@ def _added(totals: Gradients[Array], head: Inputs[Array], visited: Visited[Array
     return Inputs(of_hidden, of_weight, of_bias)
 
 
-def _run(tour: Tour[Array], flat: Chunk[Array], totals: _Totals) -> _Totals:
+def _run(kernels: VocabularyKernels[Array], tour: Tour[Array], flat: Chunk[Array], totals: _Totals) -> _Totals:
     """`flat` has one row for each token."""
     needed, (hidden, weight, bias, _) = present(tour.tokens).reshape(-1), flat.head
     size, count = needed.size, needed.sum(dtype=jnp.int32)
@@ -115,7 +124,7 @@ def _run(tour: Tour[Array], flat: Chunk[Array], totals: _Totals) -> _Totals:
         if stats is not None:
             stats = jax.tree.map(lambda old, new: _put(old, tokens, new[0]), stats, visited.stats)
         if visited.gradient is not None:
-            gradients = _added(gradients, head, visited, tokens)
+            gradients = _added(kernels, gradients, head, visited, tokens)
         if visited.held is not None:
             held = jax.tree.map(
                 lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0), held, visited.held
@@ -134,7 +143,13 @@ def _run(tour: Tour[Array], flat: Chunk[Array], totals: _Totals) -> _Totals:
 
 
 def sweep(
-    axes: Axes[Array], whole: Chunk[Array], offset: int, plan: HeadPlan, tours: Sequence[Tour[Array]], wishes: Wishes
+    kernels: VocabularyKernels[Array],
+    axes: Axes[Array],
+    whole: Chunk[Array],
+    offset: int,
+    plan: HeadPlan,
+    tours: Sequence[Tour[Array]],
+    wishes: Wishes,
 ) -> Swept[Array]:
     """It is given one token for each row of hidden states, and so an offset of 0."""
     if axes.degree("vocabulary") > 1:
@@ -150,7 +165,7 @@ def sweep(
     totals = _empty_totals(whole, weight, size, plan, wishes)
     totals = arrays.varying_like(totals, (whole, [tour.tokens for tour in tours]))
     for tour in tours if size else ():
-        totals = _run(tour, flat, totals)
+        totals = _run(kernels, tour, flat, totals)
     stats, of_hidden, held = jax.tree.map(
         lambda x: x.reshape(*shape, *x.shape[1:]), (totals.stats, totals.gradients.scores, totals.held)
     )

@@ -1,5 +1,6 @@
 """The linear head's loop in PyTorch: tokens are sorted to the front, counted once, and multiplied in chunks."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
 from grpo_jax.semantics.plan import HeadPlan
+from grpo_jax.semantics.portable import VocabularyKernels
 from grpo_jax.semantics.records import Gradients, Held, Inputs, Record, RowStats, cut, present
 from grpo_jax.semantics.sources import map_gradients
 from grpo_torch import arrays
@@ -37,6 +39,12 @@ def logits(head: Inputs[Tensor], plan: HeadPlan) -> Tensor:
     if bias is not None and out.dtype == states.dtype:
         return torch.addmm(bias, states, weight.T, out=out)
     return _add_product(out if bias is None else out.copy_(bias), states, weight.T, first=bias is None)
+
+
+def _words(rows: Tensor) -> Tensor:
+    """Viewed as wide integers if the layout allows, because indexing moves one element at a time."""
+    counts = rows.storage_offset(), *rows.stride()[:-1], rows.shape[-1]
+    return rows.view(torch.int64) if rows.stride(-1) == 1 and math.gcd(*counts) * rows.itemsize % 8 == 0 else rows
 
 
 class _Order:
@@ -76,8 +84,8 @@ class _Order:
 class _Sums:
     """The wanted gradients, as chunks add to them."""
 
-    def __init__(self, inputs: Inputs[Tensor], wishes: Wishes) -> None:
-        hidden, self.wanted, self.inputs = inputs.scores, wishes.gradients, inputs
+    def __init__(self, kernels: VocabularyKernels[Tensor], inputs: Inputs[Tensor], wishes: Wishes) -> None:
+        hidden, self.kernels, self.wanted, self.inputs = inputs.scores, kernels, wishes.gradients, inputs
         dtype = torch.float32 if wishes.float32_hidden else hidden.dtype
         self.of_hidden = hidden.new_zeros(hidden.shape, dtype=dtype) if self.wanted.scores else None
         self.of_weight: Tensor | None = None
@@ -88,14 +96,16 @@ class _Sums:
         states, weight = head.scores, present(head.weight)
         gradient, scales = present(visited.gradient).to(states.dtype), visited.scales
         if self.of_hidden is not None:
-            of_states = _add_product(torch.empty_like(states, dtype=torch.float32), gradient, weight)
-            rounded = torch.empty_like(of_states, dtype=self.of_hidden.dtype)
-            self.of_hidden[rows] = (
-                rounded.copy_(of_states) if scales is None else torch.mul(of_states, scales[:, None], out=rounded)
+            of_states = _add_product(states.new_empty(states.shape, dtype=torch.float32), gradient, weight)
+            like = self.of_hidden
+            of_states = (
+                of_states.to(like.dtype) if scales is None else self.kernels.scaled_rows(of_states, scales, like)
             )
+            target = _words(self.of_hidden)
+            target[rows] = of_states.view(target.dtype)
         if self.wanted.weight:
             if scales is not None:
-                states = states.mul_(scales[:, None]).masked_fill_(scales[:, None] == 0, 0)
+                states = self.kernels.scaled_rows(states, scales, states)
             dtype = present(self.inputs.weight).dtype
             dtype = dtype if last_word and dtype == states.dtype else torch.float32
             self.of_weight = _accumulated(self.of_weight, gradient.T, states, dtype)
@@ -120,6 +130,7 @@ def _accumulated(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype)
 
 
 def sweep(
+    kernels: VocabularyKernels[Tensor],
     axes: Axes[Tensor],
     whole: Chunk[Tensor],
     offset: int,
@@ -130,7 +141,7 @@ def sweep(
     hidden, weight, bias = whole.head.scores, present(whole.head.weight), whole.head.bias
     weight = arrays.aligned(weight.to(hidden.dtype)) if plan.fused else weight.to(hidden.dtype)
     bias = None if bias is None else bias.to(torch.float32 if plan.float32_logits else hidden.dtype)
-    order, sums = _Order(tours, present(whole.batch.actions)), _Sums(whole.head, wishes)
+    order, sums = _Order(tours, present(whole.batch.actions)), _Sums(kernels, whole.head, wishes)
     batch, stats = order.pack(whole.batch), whole.stats and order.pack(whole.stats)
     slopes = whole.slopes and order.pack(whole.slopes)
     positions, strays, parts = order.index[1] + offset, order.strays(), []
@@ -138,7 +149,9 @@ def sweep(
     def visit(tour: Tour[Tensor], at: slice, only_chunk: bool) -> Held[Tensor] | None:
         """A function, so that each chunk's logits are freed before the next one's are allocated."""
         rows, run = (order.index[0][at], positions[at]), (slice(None), at)
-        states = hidden[rows] if strays is None else hidden[rows].masked_fill_(strays[at, None], 0)
+        states = _words(hidden)[rows].view(hidden.dtype)
+        if strays is not None:
+            states.masked_fill_(strays[at, None], 0)
         head, held = Inputs(states, weight, bias), whole.held
         if held is not None:  # which may have been padded for a compiler
             held = Held(held.matrix[at, : len(weight)], None if held.norms is None else held.norms[at])

@@ -166,6 +166,10 @@ class VocabularyKernels(Generic[A]):
         """
         return self.row_gradient(logits, actions, stats, slopes, softmax, first_column)
 
+    def scaled_rows(self, rows: A, scales: A, like: A) -> A:
+        """Each row times its scale, in the dtype of `like`. A row whose scale is 0 may hold anything."""
+        return self.xp.cast_like(terms.chained(self.xp, scales[..., None], rows), like)
+
     def scaled(self, gradient: A, factor: A, like: A) -> A:
         """gradient·factor in the dtype of `like`, rounded once. It may use `gradient` up."""
         return self.xp.cast_like(gradient * factor, like)

@@ -35,6 +35,7 @@ class TritonKernels(Kernels[Tensor]):
     single_pass = staticmethod(single_pass.single_pass)
     lone_slopes = staticmethod(lone_slopes.lone_slopes)
     scaled = staticmethod(scale.scaled)
+    scaled_rows = staticmethod(scale.scaled_rows)
     sequence_terms = staticmethod(objective.sequence_terms)
     summarize = staticmethod(objective.summarize)
     delimit = staticmethod(packing.delimit)

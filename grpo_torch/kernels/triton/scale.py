@@ -1,12 +1,15 @@
 """A product and a cast in one sweep. PyTorch's own mixed-dtype loop is not vectorised."""
 
+import functools
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from grpo_torch.kernels.triton.launch import Value, kernel
+from grpo_torch.kernels.triton.device import XP, terms
+from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
-BLOCK = tl.constexpr(4096)
+BLOCK, ROW_BLOCK = tl.constexpr(4096), tl.constexpr(1024)
 
 
 @kernel()
@@ -19,7 +22,28 @@ def scale_kernel(source: Value, factor: Value, target: Value, size: tl.int64) ->
         tl.store(target + at, tl.load(source + at, at < size).to(tl.float32) * tl.load(factor), at < size)
 
 
+@kernel()
+def scale_rows_kernel(source: Value, scales: Value, target: Value, WIDTH: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    scale = tl.load(scales + row)
+    for start in tl.static_range(0, WIDTH, ROW_BLOCK):
+        at = start + tl.arange(0, ROW_BLOCK)
+        x = tl.load(source + row * WIDTH + at, at < WIDTH).to(tl.float32)
+        tl.store(target + row * WIDTH + at, terms.chained(XP, scale, x), at < WIDTH)
+
+
 _launcher = scale_kernel.configured(threads=256)
+
+
+@functools.cache
+def _rows_launcher(width: int) -> Launcher:
+    return scale_rows_kernel.configured(threads=128, WIDTH=width)
+
+
+def scaled_rows(rows: Tensor, scales: Tensor, like: Tensor) -> Tensor:
+    target = rows.new_empty(rows.shape, dtype=like.dtype)
+    _rows_launcher(rows.shape[-1]).launch(scales.numel(), rows, rows, scales, target)
+    return target
 
 
 def scaled(gradient: Tensor, factor: Tensor, like: Tensor) -> Tensor:
