@@ -25,6 +25,11 @@ def band_tiles(rows: int, hidden_size: int) -> int:
     return -(-rows // (TILE_ROWS * bands))
 
 
+def padded_shape(vocab: int, hidden_size: int) -> tuple[int, int]:
+    """A weight that Mosaic GPU can copy tiles of. It would not clip a store to a matrix that is one such tile wide."""
+    return max(vocab + -vocab % TILE_DEPTH, 2 * TILE_DEPTH), hidden_size + -hidden_size % TILE_DEPTH
+
+
 def guess_from(xp: Elementwise[A], action_logit: A, softcap: A | float | None) -> A:
     """A little below the action's logit, however the matmul rounds it. Above the row's top, E would underflow."""
     return capped(xp, action_logit - xp.abs(action_logit) * 0.0078125, softcap)

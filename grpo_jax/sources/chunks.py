@@ -10,7 +10,7 @@ from jax import Array, lax
 from grpo_jax import arrays
 from grpo_jax.axes import MeshAxes
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.fused import TILE_DEPTH
+from grpo_jax.semantics.fused import padded_shape
 from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
 from grpo_jax.semantics.plan import HeadPlan
 from grpo_jax.semantics.portable import VocabularyKernels
@@ -47,9 +47,10 @@ class _Totals(NamedTuple):
 
 
 def _operands(inputs: Inputs[Array], plan: HeadPlan) -> tuple[Array, Array | None]:
-    """The weight and bias as they are multiplied. The fused matmul's copies take only whole tiles."""
+    """The weight and bias as they are multiplied."""
     dtype, weight = inputs.scores.dtype, present(inputs.weight)
-    padding = [(0, -size % TILE_DEPTH if plan.fused else 0) for size in weight.shape]
+    shape = padded_shape(*weight.shape) if plan.fused else weight.shape
+    padding = [(0, padded - size) for padded, size in zip(shape, weight.shape, strict=True)]
     bias = None if inputs.bias is None else inputs.bias.astype(jnp.float32 if plan.float32_logits else dtype)
     return jnp.pad(weight.astype(dtype), padding), None if bias is None else jnp.pad(bias, padding[:1])
 

@@ -65,5 +65,6 @@ def check_head(twin, head, case, wrt=HEAD, float32_logits=False, upstream=-3.0):
         np.testing.assert_allclose(getattr(result, name), getattr(wanted, name), rtol=3e-5, atol=1e-5, err_msg=name)
     exact = dict(zip(HEAD, chain(head, upstream * wanted.grad), strict=True))
     for name, actual in zip(wrt, result.grads, strict=True):
-        assert actual.dtype == head[name].dtype and relative_error(actual, exact[name]) < bound_of(twin), name
+        assert actual.dtype == head[name].dtype
+        assert (error := relative_error(actual, exact[name])) < bound_of(twin), (name, error)
     return result

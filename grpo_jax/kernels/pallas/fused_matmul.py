@@ -22,6 +22,7 @@ from grpo_jax.semantics.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 from grpo_jax.semantics.plan import Hold
 from grpo_jax.semantics.records import Inputs, Softmax, present
 
+CLUSTER = 2  # programs that take the same tile of the weight, and load half of it each for both
 GROUPS = 2
 GROUP_ROWS = TILE_ROWS // GROUPS
 SWIZZLE_BYTES = 128
@@ -77,16 +78,16 @@ class _Product:
 
     def visits(self) -> Array:
         """How many tiles this program takes."""
-        later = self.rows // TILE_ROWS * self.tiles - lax.axis_index("program")
+        later = self.rows // (CLUSTER * TILE_ROWS) * self.tiles - lax.axis_index("program")
         return lax.div(later + self.programs - 1, jnp.int32(self.programs))
 
     def locate(self, visit: Array) -> tuple[Array, Array]:
         """A visit's tile, among the rows' and among the columns'."""
-        band = fused.band_tiles(self.rows, self.depths * TILE_DEPTH)
+        band = pl.cdiv(fused.band_tiles(self.rows, self.depths * TILE_DEPTH), CLUSTER)
         index, size = lax.axis_index("program") + visit * self.programs, jnp.int32(band * self.tiles)
         first, within = lax.div(index, size) * band, lax.rem(index, size)
-        height = jnp.minimum(self.rows // TILE_ROWS - first, band)
-        return first + lax.rem(within, height), lax.div(within, height)
+        height = jnp.minimum(self.rows // (CLUSTER * TILE_ROWS) - first, band)
+        return (first + lax.rem(within, height)) * CLUSTER + lax.axis_index("member"), lax.div(within, height)
 
     def slot(self, visit: Array, depth: Array | int) -> Array:
         return lax.rem(visit * self.depths + depth, jnp.int32(STAGES))
@@ -103,11 +104,10 @@ class _Product:
             def _(depth: Array) -> None:
                 slot, across = self.slot(visit, depth), pl.ds(depth * TILE_DEPTH, TILE_DEPTH)
                 pl.when(visit * self.depths + depth >= STAGES)(lambda: plgpu.barrier_wait(ring.consumed.at[slot]))
-                for source, target, rows in (
-                    (given.states, ring.states, pl.ds(row_tile * TILE_ROWS, TILE_ROWS)),
-                    (given.weight, ring.weight, pl.ds(tile * TILE_COLUMNS, TILE_COLUMNS)),
-                ):
-                    plgpu.copy_gmem_to_smem(source.at[rows, across], target.at[slot], ring.loaded.at[slot])
+                states = given.states.at[pl.ds(row_tile * TILE_ROWS, TILE_ROWS), across]
+                weight = given.weight.at[pl.ds(tile * TILE_COLUMNS, TILE_COLUMNS), across]
+                plgpu.copy_gmem_to_smem(states, ring.states.at[slot], ring.loaded.at[slot])
+                plgpu.copy_gmem_to_smem(weight, ring.weight.at[slot], ring.loaded.at[slot], collective_axes="member")
 
         used = jnp.minimum(visits * self.depths, STAGES)
         pl.loop(jnp.int32(0), used)(lambda slot: plgpu.barrier_wait(ring.consumed.at[slot]))
@@ -151,7 +151,8 @@ class _Product:
         if given.bias is not None:
             x += lax.broadcast_in_dim(_load(given.bias, column, 1), _SHAPE, (1,))
         if self.rounded:
-            x = x.astype(jnp.bfloat16).astype(jnp.float32)
+            # The barrier keeps the conversion in pairs. One at a time, it would queue behind exp2.
+            x = lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(jnp.float32)
         if self.hold == "logits":
             for part, piece in enumerate(_parts(x, staged.shape[-1])):
                 self.store(piece, out, staged, row, column, part)
@@ -197,10 +198,10 @@ def tiles_and_matrix(
     programs: int,
     interpreted: bool,
 ) -> tuple[Array, Array | None]:
-    """`[tiles, K, n]` statistics, and the logits or unfinished exponentials. H and V are multiples of `TILE_DEPTH`."""
+    """`[tiles, K, n]` statistics, and the logits or unfinished exponentials. The weight has its `padded_shape`."""
     tokens, (width, hidden_size) = len(actions), present(head.weight).shape
-    rows, tiles = pl.cdiv(tokens, TILE_ROWS) * TILE_ROWS, pl.cdiv(width, TILE_COLUMNS)
-    programs = min(programs, rows // TILE_ROWS * tiles)
+    rows, tiles = pl.cdiv(tokens, CLUSTER * TILE_ROWS) * CLUSTER * TILE_ROWS, pl.cdiv(width, TILE_COLUMNS)
+    programs = min(programs, rows // TILE_ROWS * tiles) // CLUSTER
     product = _Product(rows, tiles, hidden_size // TILE_DEPTH, programs, softmax, not float32_logits, hold)
     dtype = jnp.dtype(jnp.float32 if hold == "logits" and float32_logits else jnp.bfloat16)
 
@@ -234,11 +235,13 @@ def tiles_and_matrix(
             _swizzled((STAGES, TILE_ROWS, TILE_DEPTH), head.scores.dtype),
             _swizzled((STAGES, TILE_COLUMNS, TILE_DEPTH), head.scores.dtype),
             plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
-            plgpu.Barrier(num_arrivals=GROUPS, num_barriers=STAGES),
+            plgpu.ClusterBarrier(collective_axes=("member",), num_arrivals=GROUPS, num_barriers=STAGES),
             _swizzled((GROUPS, 2, GROUP_ROWS, SWIZZLE_BYTES // dtype.itemsize), dtype),
         ],
         grid=(programs,),
         grid_names=("program",),
+        cluster=(CLUSTER,),
+        cluster_names=("member",),
         num_threads=GROUPS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True),

@@ -59,6 +59,7 @@ terms = _compiled(host_terms)
 fused = _compiled(host_fused)
 EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)
+RUNS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
 def formulas(variant: Variant) -> dict[str, Hashable]:
@@ -96,6 +97,14 @@ def row_alignment(logits: Tensor, width: int) -> int:
 def aligned(pointer: Value, BYTES: tl.constexpr) -> Value:
     """A pointer that is aligned already, marked as such. A hint on the bare pointer could be folded away."""
     return tl.multiple_of((pointer.to(tl.int64) & -BYTES).to(pointer.dtype), BYTES)
+
+
+@triton.jit
+def prefetch(row: Value, start: Value, COUNT: tl.constexpr, WIDTH: tl.constexpr, THREADS: tl.constexpr) -> None:
+    """Starts some of a row's columns on their way to L2, so that memory stays busy while the threads compute."""
+    if RUNS_PTX:
+        at = tl.minimum(start + tl.arange(0, THREADS) * (COUNT // THREADS), WIDTH - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [row + at], tl.int32, False, 1)
 
 
 @triton.jit

@@ -72,6 +72,23 @@ def _store(out: Value, row: Value, column: Value, x: Value) -> None:
 
 
 @triton.jit
+def _set_action_apart(x: Value, action: Value) -> Value:
+    """A tile with each row's action excluded, and the actions' logits; 0 where the tile has none.
+
+    Few parts hold an action, and only those pay for the comparisons. Even they must be quick, because programs that
+    fall out of step no longer share their operands in L2.
+    """
+    marks = tl.reduce_or(tl.where((action >= 0) & (action < COLUMNS), 1 << action // PART_COLUMNS, 0), 0)
+    lane, picked = tl.arange(0, COLUMNS)[None, :], tl.zeros((ROWS,), tl.float32)
+    for part in tl.static_range(COLUMNS // PART_COLUMNS):
+        if (marks & 1 << part) != 0:  # the compiler drops the other parts' columns, down to their sum of -0
+            in_part, is_action = lane & -PART_COLUMNS == part * PART_COLUMNS, lane == action[:, None]
+            picked += tl.sum(tl.where(in_part, tl.where(is_action, x, 0.0), -0.0), 1)
+            x = tl.where(in_part, tl.where(is_action, EXCLUDED, x), x)
+    return x, picked
+
+
+@triton.jit
 def _exponentiate(
     x: Value,
     top: Value,
@@ -137,15 +154,11 @@ def fused_matmul_kernel(
         guess = tl.load(guesses + token, inside, 0.0) if P.hold == "exponentials" else None
         if bias is not None:
             x += tl.load(bias + column + lane, column + lane < P.width, 0.0).to(tl.float32)[None, :]
-        if P.rounded:
-            x = _rounded(x)
+        # The addition moves the accumulators to other registers. Changed in a branch, they would serialise the matmul.
+        x = _rounded(x) if P.rounded else x + 0.0
         if P.hold == "logits":
             _store(out, row, column, x.to(out.dtype))
-        picked = tl.zeros((ROWS,), tl.float32)
-        # Few tiles hold an action or padding, and the others are spared the comparisons.
-        if tl.max(((action >= 0) & (action < COLUMNS)).to(tl.int32), 0) != 0:
-            is_action = lane[None, :] == action[:, None]
-            picked, x = tl.sum(tl.where(is_action, x, 0.0), 1), tl.where(is_action, EXCLUDED, x)
+        x, picked = _set_action_apart(x, action)
         if column + COLUMNS > P.vocab_size:
             x = tl.where(lane[None, :] < P.vocab_size - column, x, EXCLUDED)
 

@@ -11,7 +11,7 @@ import math
 import triton
 import triton.language as tl
 
-from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, sm
+from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, prefetch, sm
 from grpo_torch.kernels.triton.launch import Value
 
 
@@ -111,6 +111,7 @@ def _scan(
     if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
         while (step + 1) * G.span <= limit:
             x = tl.load(row + step * G.span + columns, eviction_policy=EVICTION).to(tl.float32)
+            prefetch(row, (step + 1) * G.span, G.span, G.width, G.slots)
             state = _absorb(state, _without(x, action - step * G.span), inverse_temperature, softcap, ENTROPY)
             step += 1
     if step * G.span < limit:
