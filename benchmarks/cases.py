@@ -15,8 +15,18 @@ ROLLOUT_TARGETS, ROLLOUT_SHARE_OF_TRL = (1.6, 1.25), 0.65
 SINGLE_PASS_TARGETS = {32768: 1.35, 131072: 1.20, 151936: 1.20}
 SINGLE_PASS_VOCABULARIES = (4096, 32768, 50257, 128256, 131072, 151936, 262144)
 SHARD_TARGETS = {1: 2.2, 8: 2.5}
-# By hidden size: time over that of the three bare matmuls, and MiB.
-LINEAR_TARGETS = {1536: (1.25, 1736), 4096: (1.12, 4202)}
+UNITS = ("copy", "matmuls")
+# A head's time over that of the bare matmuls, and a step's MiB, at each of these hidden sizes.
+HIDDEN_SIZES = (1536, 4096)
+HEAD_TARGETS = {
+    "scoring": (1.08, 1.04),
+    OURS: (1.18, 1.08),
+    "float32 logits": (1.20, 1.10),
+    "half the advantages 0": (0.82, 0.76),
+    "through linear_token_logps": (1.52, 1.42),
+    "the same, frozen head": (0.80, 0.75),
+}
+HEAD_STEP_MIB, HEAD_SCORING_MIB = (1736, 4202), 200
 
 
 class Shape(NamedTuple):
@@ -74,11 +84,15 @@ class Call(NamedTuple):
     inplace: bool = False
     int64_mask: bool = False  # as tokenizers and trainers make it
     tp: int = 1
+    float32_logits: bool = False
+    chunk_tokens: int | None = None
+    frozen: bool = False  # the head gets no gradient
+    half_idle: bool = False  # half the groups have equal rewards, and beta is 0
 
     @property
     def takes_new_lengths(self) -> bool:
         """In PyTorch. A unit needs none, a shard runs as a graph, and these peers compile for each length."""
-        return not self.inplace and self.method not in ("copy", "matmuls", "shard", "compiled", "liger", "liger_head")
+        return not self.inplace and self.method not in (*UNITS, "shard", "compiled", "liger", "liger_head", "verl_head")
 
 
 class Target(NamedTuple):
@@ -106,14 +120,14 @@ class Entry(NamedTuple):
 
     @property
     def role(self) -> str:
-        if self.call.method in ("copy", "matmuls"):
+        if self.call.method in UNITS:
             return "unit"
         return "ours" if self.call.method in (OURS, "sliced", "token_logps", "shard") else "peer"
 
 
 @dataclass(frozen=True)
 class Case:
-    """Entries that share their inputs. The unit of time, a copy or the three matmuls, comes first."""
+    """Entries that share their inputs. The units of time, a copy or the bare matmuls, come first."""
 
     suite: str
     shape: Shape
@@ -136,6 +150,7 @@ PEERS = {
     "trl": ("torch", "TRL's kernel"),
     "liger_head": ("torch", "Liger's fused head"),
     "trl_head": ("torch", "TRL's chunked head"),
+    "verl_head": ("torch", "verl's fused head"),
     "plain": ("jax", "plain JAX"),
     "chunked": ("jax", "chunked plain JAX"),
 }
@@ -146,8 +161,8 @@ def _peer(method: str, call: Call) -> Entry:
 
 
 def _case(suite: str, shape: Shape, entries: Sequence[Entry]) -> Case:
-    unit = Entry("three matmuls", Call("matmuls")) if shape.hidden else Entry("copy", Call("copy"))
-    return Case(suite, shape, (unit, *entries), shape.title)
+    of_head = Entry("one matmul", Call("matmuls", backward=False)), Entry("three matmuls", Call("matmuls"))
+    return Case(suite, shape, (*(of_head if shape.hidden else [Entry("copy", Call("copy"))]), *entries), shape.title)
 
 
 def _has_targets(shape: Shape) -> bool:
@@ -246,15 +261,33 @@ def _shards(selection: Selection) -> Iterator[Case]:
 
 
 def _linear(selection: Selection) -> Iterator[Case]:
-    shapes = [Shape(tokens=512, dtype=selection.dtypes[0], hidden=hidden) for hidden in LINEAR_TARGETS]
-    for shape, (time, mib) in zip(shapes, LINEAR_TARGETS.values(), strict=True):
+    calls = {
+        "scoring": Call("token_logps", backward=False),
+        OURS: Call(),
+        "float32 logits": Call(float32_logits=True),
+        "half the advantages 0": Call(half_idle=True),
+        "through linear_token_logps": Call("token_logps"),
+        "the same, frozen head": Call("token_logps", frozen=True),
+    }
+    larger_chunks = Entry("chunk_tokens=4096", Call(chunk_tokens=4096))
+    shapes = [Shape(tokens=512, dtype=selection.dtypes[0], hidden=hidden) for hidden in HIDDEN_SIZES]
+    for i, shape in enumerate(shapes):
         entries = [
-            Entry(OURS, Call(), (Target("relative", time), Target("mib", mib))),
-            Entry("ours, half masked", Call(), (Target("ms", 0.65, (shape.title, OURS)),), half_masked=True),
+            Entry(label, call, (Target("relative", HEAD_TARGETS[label][i]), Target("mib", mib)))
+            for label, call in calls.items()
+            for mib in [HEAD_STEP_MIB[i] if call.backward else HEAD_SCORING_MIB]
+        ]
+        entries += [
+            *([larger_chunks] if shape.hidden < 4096 else []),  # from there on, it is the default
+            Entry("entropy bonus", Call(entropy_coef=0.01)),
+            Entry("half masked", Call(), (Target("ms", 0.65, (shape.title, OURS)),), half_masked=True),
             Entry("full logits", Call("full_logits")),
-            *(_peer(method, Call()) for method in ("trl_head", "liger_head", "chunked")),
+            *(_peer(method, Call(backward=False)) for method in ("trl_head", "verl_head")),
+            *(_peer(method, Call()) for method in ("trl_head", "verl_head", "liger_head", "chunked")),
         ]
         yield _case("linear", shape, entries)
+    for shape in (shapes[0]._replace(hidden=896), shapes[0]._replace(prompts=1, tokens=256)):
+        yield _case("linear", shape, [Entry(label, calls[label]) for label in ("scoring", OURS)])
     # What has to grow: the hidden states' gradient, and a few numbers for each token.
     base = shapes[0]
     growth = Target("mib", 9 * (base.mib + 64 * base.rows / MIB), (base.title, OURS))

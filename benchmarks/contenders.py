@@ -1,13 +1,14 @@
 """The contenders that read the same in both frameworks."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from benchmarks.cases import Call, Shape
 from benchmarks.framework import Array, Arrays, Contender
-from benchmarks.workload import BETA, CLIP_EPS, TILES
+from benchmarks.workload import BETA, CLIP_EPS, TILES, beta_of
 
 
 def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Contender:
@@ -23,6 +24,10 @@ def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Conte
         options["single_pass"] = True
     if call.inplace:
         options["inplace_backward"] = True
+    if call.float32_logits:
+        options["logits_dtype"] = import_module("torch" if package == "grpo_torch" else "jax.numpy").float32
+    if call.chunk_tokens:
+        options["chunk_tokens"] = call.chunk_tokens
     if call.spare_row and call.method != "sliced":
         options["logits_offset"] = 0
 
@@ -45,7 +50,7 @@ def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Conte
             old_logps=a["old_logps"],
             rewards=a["rewards"],
             completion_mask=a["mask"],
-            beta=a.get("beta", BETA),
+            beta=a.get("beta", beta_of(call)),
             **{name: a[name] for name in ("ref_logits", "ref_logps", "cu_seqlens") if name in a},
             **options,
         )
@@ -53,6 +58,17 @@ def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Conte
         return (result.loss,)
 
     return ratio_kl if call.ratio_kl else loss
+
+
+def through_logps(package: str, xp: ModuleType, shape: Shape, call: Call) -> Contender:
+    """Our log-probabilities, as a trainer that keeps its own objective would call them."""
+    twin = import_module(package)
+
+    def loss(inputs: Arrays, a: dict[str, Array]) -> Arrays:
+        logps_of = partial(twin.linear_token_logps, mask=a["mask"]) if shape.hidden else twin.token_logps
+        return plain(xp, call, logps_of)(inputs, a)
+
+    return loss
 
 
 def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Contender:

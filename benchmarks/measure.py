@@ -5,8 +5,8 @@ import gc
 import math
 import statistics
 import traceback
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias, cast
 
 from benchmarks.cases import MIB, Case, Entry, Shape
 from benchmarks.framework import EagerProgram, Framework, Program, Unavailable
@@ -17,6 +17,7 @@ Row: TypeAlias = dict[str, Any]
 """One entry's figures, as saved. Its `status` is "ok", "skipped", "failed" or "not run"."""
 
 BATCHES = 5
+HEAD_LAPS = 5
 
 
 def blank_row(framework: str, case: Case, entry: Entry) -> Row:
@@ -72,20 +73,46 @@ def _time_new_lengths(program: EagerProgram, shape: Shape, lengths: NewLengths, 
     return {"ms": statistics.median(times), "batch_ms": times, "steps": 2 * len(pairs), "lengths": kind}
 
 
+def _time_beside(unit: Program, program: Program, pairs: Sequence[tuple[int, int]] | None, seconds: float) -> Row:
+    """In laps that alternate with the unit's, as a card's clock follows its power and warmth under matmuls.
+
+    Each lap of the program takes one of `pairs` of new lengths, if they are given.
+    """
+    once, laps = program.seconds_per_call(1), []
+    for lap in range(HEAD_LAPS if once < seconds else 1):
+        unit_seconds = unit.seconds_per_call(3)
+        if pairs is not None and isinstance(program, EagerProgram):
+            laps.append((unit_seconds, *program.seconds_at_lengths([pairs[lap % len(pairs)]])))
+        else:
+            laps.append((unit_seconds, program.seconds_per_call(3 if once < seconds else 1)))
+    times = [1e3 * own for _, own in laps]
+    relative = statistics.median(own / of_unit for of_unit, own in laps)
+    return {"ms": statistics.median(times), "batch_ms": times, "relative": relative, "lengths": "fixed"}
+
+
 def _tolerances(shape: Shape) -> dict[str, float]:
     # A head may or may not round its logits. That moves each ratio by about 1%, which the loss averages.
     loss, gradient = (2 / shape.rows**0.5, 3e-2) if shape.hidden else (1e-3, 1e-2)
     return {"loss_error": loss, "gradient_error": gradient}
 
 
-def _figures(workload: Workload, entry: Entry, lengths: NewLengths, seconds: float) -> Row:
-    program, errors = _checked(workload, entry)
+def _figures(workload: Workload, entry: Entry, lengths: NewLengths, seconds: float, units: dict[bool, Program]) -> Row:
+    """`units` are a head's bare matmuls, by whether they include the backward pass's. It fills them in."""
+    (program, errors), shape, call = _checked(workload, entry), workload.shape, entry.call
     if not all(error <= _tolerances(workload.shape)[name] for name, error in errors.items()):
         found = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
         return {"status": "failed", "reason": f"disagrees with the plain formula: {found}"}
     extra = program.extra_bytes()
-    if isinstance(program, EagerProgram) and entry.call.takes_new_lengths:
-        timing = _time_new_lengths(program, workload.shape, lengths, seconds)
+    resized = isinstance(program, EagerProgram) and call.takes_new_lengths
+    if shape.hidden and entry.role == "unit":
+        units[call.backward] = program
+    if entry.role != "unit" and call.backward in units:
+        timing = _time_beside(
+            units[call.backward], program, lengths.deal(shape, HEAD_LAPS) if resized else None, seconds
+        )
+        timing |= {"lengths": "new" if lengths.are_enough(shape) else "shared"} if resized else {}
+    elif resized:
+        timing = _time_new_lengths(cast(EagerProgram, program), shape, lengths, seconds)
     else:  # a step in place destroys the logits, so a second one would not do the same work
         timing = {} if entry.call.inplace else _time(program, seconds)
     return {
@@ -113,14 +140,13 @@ def rehearse(framework: Framework, case: Case) -> None:
 
 
 def measure(framework: Framework, name: str, case: Case, lengths: NewLengths, seconds: float) -> Iterator[Row]:
-    workload, unit_ms = None, None
-    # A head's step is long, and matmuls need a while to settle at the clock that the power limit allows.
-    seconds *= 3 if case.shape.hidden else 1
+    workload, unit_ms, units = None, None, dict[bool, Program]()
+    seconds *= 2 if case.shape.hidden else 1  # a head's step is long
     for entry in case.entries:
         row = blank_row(name, case, entry)
         try:
             workload = workload or Workload(framework, case.shape)
-            row |= _figures(workload, entry, lengths, seconds)
+            row |= _figures(workload, entry, lengths, seconds, units)
         except Unavailable as reason:
             row |= {"status": "skipped", "reason": str(reason)}
         except Exception as error:
@@ -129,7 +155,7 @@ def measure(framework: Framework, name: str, case: Case, lengths: NewLengths, se
         if row["role"] == "unit":
             unit_ms = row.get("ms")
         if unit_ms and "ms" in row:
-            row["relative"] = row["ms"] / unit_ms
+            row.setdefault("relative", row["ms"] / unit_ms)
         yield row
-    del workload
+    del workload, units
     _free(framework)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import contenders
-from benchmarks.cases import OURS, Call, Shape
+from benchmarks.cases import OURS, UNITS, Call, Shape
 from benchmarks.framework import Array, Arrays, Contender
 
 CHUNK_ROWS = 2048
@@ -39,6 +39,10 @@ def _copy(inputs: Arrays, arrays: dict[str, Array]) -> tuple[Arrays, Arrays]:
     return (jnp.copy(inputs[0]),), ()
 
 
+def _matmul(inputs: Arrays, arrays: dict[str, Array]) -> tuple[Arrays, Arrays]:
+    return (inputs[0].reshape(-1, inputs[0].shape[-1]) @ inputs[1].T,), ()
+
+
 def _matmuls(inputs: Arrays, arrays: dict[str, Array]) -> tuple[Arrays, Arrays]:
     hidden, weight = inputs[0].reshape(-1, inputs[0].shape[-1]), inputs[1]
     logits = jax.lax.optimization_barrier(hidden @ weight.T)
@@ -46,19 +50,22 @@ def _matmuls(inputs: Arrays, arrays: dict[str, Array]) -> tuple[Arrays, Arrays]:
 
 
 def _step(shape: Shape, call: Call, notes: dict[str, Any]) -> Contender:
-    if call.method in ("copy", "matmuls"):
-        return _copy if call.method == "copy" else _matmuls
+    if call.method in UNITS:
+        return _copy if call.method == "copy" else _matmuls if call.backward else _matmul
     if call.method == "shard":
         return contenders.shard_step("grpo_jax", shape, call, notes)
     if call.method in ("plain", "chunked"):
         contender = contenders.plain(jnp, call, _logps if call.method == "plain" else _chunked_logps)
+    elif call.method == "token_logps":
+        contender = contenders.through_logps("grpo_jax", jnp, shape, call)
     else:
         contender = contenders.ours("grpo_jax", shape, call, notes)
 
     def step(inputs: Arrays, a: dict[str, Array]) -> tuple[Arrays, Arrays]:
         if not call.backward:
             return contender(inputs, a), ()
-        outputs, pull_back = jax.vjp(lambda *inputs: contender(inputs, a), *inputs)
+        trained = inputs[:1] if call.frozen else inputs
+        outputs, pull_back = jax.vjp(lambda *own: contender((*own, *inputs[len(own) :]), a), *trained)
         return outputs, pull_back((a["by_ratio"], a["by_kl"]) if call.ratio_kl else (jnp.float32(1),))
 
     return step

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from benchmarks import contenders, torch_peers
-from benchmarks.cases import OURS, Call, Shape
+from benchmarks.cases import OURS, UNITS, Call, Shape
 from benchmarks.framework import Arrays, Contender
 from benchmarks.lengths import longest
-from benchmarks.workload import BETA
+from benchmarks.workload import beta_of
 
 LEAD_IN_CALLS = 3  # fill the device's queue before the first lap
 _PER_TOKEN = ("ids", "old_logps", "ref_logps", "by_ratio", "by_kl")
@@ -22,6 +22,10 @@ _PER_TOKEN = ("ids", "old_logps", "ref_logps", "by_ratio", "by_kl")
 
 def _copy(inputs: Arrays, arrays: dict[str, Tensor]) -> tuple[Arrays, Arrays]:
     return (inputs[0].clone(),), ()
+
+
+def _matmul(inputs: Arrays, arrays: dict[str, Tensor]) -> tuple[Arrays, Arrays]:
+    return (inputs[0].flatten(0, 1) @ inputs[1].T,), ()
 
 
 def _matmuls(inputs: Arrays, arrays: dict[str, Tensor]) -> tuple[Arrays, Arrays]:
@@ -34,7 +38,9 @@ def _with_gradients(contender: Contender, call: Call) -> Contender:
     def step(inputs: Arrays, a: dict[str, Tensor]) -> tuple[Arrays, Arrays]:
         outputs = contender(inputs, a)
         cotangents = (a["by_ratio"], a["by_kl"]) if call.ratio_kl else None
-        return outputs, torch.autograd.grad(outputs, inputs, cotangents) if call.backward else ()
+        return outputs, torch.autograd.grad(
+            outputs, inputs[:1] if call.frozen else inputs, cotangents
+        ) if call.backward else ()
 
     return step
 
@@ -54,6 +60,7 @@ class _Resized:
 
     def __init__(self, shape: Shape, call: Call, inputs: Arrays, arrays: dict[str, Tensor]) -> None:
         self.shape, self.call, self.head, self.arrays = shape, call, inputs[1:], arrays
+        self.trained = inputs[0].requires_grad
         self.active = arrays["mask"].sum().item() / shape.rows
         per_token = {name: arrays[name].view(shape.sequences, -1) for name in _PER_TOKEN if name in arrays}
         if call.spare_row:  # it repeats row 0
@@ -72,8 +79,8 @@ class _Resized:
         if self.call.packed:
             tokens = {name: x.flatten() for name, x in tokens.items()}
             tokens["cu_seqlens"] = (self.arrays["cu_seqlens"].long() * length // self.shape.tokens).int()
-        inputs = cut.pop("scores").detach().requires_grad_(), *self.head
-        return inputs, {**self.arrays, **cut, **tokens, "beta": BETA * length / self.shape.tokens}
+        inputs = cut.pop("scores").detach().requires_grad_(self.trained), *self.head
+        return inputs, {**self.arrays, **cut, **tokens, "beta": beta_of(self.call) * length / self.shape.tokens}
 
 
 class Program:
@@ -81,17 +88,21 @@ class Program:
         self.notes: dict[str, Any] = {}
         self.shape, self.call, self.inputs, self.arrays, self.on_gpu = shape, call, inputs, arrays, inputs[0].is_cuda
         self.graph: torch.cuda.CUDAGraph | None = None
-        if call.method in ("copy", "matmuls"):
-            self.step = _copy if call.method == "copy" else _matmuls
+        if call.method in UNITS:
+            self.step = _copy if call.method == "copy" else _matmuls if call.backward else _matmul
         elif call.method == "shard":
             self.step = contenders.shard_step("grpo_torch", shape, call, self.notes)
         else:
             if call.method in (OURS, "sliced", "full_logits"):
                 contender = contenders.ours("grpo_torch", shape, call, self.notes)
+            elif call.method == "token_logps":
+                contender = contenders.through_logps("grpo_torch", torch, shape, call)
             else:
                 contender = torch_peers.peer(call, self.on_gpu)
             self.step = _with_gradients(contender, call)
-            self.inputs = tuple(value.detach().requires_grad_() for value in inputs)
+            # A head that only scores is told so, as under `no_grad`.
+            trained = 0 if shape.hidden and not call.backward else 1 if call.frozen else len(inputs)
+            self.inputs = tuple(value.detach().requires_grad_(i < trained) for i, value in enumerate(inputs))
 
     def _usable_inputs(self) -> Arrays:
         return (self.inputs[0].detach().clone().requires_grad_(),) if self.call.inplace else self.inputs
@@ -135,12 +146,14 @@ class Program:
     def seconds_at_lengths(self, laps: Sequence[Sequence[int]]) -> list[float]:
         resized = _Resized(self.shape, self.call, self.inputs, self.arrays)
         arguments = [[resized.at(length) for length in lap] for lap in laps]
-        self.step(*resized.at(longest(self.shape)))  # or the allocator's growth would be timed
+        lead_in = 1 if self.shape.hidden else LEAD_IN_CALLS  # a head's call is long, and its memory hardly grows
+        if not self.shape.hidden:
+            self.step(*resized.at(longest(self.shape)))  # or the allocator's growth would be timed
         self._wait()
         # Events mark the laps, because waiting between them would drain the queue that a training loop keeps full.
         events = [torch.cuda.Event(enable_timing=True) for _ in range(len(laps) + 1)] if self.on_gpu else []
         clock, ends = [], []
-        for index, lap in enumerate([[(self.inputs, self.arrays)] * LEAD_IN_CALLS, *arguments]):
+        for index, lap in enumerate([[(self.inputs, self.arrays)] * lead_in, *arguments]):
             for inputs, arrays in lap:
                 self.step(inputs, arrays)
                 clock.append(time.perf_counter())
@@ -148,7 +161,7 @@ class Program:
             if events:
                 events[index].record()
         self._wait()
-        self.notes["host_ms"] = 1e3 * statistics.median(np.diff(clock[LEAD_IN_CALLS - 1 :][:10]).tolist())
+        self.notes["host_ms"] = 1e3 * statistics.median(np.diff(clock[lead_in - 1 :][:10]).tolist())
         seconds = [a.elapsed_time(b) / 1e3 for a, b in pairwise(events)] or np.diff(ends).tolist()
         return [each / len(lap) for each, lap in zip(seconds, laps, strict=True)]
 

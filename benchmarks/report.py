@@ -15,7 +15,7 @@ HEADINGS = {
     "options": "Options, with ref_logps",
     "single_pass": "Single pass, with ref_logps",
     "shards": "One rank's kernels, with reference logits, in copies of its shard",
-    "linear": "Linear head, with ref_logps, in units of the three bare matmuls",
+    "linear": "Linear head, with ref_logps, in units of one bare matmul, or for a step of the three",
     "ratio_kl": "ratio_kl alone",
 }
 LEGEND = (
@@ -110,6 +110,8 @@ def _remarks(results: Results, rows: Sequence[Row]) -> str:
             remarks.append(f"on {row['backend']}")
         if row["framework"] == "torch" and row["role"] != "unit" and row.get("lengths", "new") != "new":
             remarks.append({"fixed": "at a fixed length", "shared": "too short for new lengths"}[row["lengths"]])
+        if row.get("first_matmul") == "library":
+            remarks.append("on library matmuls")
         if row["label"] == "single_pass" and row.get("passes") == 2:
             remarks.append("ran two")
     return "; ".join(dict.fromkeys(filter(None, remarks)))
@@ -129,10 +131,12 @@ def _table(results: Results, suite: Sequence[Row]) -> Iterator[str]:
     lines: list[Sequence[str] | str] = [f"\n{HEADINGS[suite[0]['suite']]}", ["", *columns, "host", "targets"]]
     for case in _grouped(suite, "case"):
         units = [row for row in case if row["role"] == "unit"]
-        times = ", ".join(
-            f"{row['framework']} {_number(row, 'ms', 3)} ms {_remarks(results, [row])}".rstrip() for row in units
-        )
-        lines.append(Shape(**case[0]["shape"]).title + (f"; {units[0]['label']}: {times}" if units else ""))
+        times = [
+            f"{rows[0]['label']}: "
+            + ", ".join(f"{r['framework']} {_number(r, 'ms', 3)} ms {_remarks(results, [r])}".rstrip() for r in rows)
+            for rows in _grouped(units, "label")
+        ]
+        lines.append("; ".join([Shape(**case[0]["shape"]).title, *times]))
         for rows in _grouped((row for row in case if row["role"] != "unit"), "framework", "label"):
             by_phase = {row["phase"]: row for row in rows}
             figures = [

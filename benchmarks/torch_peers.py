@@ -1,10 +1,11 @@
-"""Plain PyTorch, Liger and TRL, each called the way its own trainer calls it."""
+"""Plain PyTorch, Liger, TRL and verl, each called the way its own trainer calls it."""
 
 import contextlib
 import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -71,11 +72,6 @@ def _trl(call: Call) -> Contender:
     return plain(torch, call, lambda logits, ids: kernel(logits, ids)[0])
 
 
-def _token_logps(call: Call) -> Contender:
-    """Ours in the place of TRL's kernel, as a trainer that keeps its own objective would call it."""
-    return plain(torch, call, _import("grpo_torch").token_logps)
-
-
 def _liger_head(call: Call) -> Contender:
     head = _import("liger_kernel.chunked_loss").LigerFusedLinearGRPOLoss(
         beta=BETA, epsilon_low=CLIP_EPS, epsilon_high=CLIP_EPS, loss_type="bnpo"
@@ -105,18 +101,34 @@ def _trl_head(call: Call) -> Contender:
     return plain(torch, call, logps)
 
 
+def _verl_head(call: Call) -> Contender:
+    if "verl" not in sys.modules:
+        if (found := find_spec("verl")) is None:
+            raise Unavailable("verl is not installed")
+        # These two packages import Ray and the trainers when they start, and the kernel needs neither.
+        for name in ("verl", "verl.utils"):
+            sys.modules[name] = package = ModuleType(name)
+            package.__path__ = [str(Path(str(found.origin)).parents[1].joinpath(*name.split(".")))]
+    function = import_module("verl.utils.kernel.linear_cross_entropy").linear_cross_entropy
+
+    def logps(hidden: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+        return function(hidden.flatten(0, 1), weight, ids.flatten(), 1.0, "none")[0].view(ids.shape)
+
+    return plain(torch, call, logps)
+
+
 _PEERS = {
     "eager": _eager,
     "compiled": _compiled,
     "liger": _liger,
     "trl": _trl,
-    "token_logps": _token_logps,
     "liger_head": _liger_head,
     "trl_head": _trl_head,
+    "verl_head": _verl_head,
 }
 
 
 def peer(call: Call, on_gpu: bool) -> Contender:
-    if call.method not in ("eager", "token_logps") and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+    if call.method != "eager" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise Unavailable("needs a GPU")
     return _PEERS[call.method](call)

@@ -1,7 +1,7 @@
 """A case's inputs, and what every contender must compute from them.
 
 Rows whose gradient is zero are skipped by our kernels, which would flatter them. So no token is clipped
-and no advantage is zero.
+and, unless a row says so, no advantage is zero.
 """
 
 from functools import cached_property
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.cases import Entry, Shape
+from benchmarks.cases import Call, Entry, Shape
 from benchmarks.framework import Array, Framework
 
 BETA = 0.04
@@ -28,6 +28,10 @@ class Problem(NamedTuple):
     by_logp: np.ndarray
     by_entropy: np.ndarray
     cotangents: tuple[np.ndarray, ...]  # the loss is the sum of these times the contender's outputs
+
+
+def beta_of(call: Call) -> float:
+    return 0.0 if call.half_idle else BETA
 
 
 def uneven_lengths(shape: Shape) -> np.ndarray:
@@ -72,8 +76,10 @@ class Workload:
             self._scores[call.temperature] = framework.score(self.inputs, self.ids, call.temperature)
         logps, entropy = self._scores[call.temperature]
         lengths = uneven_lengths(shape) if entry.uneven else np.full(shape.sequences, shape.tokens)
-        centred = self.rewards - self.rewards.mean(1, keepdims=True, dtype=np.float64)
-        advantages = (centred / centred.std(1, keepdims=True)).ravel()
+        rewards, beta = self.rewards.copy(), beta_of(call)
+        rewards[: shape.prompts // 2 if call.half_idle else 0] = 0
+        centred = rewards - rewards.mean(1, keepdims=True, dtype=np.float64)
+        advantages = (centred / np.maximum(centred.std(1, keepdims=True), 1e-6)).ravel()
         advantage = np.repeat(advantages, lengths).reshape(logps.shape)
         mask = np.ones(logps.shape, bool)
         if entry.half_masked:
@@ -83,7 +89,7 @@ class Workload:
         old_logps = logps - 0.05 * np.sign(advantage) + self.noise[0]
         ref_logps = self.reference[1] if call.ref_logits else logps + 2 * self.noise[1]
         ratio, d, share = np.exp(logps - old_logps), ref_logps - logps, mask / mask.sum()
-        terms = -advantage * ratio + BETA * (np.expm1(d) - d) - call.entropy_coef * entropy
+        terms = -advantage * ratio + beta * (np.expm1(d) - d) - call.entropy_coef * entropy
         cotangents = (-advantage * share, BETA * share) if call.ratio_kl else (np.ones(()),)
 
         host: dict[str, Any] = {"ids": self.host_ids, "old_logps": old_logps}
@@ -93,7 +99,7 @@ class Workload:
         if call.packed:
             host = {name: value.ravel() for name, value in host.items()}
             host["cu_seqlens"] = np.cumsum([0, *lengths]).astype(np.int32)
-        host |= {"rewards": self.rewards.ravel(), "advantages": advantages}
+        host |= {"rewards": rewards.ravel(), "advantages": advantages}
         if call.ratio_kl:
             host["by_ratio"], host["by_kl"] = cotangents
         if call.method == "shard":
@@ -110,7 +116,7 @@ class Workload:
             (rows(self.inputs[0]), *self.inputs[1:]),
             arrays,
             float((terms * share).sum()),
-            (-advantage * ratio - BETA * np.expm1(d)) * share,
+            (-advantage * ratio - beta * np.expm1(d)) * share,
             -call.entropy_coef * share,
             cotangents,
         )
