@@ -23,13 +23,23 @@ def linear_grpo_loss(
     completion_mask: ArrayLike | None = None,
     **keywords: Unpack[LinearLossKeywords],
 ) -> GRPOLossResult[Array]:
-    """`grpo_loss` of `hidden @ weight.T + bias`, a chunk of rows at a time. The reference is `ref_logps`.
+    """`grpo_loss` of `hidden @ weight.T + bias`, without ever holding all the logits.
 
-    `hidden` is `[B, T, H]`, or `[N, H]` with `cu_seqlens`, and may be sharded along its token axes; `weight`
-    is `[V, H]`. The matmuls run in `hidden`'s dtype, and masked tokens cost none.
+    A token takes three matmuls, or two if the head is frozen. A token that is known to have no gradient takes one,
+    and a masked token none.
 
-    `single_pass` is on by default: the forward pass computes the gradients, with three matmuls in all.
-    Without it, with float16, or with a sequence-level ratio, the backward pass recomputes the logits.
+    Args:
+        hidden: `[B, T, H]`, or `[N, H]` with `cu_seqlens`. The matmuls run in its dtype. It may be sharded along its
+            token axes.
+        weight: `[V, H]`, and `bias` is `[V]`.
+        **keywords: Those of `grpo_loss`, with the reference as `ref_logps`, and these:
+
+            logits_dtype: None rounds the logits to the matmuls' dtype, as `hidden @ weight.T` does. `jnp.float32`
+                keeps the matmul's accumulators.
+            chunk_tokens: How many tokens' logits are held at once. More is faster and takes more memory.
+            single_pass: On by default, and then the forward pass computes the gradients. Without it, with float16,
+                or with a sequence-level ratio, the backward pass multiplies out the logits again, unless the head
+                is frozen or the batch is one chunk.
     """
     given = {
         "action_ids": action_ids,
@@ -51,7 +61,10 @@ def linear_token_logps(
     bias: ArrayLike | None = None,
     **keywords: Unpack[LinearScoringKeywords],
 ) -> Array:
-    """`token_logps` of `hidden @ weight.T + bias`. The backward pass recomputes the logits."""
+    """`token_logps` of `hidden @ weight.T + bias`, with `linear_grpo_loss`'s `logits_dtype` and `chunk_tokens`.
+
+    The backward pass multiplies out the logits again, unless the head is frozen or the batch is one chunk.
+    """
     head = operands.from_head(xp, hidden, weight, bias)
     return differentiable_logps(parse_scoring(xp, head, action_ids, mask, keywords))[0]
 
@@ -66,7 +79,11 @@ def linear_token_logps_and_entropy(
     entropy_bonus: bool = False,
     **keywords: Unpack[LinearScoringKeywords],
 ) -> tuple[Array, Array]:
-    """`linear_token_logps` and each row's entropy, both differentiable."""
+    """`linear_token_logps` and each row's entropy, both differentiable.
+
+    `entropy_bonus=True` says that the entropy will get a gradient. It changes no result. Without it, a frozen head's
+    forward pass prepares a gradient for the log-probabilities alone, and that matmul would be wasted.
+    """
     head = operands.from_head(xp, hidden, weight, bias)
     return differentiable_logps(
         parse_scoring(xp, head, action_ids, mask, keywords, entropy=True, entropy_bonus=entropy_bonus)

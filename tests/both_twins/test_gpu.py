@@ -124,35 +124,6 @@ def test_pallas_shards_one_after_another():
     assert all((a == b).all() for other in outcomes[1:] for a, b in zip(other, outcomes[0], strict=True))
 
 
-@pytest.mark.parametrize("vocab", [50257, 151936])
-@pytest.mark.large(gib=16)
-def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab):
-    seeded = torch.Generator("cuda").manual_seed(0)
-    hidden, weight = (
-        torch.randn(*shape, 64, device="cuda", generator=seeded).bfloat16() / 2 for shape in ((2, 1500), (vocab,))
-    )
-    ids = torch.randint(vocab, (2, 1500), device="cuda", generator=seeded)
-    mask, advantages = ids % 8 != 0, torch.tensor([1.0, -1.0], device="cuda")
-
-    def by_logits(dtype):
-        leaves = [x.to(dtype).detach().requires_grad_() for x in (hidden, weight)]
-        logps = (
-            (leaves[0] @ leaves[1].T)
-            .to(torch.promote_types(dtype, torch.float32))
-            .log_softmax(-1)
-            .gather(-1, ids[..., None])
-        )
-        return [numpy(g) for g in torch.autograd.grad((logps[..., 0] * -advantages[:, None])[mask].mean(), leaves)]
-
-    given = {"hidden": hidden, "weight": weight, "action_ids": ids, "completion_mask": mask, "advantages": advantages}
-    given = {name: numpy(value) for name, value in given.items()}
-    first, second = (tuned.loss("linear_grpo_loss", ("hidden", "weight"), **given) for _ in range(2))
-    for ours, again, full, exact in zip(
-        first.grads, second.grads, by_logits(torch.bfloat16), by_logits(torch.float64), strict=True
-    ):
-        assert relative_error(ours, exact) < 1.05 * relative_error(full, exact) < 1e-2 and (ours == again).all()
-
-
 @pytest.mark.parametrize(
     ("options", "gradients"), [({}, 1), ({"single_pass": True}, 1), ({"inplace_backward": True}, 0)]
 )
@@ -220,24 +191,6 @@ def test_no_sync_in_the_other_functions():
     finally:
         torch.distributed.destroy_process_group()
     assert result.per_sequence_kl.shape == (8,)
-
-
-def test_the_linear_head_in_a_graph():
-    given = tensors(with_ref_logps(batch((4, 3, 40))))
-    hidden, weight = given.pop("policy_logits"), torch.eye(40, device="cuda", requires_grad=True)
-    hidden.detach()[~given["completion_mask"]] = torch.nan
-
-    def gradients():
-        return torch.autograd.grad(grpo_torch.linear_grpo_loss(hidden, weight, **given).loss, (hidden, weight))
-
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        eager = gradients()
-    with torch.cuda.graph(graph):
-        captured = gradients()
-    graph.replay()
-    assert all(relative_error(numpy(a), numpy(b)) < 1e-6 for a, b in zip(captured, eager, strict=True))
 
 
 def test_kept_handles_serve_every_new_shape_dtype_and_coefficient():

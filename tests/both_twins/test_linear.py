@@ -1,9 +1,12 @@
 """The linear head against the reference on float64 logits."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 import torch.utils.flop_counter
 from batches import (
     assert_logps,
@@ -16,13 +19,13 @@ from batches import (
     with_ref_logps,
     without,
 )
-from twins import BFLOAT16, DEVICE, numpy, tensor
+from heads import HEAD, chain
+from twins import BFLOAT16, DEVICE, Twin, numpy, tensor
 
 import grpo_jax
+import grpo_jax.sources.chunks
 import grpo_torch
 from grpo_jax.semantics.reference import Distribution
-
-HEAD = ("hidden", "weight", "bias")
 
 
 def head_case(dtype=np.float32, vocab=133, **options):
@@ -37,11 +40,6 @@ def head_case(dtype=np.float32, vocab=133, **options):
     del case["policy_logits"]
     chunks = {"chunk_tokens": 4}  # several, the last one short
     return head, {**case, **chunks, "old_logps": logps + noise[0], "ref_logps": logps + noise[1]}, logits
-
-
-def chain(head, of_logits):
-    hidden, weight = head["hidden"].astype(np.float64), head["weight"].astype(np.float64)
-    return of_logits @ weight, np.einsum("btv,bth->vh", of_logits, hidden), of_logits.sum((0, 1))
 
 
 @pytest.mark.parametrize(
@@ -121,23 +119,96 @@ def test_autocast_tied_weights_and_a_second_backward(torch_twin):
         assert relative_error(actual, scale * wanted) < 1e-2
 
 
-def test_torch_multiplies_only_what_it_must():
-    head, case, _ = head_case()
-    leaves = {name: tensor(value) for name, value in head.items() if name != "bias"}
-    for trained, matmuls in (("hidden", 2), ("weight", 3)):
-        leaves[trained].requires_grad_()
-        with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
-            given = {name: tensor(value) for name, value in case.items()}
-            grpo_torch.linear_grpo_loss(**leaves, **given, backend="native").loss.backward()
-        assert counter.get_total_flops() == matmuls * 2 * case["completion_mask"].sum() * 133 * 7
+GSPO, IDLE = {"ratio_level": "sequence", "surrogate": "sapo"}, {"beta": 0.0, "rewards": np.float32([1, 1, 0, 1])}
+# (options, the inputs that are trained, matmuls for a token that may have a gradient)
+COSTS = {
+    "trained": ({}, 2, 3),
+    "frozen": ({}, 1, 2),
+    "frozen GSPO": ({**GSPO, "return_entropy": True}, 1, 2),
+    "GSPO": (GSPO, 2, 4),
+    "GSPO in one chunk": ({**GSPO, "chunk_tokens": 12, "entropy_coef": 0.1}, 2, 3),
+    "equal rewards": (IDLE, 2, 3),
+    "equal rewards, beta on the device": ({**IDLE, "beta": np.array(0.0, np.float32)}, 2, 3),
+    "equal rewards, frozen GSPO": ({**IDLE, **GSPO}, 1, 2),
+    "equal rewards, one chunk": ({**IDLE, **GSPO, "chunk_tokens": None}, 2, 3),
+    "zero weights": ({"beta": 0.0, "token_weights": np.float32([0, 0, 1, 2])}, 2, 3),
+}
 
 
-@pytest.mark.parametrize(("wrt", "matmuls"), [((0,), 2), ((0, 1), 3)])
-def test_jax_has_no_other_matmuls(wrt, matmuls):
+def torch_matmuls(run):
+    """For each token, at the sizes of `head_case`."""
+    with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+        outcome = run()
+    return outcome, counter.get_total_flops() / (2 * 133 * 7)
+
+
+@pytest.mark.parametrize("name", COSTS)
+def test_torch_multiplies_only_what_it_must(name):
+    (options, trained, matmuls), (head, case, logits) = COSTS[name], head_case()
+    case, tokens = {**case, **options}, case["completion_mask"].sum(1)
+    result, counted = torch_matmuls(lambda: Twin("native").loss("linear_grpo_loss", HEAD[:trained], **head, **case))
+    idle = tokens[:2].sum() if case["beta"] == 0 else 0
+    assert counted == matmuls * (tokens.sum() - idle) + idle and result.provenance["matmuls"] == matmuls
+    wanted = expected({**case, "beta": float(case["beta"]), "policy_logits": logits})
+    assert_logps(result.logps, wanted.logps)
+    assert all(relative_error(*pair) < 2e-5 for pair in zip(result.grads, chain(head, wanted.grad), strict=False))
+
+
+@pytest.mark.parametrize(("seeded", "hint", "matmuls"), [(1, False, 2), (2, True, 3)], ids=["logged", "bonus"])
+def test_what_entropy_costs_a_frozen_head(seeded, hint, matmuls):
     head, case, _ = head_case()
-    step = jax.grad(lambda h, w: grpo_jax.linear_grpo_loss(h, w, **case, backend="xla").loss, wrt)
+    given = {**head, "action_ids": case["action_ids"], "chunk_tokens": 4, "entropy_bonus": hint}
+    pull = functools.partial(Twin("native").pull, "linear_token_logps_and_entropy", HEAD[:1], np.ones((seeded, 4, 3)))
+    assert torch_matmuls(lambda: pull(lambda outputs: outputs[:seeded], **given))[1] == matmuls * 12
+
+
+@pytest.mark.parametrize("name", ["trained", "frozen", "frozen GSPO", "GSPO", "GSPO in one chunk"])
+def test_jax_has_no_other_matmuls(name):
+    (options, trained, matmuls), (head, case, _) = COSTS[name], head_case()
+    given = {**case, **options, "backend": "xla"}
+    step = jax.value_and_grad(lambda h, w: grpo_jax.linear_grpo_loss(h, w, **given).loss, tuple(range(trained)))
     text = jax.jit(step).lower(head["hidden"], head["weight"]).as_text()
-    assert text.count("dot_general") == matmuls + 1  # a second loop scores the tokens that have no slope
+    assert text.count("dot_general") == matmuls + (matmuls < 4)  # one more loop scores the tokens that have no slope
+
+
+def test_a_sequence_level_ratio_moves_a_token_whose_own_weight_is_zero(portable):
+    head, case, logits = head_case(beta=0.0, token_weights=np.float32([[0, 0, 0]] + [[0, 1, 1]] * 3), **GSPO)
+    exact = chain(head, expected({**case, "policy_logits": logits}).grad)[0]
+    assert (
+        exact[1:, 0].any()
+        and relative_error(portable.loss("linear_grpo_loss", HEAD[:1], **head, **case).grad, exact) < 2e-5
+    )
+
+
+@pytest.mark.parametrize("active", [5, 11, 12])
+def test_jax_holds_one_chunk_in_smaller_ones_when_few_tokens_are_active(active, monkeypatch):
+    monkeypatch.setattr(grpo_jax.sources.chunks, "SMALL_CHUNK_TOKENS", 5)  # the third overhangs the twelve rows
+    head, case, logits = head_case(vocab=131, completion_mask=np.arange(12).reshape(4, 3) >= 12 - active, **GSPO)
+    result = Twin("xla").loss("linear_grpo_loss", HEAD, **head, **{**case, "chunk_tokens": 12})
+    exact = chain(head, expected({**case, "policy_logits": logits}).grad)
+    assert all(relative_error(*pair) < 2e-5 for pair in zip(result.grads, exact, strict=True))
+
+
+def test_a_frozen_float16_head_keeps_small_gradients(portable):
+    head, case, logits = head_case(np.float16, clip_eps=1.0, denominator=1e6)
+    result = portable.loss("linear_grpo_loss", HEAD[:1], 65536.0, **head, **case)
+    assert relative_error(result.grad, 65536 * chain(head, expected({**case, "policy_logits": logits}).grad)[0]) < 3e-3
+
+
+@pytest.mark.parametrize("trained", [1, 2], ids=["frozen", "one chunk"])
+def test_what_a_forward_pass_carries_survives_checkpoints_and_a_second_backward(torch_twin, trained):
+    head, case, logits = head_case()
+    leaves, ids = [tensor(head[name]).requires_grad_(i < trained) for i, name in enumerate(HEAD)], case["action_ids"]
+
+    def score(hidden, weight, bias):
+        return grpo_torch.linear_token_logps(hidden, weight, tensor(ids), bias=bias, backend=torch_twin.backend)
+
+    exact = chain(head, Distribution(logits).pullback(ids, 2.0))
+    for logps in (score(*leaves), torch.utils.checkpoint.checkpoint(score, *leaves, use_reentrant=False)):
+        total = logps.mul_(2).sum()
+        for _ in range(2):
+            grads = torch.autograd.grad(total, leaves[:trained], retain_graph=True)
+            assert all(relative_error(numpy(a), b) < 2e-5 for a, b in zip(grads, exact, strict=False))
 
 
 def test_recomputing_gives_the_same_loss(portable):

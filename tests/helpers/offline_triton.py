@@ -84,8 +84,13 @@ def main(target):
     hidden, ids = torch.zeros(2, 2, 37, requires_grad=True), torch.zeros(2, 2, dtype=torch.int64)
     sum(grpo_torch.ratio_kl(hidden, hidden, ids, backend="triton")).sum().backward()
     options = {"surrogate": "sapo", "normalizer": "per_sequence_then_mean", "backend": "triton"}
-    grpo_torch.linear_grpo_loss(hidden, torch.eye(37), action_ids=ids, advantages=ids, **options).loss.backward()
+    grpo_torch.linear_grpo_loss(hidden, torch.eye(37), action_ids=ids, advantages=ids + 1, **options).loss.backward()
     grpo_torch.grpo_loss_from_logps(torch.zeros(4), advantages=ids[0], cu_seqlens=[0, 1, 4], **options)
+    if target == "sm90":
+        states, weight = (torch.zeros(*shape, 256, dtype=torch.bfloat16) for shape in ((2, 2), (300,)))
+        for more in ({}, {"logits_dtype": torch.float32, "entropy_coef": 0.1, "bias": weight[:, 0]}):
+            given = {"action_ids": ids, "advantages": ids + 1, **options, **more}
+            grpo_torch.linear_grpo_loss(states.requires_grad_(), weight, **given).loss.backward()
 
     counts = []
     for sequences, length, x in ((2, 3, 0.0), (16, 1, 1.0), (3, 32, 0.37)) if target == "sm90" else ():
@@ -98,6 +103,8 @@ def main(target):
         "kernels": [kernel.name for kernel in kernels],
         "most_threads": max(kernel.metadata.num_warps for kernel in kernels) * TARGETS[target].warp_size,
         "narrow": narrow,
+        # The assembler waits after every matmul instruction if it cannot tell that the accumulators are left alone.
+        "serialised": [k.asm["sass"].count("gsb0, 0x1") == 0 for k in kernels if k.name == "fused_matmul_kernel"],
         "compiled_by_a_schedule": counts[-1][0] - counts[0][0] if counts else None,
         "shortcuts_of_a_new_shape": counts[-1][1] - counts[-2][1] if counts else None,
     }

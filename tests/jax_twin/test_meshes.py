@@ -174,6 +174,20 @@ def test_the_linear_head_is_data_parallel_and_refuses_a_split_vocabulary(kind):
 
 
 @eight_devices
+@pytest.mark.parametrize(("kind", "trained"), [(AxisType.Auto, 1), (AxisType.Auto, 2), (AxisType.Explicit, 2)])
+def test_what_a_head_s_forward_pass_carries_stays_on_its_device(kind, trained):
+    case, mesh = with_ref_logps(batch((4, 4, 24), ratio_level="sequence", surrogate="sapo")), mesh_of(2, 2, 1, kind)
+    wanted, states = expected(case).grad, case.pop("policy_logits")
+    step = jax.jit(jax.grad(lambda h, w: grpo_jax.linear_grpo_loss(h, w, **case).loss, tuple(range(trained))))
+    placed = jax.device_put(states, NamedSharding(mesh, P("dp", "sp"))), np.eye(24, dtype=np.float32)
+    with jax.set_mesh(mesh):
+        program = step.lower(*placed).compile()
+    assert all(size < states.size // 4 for operation, _, size in collectives(program) if operation != "all-reduce")
+    for actual, exact in zip(program(*placed), (wanted, np.einsum("btv,bth->vh", wanted, states)), strict=False):
+        assert relative_error(np.asarray(actual), exact) < 2e-5
+
+
+@eight_devices
 @pytest.mark.parametrize(
     ("words", "change"),
     [

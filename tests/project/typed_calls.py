@@ -21,6 +21,7 @@ def in_pytorch(x: torch.Tensor, array: jax.Array) -> None:
     assert_type(grpo_torch.bridge.cross_check(x).torch.loss, torch.Tensor)
     assert_type(grpo_torch.bridge.jax_grpo_loss(x, action_ids=x, advantages=x, backend="xla").loss, torch.Tensor)
     grpo_torch.linear_grpo_loss(x, x, action_ids=x, advantages=x, cu_seqlens=[0, 4], denominator=7, kl_estimator="k1+")
+    grpo_torch.linear_token_logps(x, x, x, logits_dtype=torch.float32, chunk_tokens=4096)
     grpo_torch.grpo_loss_from_logps(x, advantages=x, normalizer=grpo_torch.TokenNormalizer.PER_SEQUENCE_THEN_MEAN)
     grpo_torch.distributed_grpo_loss(x, tp_group=torch.distributed.group.WORLD, ratio_level="sequence")
     grpo_torch.group_advantages(x, group_ids=["a", ("b", 1)], std=None, nan_policy="omit")
@@ -36,6 +37,8 @@ def in_pytorch(x: torch.Tensor, array: jax.Array) -> None:
     grpo_torch.linear_grpo_loss(x, x, ref_logits=x)  # error
     grpo_torch.grpo_loss_from_logps(x, temperature=0.7)  # error
     grpo_torch.token_logps(x, x, beta=0.1)  # error
+    grpo_torch.token_logps(x, x, chunk_tokens=4096)  # error
+    grpo_torch.linear_grpo_loss(x, x, logits_dtype="float32")  # error
     grpo_torch.distributed_grpo_loss(x, normalizer="mean")  # error
     grpo_torch.group_advantages(x, std="all")  # error
     grpo_torch.bridge.cross_check(x, jax_backend="triton")  # error

@@ -93,8 +93,8 @@ def test_the_provenance_says_why_there_are_two_passes(portable, change, reason):
     ("dtype", "change", "matmuls", "reason"),
     [
         (np.float32, {}, 3, "single_pass is on"),
-        (np.float32, {"single_pass": False}, 4, "single_pass is off"),
-        (np.float16, {}, 4, "loss scale"),
+        (np.float32, {"single_pass": False, "chunk_tokens": 11}, 4, "single_pass is off"),
+        (np.float16, {"chunk_tokens": 12}, 3, "loss scale"),
     ],
 )
 def test_the_provenance_counts_a_head_s_matmuls(portable, dtype, change, matmuls, reason):
@@ -102,3 +102,4 @@ def test_the_provenance_counts_a_head_s_matmuls(portable, dtype, change, matmuls
     head = {"hidden": case["policy_logits"], "weight": np.eye(37, dtype=dtype), **without(case, "policy_logits")}
     provenance = portable.loss("linear_grpo_loss", ("hidden", "weight"), **head).provenance
     assert provenance["matmuls"] == matmuls and reason in provenance["reason"]
+    assert provenance["first_matmul"] == "library" and "needs bfloat16" in provenance["first_matmul_reason"]

@@ -14,6 +14,7 @@ from batches import (
     with_ref_logps,
     without,
 )
+from heads import logits_of, make_case, make_head
 from twins import DEVICE, Twin, numpy, step, tensor
 
 import grpo_torch
@@ -60,6 +61,23 @@ def test_compile_takes_every_function(compiled):
     eager, traced = (torch.autograd.grad(f(*leaves), leaves) for f in (everything, compiled(everything)))
     for actual, wanted in zip(traced, eager, strict=True):
         assert relative_error(numpy(actual), numpy(wanted)) < 1e-6
+
+
+def test_compile_carries_what_a_head_s_forward_pass_prepares(torch_twin, compiled):
+    head = make_head(hidden_size=8, vocab=37)
+    case = torch_twin.convert({**make_case(logits_of(head), ratio_level="sequence"), "backend": torch_twin.backend})
+    rows = {"action_ids": case["action_ids"], "mask": case["completion_mask"], "backend": torch_twin.backend}
+
+    def routes(hidden, weight):
+        held = grpo_torch.linear_grpo_loss(hidden, weight, **case).loss
+        frozen, logged = grpo_torch.linear_token_logps_and_entropy(hidden, weight.detach(), **rows, chunk_tokens=8)
+        logps, entropy = grpo_torch.linear_token_logps_and_entropy(hidden, weight, **rows, logits_dtype=torch.float32)
+        return held + frozen.mean() + (logps + entropy).mean(), logged.detach()
+
+    leaves = [tensor(head[name]).requires_grad_() for name in ("hidden", "weight")]
+    eager, traced = (torch.autograd.grad(f(*leaves)[0], leaves) for f in (routes, compiled(routes)))
+    for actual, wanted in zip(traced, eager, strict=True):  # the compiler may add the three in float32
+        assert relative_error(numpy(actual), numpy(wanted).astype(float)) < 2**-7
 
 
 EVERY_OPTION = [

@@ -100,6 +100,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             def head(hidden: torch.Tensor, weight: torch.Tensor, **options: Any) -> Outputs:
                 if not compute_entropy:
                     return {"log_probs": linear_token_logps(hidden, weight, ids, ids != -100, **options)}
+                options["entropy_bonus"] = bool(self.entropy_coef or self.use_adaptive_entropy)
                 logps, entropy = linear_token_logps_and_entropy(hidden, weight, ids, ids != -100, **options)
                 return {"log_probs": logps, "entropy": entropy}
 
