@@ -8,6 +8,7 @@ from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.plan import HeadPlan, Hold, Plan
 from grpo_jax.semantics.portable import VocabularyKernels
+from grpo_jax.semantics.portable.objective import masked
 from grpo_jax.semantics.records import (
     Batch,
     Carried,
@@ -108,7 +109,8 @@ class Head(Generic[A]):
         actions, softmax = present(chunk.batch.actions), softmax._replace(offset=0)
         if self.plan.fused:
             multiply = present(self.kernels.fused_matmul)
-            return multiply(chunk.head, actions, chunk.batch.mask, softmax, self.plan.float32_logits, hold)
+            stats, held = multiply(chunk.head, actions, softmax, self.plan.float32_logits, hold)
+            return RowStats(*(masked(self.kernels.xp, chunk.batch.mask, x) for x in stats)), held
         logits = self.chunks.logits(chunk.head, self.plan)
         stats = chunk.stats or self.kernels.row_stats(logits[None], actions, chunk.batch.mask, softmax)
         return stats, None if hold == "nothing" else Held(logits)

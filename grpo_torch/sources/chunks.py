@@ -142,8 +142,8 @@ def sweep(
     weight = arrays.aligned(weight.to(hidden.dtype)) if plan.fused else weight.to(hidden.dtype)
     bias = None if bias is None else bias.to(torch.float32 if plan.float32_logits else hidden.dtype)
     order, sums = _Order(tours, present(whole.batch.actions)), _Sums(kernels, whole.head, wishes)
-    batch, stats = order.pack(whole.batch), whole.stats and order.pack(whole.stats)
-    slopes = whole.slopes and order.pack(whole.slopes)
+    batch = order.pack(whole.batch if order.takes_all else whole.batch._replace(mask=None))
+    stats, slopes = whole.stats and order.pack(whole.stats), whole.slopes and order.pack(whole.slopes)
     positions, strays, parts = order.index[1] + offset, order.strays(), []
 
     def visit(tour: Tour[Tensor], at: slice, only_chunk: bool) -> Held[Tensor] | None:

@@ -92,6 +92,14 @@ def test_columns_that_a_bias_rules_out(tuned):
         assert relative_error(actual, exact) < bound_of(tuned)
 
 
+def test_a_steep_bias_beside_masked_tokens(tuned):
+    """A masked token that fills a chunk has the bias for its logits."""
+    head = make_head()
+    head["bias"][[0, 280]] = -200, 200
+    head["hidden"][..., 0], head["weight"][:, 0], head["weight"][280, 0] = 1, 0, -200
+    check_head(tuned, head, make_case(logits_of(head), clip_eps=9.0), HEAD[1:])
+
+
 def test_a_held_token_that_gets_no_slope_may_be_junk(twin):
     """As when the caller masks the log-probabilities afterwards."""
     head = head_for(twin)

@@ -33,7 +33,6 @@ class PallasKernels(XlaKernels):
         self,
         head: Inputs[Array],
         actions: Array,
-        mask: Array | None,
         softmax: Softmax,
         float32_logits: bool,
         hold: Hold,
@@ -44,7 +43,7 @@ class PallasKernels(XlaKernels):
             head, actions[0], guesses, softmax, float32_logits, hold, programs, self.interpreted
         )
         whole = exponentials.as_one_tile(tiles, softmax)
-        stats = self.merge_tiles(whole[:, :, None], actions, mask, softmax)
+        stats = self.merge_tiles(whole[:, :, None], actions, None, softmax)
         if matrix is None or guesses is None:
             return stats, None if matrix is None else Held(matrix)
         row = RowStats(*(x[0] for x in stats))

@@ -19,7 +19,7 @@ def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
 
 class FusedMatmul(Protocol[A]):
     def __call__(
-        self, head: Inputs[A], actions: A, mask: A | None, softmax: Softmax, float32_logits: bool, hold: Hold
+        self, head: Inputs[A], actions: A, softmax: Softmax, float32_logits: bool, hold: Hold
     ) -> tuple[RowStats[A], Held[A] | None]:
         """The `[1, n]` statistics of `[n, H]` hidden states times the weight, both in bfloat16, and what it holds."""
 

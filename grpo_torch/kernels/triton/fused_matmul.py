@@ -179,7 +179,7 @@ def _launcher(product: Product) -> Launcher:
 
 
 def fused_matmul(
-    head: Inputs[Tensor], actions: Tensor, mask: Tensor | None, softmax: Softmax, float32_logits: bool, hold: Hold
+    head: Inputs[Tensor], actions: Tensor, softmax: Softmax, float32_logits: bool, hold: Hold
 ) -> tuple[RowStats[Tensor], Held[Tensor] | None]:
     states, weight = arrays.aligned(head.scores), present(head.weight)
     tokens, (width, hidden_size) = len(states), weight.shape
@@ -207,7 +207,7 @@ def fused_matmul(
         1 / softmax.temperature,
         softmax.softcap,
     )
-    stats = merge_tiles(tiles, actions, mask, softmax)
+    stats = merge_tiles(tiles, actions, None, softmax)
     if matrix is None:
         return stats, None
     return stats, Held(
