@@ -125,12 +125,12 @@ def run(
     if axes is None and (jax.device_count() == 1 or interpreted):  # the partitioner cannot wrap the interpreter
         return local(MeshAxes(), *operands)
     leaves, structure = jax.tree.flatten(operands)
-    plain = jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype), operands)
-    results = jax.eval_shape(lambda *xs: local(MeshAxes(), *xs), *plain)
+    unsplit = jax.jit(lambda *xs: local(MeshAxes(), *jax.tree.unflatten(structure, xs)), inline=True)  # traced once
+    results = jax.eval_shape(unsplit, *[ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
     ins, outs = _letters(in_dims, operands), _letters(out_dims, results)
 
     def flat(shard: MeshAxes, *xs: Array) -> list[Array]:
-        return jax.tree.leaves(local(shard, *jax.tree.unflatten(structure, xs)))
+        return jax.tree.leaves(unsplit(*xs) if shard.mesh is None else local(shard, *jax.tree.unflatten(structure, xs)))
 
     values = _by_compiler(flat, ins, outs)(*leaves) if axes is None else _on_mesh(flat, axes, ins, outs, leaves)
     # Neither way tracks which axes of a caller's shard_map the results differ along.

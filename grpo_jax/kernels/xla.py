@@ -21,7 +21,7 @@ Tree = TypeVar("Tree")
 
 CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache
 DEVICE_BLOCK_ELEMENTS = 1 << 24  # amortises the launches
-LEAST_BLOCKS = 32  # a block's temporaries are up to 8 times its own size
+LEAST_BLOCKS = 64  # a block's temporaries are up to 8 times its own size, and most rows may be the prompt's
 LEAST_BLOCK_ELEMENTS = 1 << 15
 
 

@@ -71,3 +71,8 @@ def finish_row(
         at_action = at_action * tanh_and_slope(xp, picked * (1.0 / softcap))[1]
     sound = log2_sum == log2_sum
     return xp.where(sound, base, float("nan")), xp.exp2(-log2_sum), xp.where(sound, at_action, 0.0)
+
+
+def exact_at_action(xp: Elementwise[A], norm: A, at_action: A, rounded: A) -> A:
+    """The norm that undoes the rounding of the action's entry, which is as large as all the others together."""
+    return xp.where(xp.abs(rounded) > 1e-30, norm * (at_action / rounded), norm)

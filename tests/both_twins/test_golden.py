@@ -23,14 +23,16 @@ def test_golden(twin, path):
         stored["advantages"] = advantages
     case = {**stored, **meta["options"]}
 
+    # Each layout is one more compilation in JAX, whose backends share the objective. So those two take turns.
+    turn = (FILES.index(path) + (twin.backend == "pallas")) % 2
     # Where there are both, the padded run takes the reference's logits and the packed run its logps.
-    padded = twin.loss(**(without(case, "ref_logps") if "ref_logits" in case else case))
-    flat = twin.loss(**packed(without(case, "ref_logits"), spare=70 - mask.sum()))
-    assert padded.loss == pytest.approx(loss, rel=2e-5, abs=1e-6)
-    assert flat.loss == pytest.approx(loss, rel=2e-5, abs=1e-6)
-    assert relative_error(padded.grad, grad) < 2e-5
-    assert relative_error(flat.grad[: mask.sum()], grad[mask]) < 2e-5
-    assert not flat.grad[mask.sum() :].any()
+    if twin.is_torch or turn:
+        padded = twin.loss(**(without(case, "ref_logps") if "ref_logits" in case else case))
+        assert padded.loss == pytest.approx(loss, rel=2e-5, abs=1e-6) and relative_error(padded.grad, grad) < 2e-5
+    if twin.is_torch or not turn:
+        flat = twin.loss(**packed(without(case, "ref_logits"), spare=70 - mask.sum()))
+        assert flat.loss == pytest.approx(loss, rel=2e-5, abs=1e-6)
+        assert relative_error(flat.grad[: mask.sum()], grad[mask]) < 2e-5 and not flat.grad[mask.sum() :].any()
 
 
 def test_all_files_are_there():

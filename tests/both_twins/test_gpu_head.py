@@ -32,7 +32,8 @@ def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab):
         torch.randn(*shape, 64, device="cuda", generator=seeded).bfloat16() / 2 for shape in ((2, 1500), (vocab,))
     )
     ids = torch.randint(vocab, (2, 1500), device="cuda", generator=seeded)
-    mask, advantages = ids % 8 != 0, torch.tensor([1.0, -1.0], device="cuda")
+    # With one slope for all tokens, the full logits' error would be the luck of a single rounding.
+    mask, advantages = ids % 8 != 0, torch.rand(2, 1500, device="cuda", generator=seeded).exp2() * (ids % 2 - 0.5)
 
     def by_logits(dtype):
         leaves = [x.to(dtype).detach().requires_grad_() for x in (hidden, weight)]
@@ -42,7 +43,7 @@ def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab):
             .log_softmax(-1)
             .gather(-1, ids[..., None])
         )
-        return [numpy(g) for g in torch.autograd.grad((logps[..., 0] * -advantages[:, None])[mask].mean(), leaves)]
+        return [numpy(g) for g in torch.autograd.grad((logps[..., 0] * -advantages)[mask].mean(), leaves)]
 
     given = {"hidden": hidden, "weight": weight, "action_ids": ids, "completion_mask": mask, "advantages": advantages}
     given = {name: numpy(value) for name, value in given.items()}

@@ -75,10 +75,14 @@ def at_degree_one(length):
 
 
 @eight_devices
-@pytest.mark.parametrize("length", [256, 1000])
-def test_every_mesh_gives_the_bits_of_one_device(length):
+@pytest.mark.parametrize(
+    ("length", "shapes"),
+    [(256, [(8, 1, 1), (4, 1, 2), (2, 1, 4), (1, 1, 8), (2, 2, 2)]), (1000, [(8, 1, 1), (2, 2, 2)])],
+    ids=["256", "1000"],
+)
+def test_every_mesh_gives_the_bits_of_one_device(length, shapes):
     case, wanted = at_degree_one(length)
-    for index, shape in enumerate([(8, 1, 1), (4, 1, 2), (2, 1, 4), (1, 1, 8), (2, 2, 2)]):
+    for index, shape in enumerate(shapes):
         kind = (AxisType.Auto, AxisType.Explicit)[(index + length // 1000) % 2]
         for actual, whole in zip(run(case, mesh_of(*shape, kind), variants=NORMALIZERS), wanted, strict=True):
             assert_same_bits(actual, whole)

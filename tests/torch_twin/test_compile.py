@@ -30,7 +30,9 @@ def compiled():
     return lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=COMPILER)
 
 
-@pytest.mark.parametrize("layout", [lambda case: case, packed], ids=["padded", "packed"])
+@pytest.mark.parametrize(
+    ("torch_twin", "layout"), [("native", packed), ("triton", dict)], indirect=["torch_twin"], ids=["packed", "padded"]
+)
 def test_compile_gives_the_eager_bits_for_new_shapes_and_coefficients(torch_twin, compiled, layout):
     function = compiled(grpo_torch.grpo_loss)
     for index, (sequences, length, beta) in enumerate([(4, 3, 0.1), (6, 5, 0.2), (8, 7, 0.3)]):

@@ -50,8 +50,9 @@ def finish(
         return scaled.astype(stored.dtype)
 
     matrix = lax.fori_loop(0, xp.int32((base != guesses).any()), rescale, matrix)  # a cond would copy it
+    rounded = lax.reduce_precision(at_action, exponent_bits=8, mantissa_bits=7)  # XLA may drop a cast there and back
     columns = jnp.where((actions >= 0) & (actions < softmax.vocab_size), actions, width)
     matrix = matrix.at[jnp.arange(len(actions)), columns].set(
-        at_action.astype(matrix.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
+        rounded.astype(matrix.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
     )
-    return Held(matrix, norms)
+    return Held(matrix, fused.exact_at_action(xp, norms, at_action, rounded))

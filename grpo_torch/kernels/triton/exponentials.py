@@ -71,8 +71,9 @@ def finish_kernel(
             stored = tl.load(row + at, at < WIDTH, 0.0).to(tl.float32)
             tl.store(row + at, fused.rescaled(XP, stored, tile_top, guess, base, inverse_temperature), at < WIDTH)
         tl.debug_barrier()
-    tl.store(row + action, at_action, valid)
-    tl.store(norms + token, norm)
+    rounded = at_action.to(tl.bfloat16)
+    tl.store(row + action, rounded, valid)
+    tl.store(norms + token, fused.exact_at_action(XP, norm, at_action, rounded.to(tl.float32)))
 
 
 @functools.cache
