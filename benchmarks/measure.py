@@ -17,7 +17,7 @@ Row: TypeAlias = dict[str, Any]
 """One entry's figures, as saved. Its `status` is "ok", "skipped", "failed" or "not run"."""
 
 BATCHES = 5
-HEAD_LAPS = 5
+HEAD_LAPS = 3
 
 
 def blank_row(framework: str, case: Case, entry: Entry) -> Row:
