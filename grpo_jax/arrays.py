@@ -92,6 +92,10 @@ def argsort(x: Array) -> Array:
     return jnp.argsort(x, stable=True)
 
 
+def sort_by(keys: Array, values: Array) -> tuple[Array, Array]:
+    return lax.sort_key_val(int32(keys), values)
+
+
 def searchsorted(ascending: Array, values: Array, side: Literal["left", "right"]) -> Array:
     return jnp.searchsorted(ascending, values, side=side, method="scan_unrolled")
 
@@ -117,9 +121,9 @@ def int32(x: ArrayLike) -> Array:
 
 
 def index(x: Array) -> Array:
-    """int32 that saturates, so that an id of 2³² + 5 stays invalid instead of becoming 5."""
+    """int32 that saturates, so that an id of 2³² + 5 stays invalid instead of becoming 5. -1 is padding."""
     if x.dtype.itemsize > 4 or x.dtype == np.uint32:
-        x = x.clip(-1 if x.dtype.kind == "i" else 0, np.iinfo(np.int32).max)
+        x = x.clip(-2 if x.dtype.kind == "i" else 0, np.iinfo(np.int32).max)
     return int32(x)
 
 
@@ -152,6 +156,10 @@ def coefficient(value: object, like: Array) -> Array:
     return float32(constant(require_array("A coefficient that is not a Python number", value, None)))
 
 
+def schedulable(value: float, like: Array) -> Array:
+    return cast(Array, np.float32(value))  # which jit takes as an argument
+
+
 def upload(values: Sequence[int], like: Array) -> Array:
     return int32(np.asarray(values, np.int32))
 
@@ -167,6 +175,10 @@ def require_array(name: str, value: object, like: Array | None) -> Array:
             "Move it with jax.device_put."
         )
     return cast(Array, value)
+
+
+def is_array(value: object) -> TypeGuard[Array]:
+    return isinstance(value, jax.Array)
 
 
 def is_concrete(x: object) -> TypeGuard[Array]:

@@ -31,6 +31,7 @@ from grpo_jax.semantics.sources import map_gradients
 from grpo_jax.semantics.terms import chained
 from grpo_jax.sources import EVERY_INPUT, ShardedPipeline, visible_axes
 from grpo_jax.sources.chunks import default_chunk_tokens
+from grpo_jax.surrogate import TracedSurrogate
 
 Tree = TypeVar("Tree")
 Constants: TypeAlias = tuple[Array | None, Batch[Array], Coefficients[Array | float]]
@@ -79,12 +80,12 @@ class _Saved(NamedTuple):
 
     pipeline: ShardedPipeline
     inputs: Inputs[Array]
-    actions: Array | None
+    batch: Batch[Array]
     stats: RowStats[Array]
     carried: Carried[Array] | None
 
     def gradients(self, slopes: Slopes[Array], softmax: Softmax) -> Gradients[Array]:
-        found = self.pipeline.gradient(self.inputs, Batch(self.actions), self.stats, slopes, softmax, self.carried)
+        found = self.pipeline.gradient(self.inputs, self.batch, self.stats, slopes, softmax, self.carried)
         found = Inputs(*[g if keep else None for g, keep in zip(found, self.pipeline.wanted, strict=True)])
         return map_gradients(_typed_like, found, self.inputs)
 
@@ -100,7 +101,7 @@ def _loss_forward(
 ) -> tuple[Outputs, tuple[_Saved, Slopes[Array]]]:
     pipeline, inputs, (ref_logits, batch, c) = _unwrapped(pipeline, inputs, constants)
     done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
-    saved = _Saved(pipeline, inputs, batch.actions, done.stats, done.carried)
+    saved = _Saved(pipeline, inputs, batch.for_scoring(), done.stats, done.carried)
     return (done.summary, done.advantages, done.stats.logps), (saved, done.slopes)
 
 
@@ -126,17 +127,16 @@ def _logps(
 
 def _logps_forward(
     pipeline: ShardedPipeline, softmax: Softmax, inputs: Inputs[Array], batch: Batch[Array]
-) -> tuple[tuple[Array, Array], tuple[_Saved, Array | None]]:
+) -> tuple[tuple[Array, Array], _Saved]:
     pipeline, inputs, batch = _unwrapped(pipeline, inputs, batch)
     stats, carried = pipeline.stats(inputs, batch, softmax)
-    return (stats.logps, stats.entropy), (_Saved(pipeline, inputs, batch.actions, stats, carried), batch.mask)
+    return (stats.logps, stats.entropy), _Saved(pipeline, inputs, batch.for_scoring(), stats, carried)
 
 
 def _logps_backward(
-    _: ShardedPipeline, softmax: Softmax, residuals: tuple[_Saved, Array | None], cotangents: tuple[Array, Array]
+    _: ShardedPipeline, softmax: Softmax, saved: _Saved, cotangents: tuple[Array, Array]
 ) -> tuple[Gradients[Array], None]:
-    saved, mask = residuals
-    logps, active = saved.stats.logps, True if mask is None else mask
+    logps, active = saved.stats.logps, True if saved.batch.mask is None else saved.batch.mask
     by_logp, by_entropy = (None if isinstance(x, SymbolicZero) else jnp.where(active, x, 0.0) for x in cotangents)
     by_logp = jnp.where(logps == -jnp.inf, 0.0, jnp.zeros_like(logps) if by_logp is None else by_logp)
     return saved.gradients(Slopes(by_logp, by_entropy), softmax), None
@@ -192,7 +192,7 @@ def _prepare(scoring: Scoring[Array], axes: MeshAxes | None) -> tuple[ShardedPip
         (sequences, rows, hidden_size), known = scoring.inputs.scores.shape, axes or MeshAxes()
         tokens = sequences * rows // (known.degree("batch") * known.degree("token"))
         head = plan_head(xp, scoring, tokens, default_chunk_tokens(hidden_size), loaded.fused_matmul is not None)
-    return ShardedPipeline(scoring.source, loaded, axes, head), backend
+    return ShardedPipeline(scoring.source, loaded, axes, head, scoring.batch.support is not None), backend
 
 
 def differentiable_loss(
@@ -201,6 +201,10 @@ def differentiable_loss(
     """`notes` are added to the provenance, which is made before anyone knows what will be differentiated."""
     scoring = request.scoring
     pipeline, backend = _prepare(scoring, axes)
+    if request.custom is not None:
+        pipeline = dataclasses.replace(
+            pipeline, surrogate=TracedSurrogate.of(request.custom, scoring.batch.extras or ())
+        )
     conditions, known_axes = Conditions(backend, EVERY_INPUT, head=pipeline.head), pipeline.axes or MeshAxes()
     plan, provenance = plan_loss(xp, request, conditions, known_axes, pipeline.kernels.fits_on_chip)
     constants = scoring.ref_logits, scoring.batch, jax.tree.map(arrays.float32, request.coefficients)
@@ -215,7 +219,7 @@ def differentiable_logps(scoring: Scoring[Array], axes: MeshAxes | None = None) 
 
 
 def differentiable_ratio_kl(scoring: Scoring[Array]) -> tuple[Array, Array]:
-    pipeline, tokens = _prepare(scoring, None)[0], Batch(scoring.batch.actions, scoring.batch.mask)
+    pipeline, tokens = _prepare(scoring, None)[0], scoring.batch.for_scoring()
     ref_logps = logps = _compiled_logps(pipeline, scoring.softmax, scoring.inputs, tokens)[0]
     if scoring.ref_logits is not None:
         ref_logps = _compiled_logps(pipeline, scoring.softmax, Inputs(scoring.ref_logits), tokens)[0]

@@ -84,6 +84,13 @@ class MeshAxes(Axes[Array]):
     def total(self, count: Array | float, axis: Axis) -> Array:
         return self.sum_over(arrays.int32(count), LETTERS[axis])
 
+    @property
+    def sums_parameters(self) -> bool:
+        return self.degree("batch") * self.degree("token") > 1
+
+    def over_tokens(self, gradient: Array) -> Array:
+        return self.sum_over(gradient, "bt")
+
     def sum_over(self, tree: Tree, letters: str) -> Tree:
         return lax.psum(tree, self.names(letters)) if self.names(letters) else tree
 
@@ -91,7 +98,7 @@ class MeshAxes(Axes[Array]):
         """Pads the small arrays to one token for each row. Slicing the logits to the tokens would copy them."""
 
         def own_rows(x: Array) -> Array:
-            if x.ndim != 2:
+            if x.ndim < 2:
                 return x
             return self.own(arrays.pad_rows(x, softmax.offset, rows * self.degree("token")), "token", 1)
 

@@ -19,7 +19,7 @@ from grpo_jax.preflight import agreed, own_values
 from grpo_jax.semantics import operands
 from grpo_jax.semantics.arguments import Request, Scoring, parse_loss, parse_scoring
 from grpo_jax.semantics.contracts import LossContractError, ShardingSpec, bounds_of, digest
-from grpo_jax.semantics.preflight import Report, loss_identity
+from grpo_jax.semantics.preflight import Report, loss_identity, scoring_identity
 from grpo_jax.semantics.records import present
 from grpo_jax.semantics.result import GRPOLossResult
 
@@ -101,8 +101,8 @@ class Placement(NamedTuple):
         identity.update(loss_identity(request), logits_offset=request.scoring.softmax.offset)
 
         def report() -> Report:
-            batch = request.scoring.batch._asdict()
-            shapes = {f"the shape of {name}": x.shape for name, x in batch.items() if x is not None}
+            leaves = jax.tree.leaves_with_path(request.scoring.batch)
+            shapes = {f"the shape of {jax.tree_util.keystr(path)[1:]}": x.shape for path, x in leaves}
             return {**identity, **shapes, **own_values(present(axes.mesh), given, "completion_mask")}
 
         return ParsedLoss(request, axes, identity), report
@@ -158,8 +158,8 @@ def distributed_token_logps(
     def parse() -> tuple[tuple[Scoring[Array], MeshAxes], Callable[[], Report]]:
         scoring = parse_scoring(xp, operands.from_logits(xp, "logits", logits), action_ids, mask, keywords)
         axes, identity = Placement(mesh, logits_spec, num_vocab_tiles).axes(logits, scoring)
-        identity.update(scoring.softmax._asdict(), mask=mask is not None)
-        tokens = {"mask": mask, "action_ids": action_ids}
+        identity.update(scoring.softmax._asdict(), **scoring_identity(scoring), mask=mask is not None)
+        tokens = {"mask": mask, "action_ids": action_ids, **keywords}
         return (scoring, axes), lambda: {**identity, **own_values(present(axes.mesh), tokens, "mask")}
 
     return differentiable_logps(*agreed(parse, preflight))[0]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -48,11 +48,12 @@ def own_values(mesh: Mesh | AbstractMesh, given: Mapping[str, object], mask_name
     if not (mesh.is_multi_process if isinstance(mesh, Mesh) else mesh.size > jax.local_device_count()):
         return {}
     leaves = {**given, **{f"clip_eps[{i}]": eps for i, eps in enumerate(jax.tree.leaves(given.get("clip_eps")))}}
+    leaves.update({f"extras[{name!r}]": x for name, x in cast(Mapping[str, object], given.get("extras") or {}).items()})
     values = {
         name: np.asarray(x)
         for name, x in leaves.items()
         if isinstance(x, np.ndarray)
         or (arrays.is_concrete(x) and x.is_fully_addressable)
-        or (name == "cu_seqlens" and isinstance(x, (list, tuple, range)))
+        or (name in ("cu_seqlens", "support_offsets") and isinstance(x, (list, tuple, range)))
     }
     return checksums(values, values.get(mask_name))

@@ -1,7 +1,7 @@
 """PyTorch as the shared code sees it. `semantics.namespace.Framework` explains each function."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeGuard
 
 import numpy as np
 import torch
@@ -66,6 +66,11 @@ def arange(size: int, like: Tensor) -> Tensor:
 
 def argsort(x: Tensor) -> Tensor:
     return torch.argsort(x, stable=True)
+
+
+def sort_by(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    ascending, order = torch.sort(keys.int(), stable=True)
+    return ascending, values[order]
 
 
 def searchsorted(ascending: Tensor, values: Tensor, side: Literal["left", "right"]) -> Tensor:
@@ -141,6 +146,10 @@ def coefficient(value: object, like: Tensor) -> Tensor | float:
     return number.to(like.device, torch.float32)
 
 
+def schedulable(value: float, like: Tensor) -> Tensor | float:
+    return scalar(value, like) if torch.compiler.is_compiling() else value
+
+
 def is_capturing(like: Tensor) -> bool:
     return like.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
@@ -172,6 +181,10 @@ def require_array(name: str, value: object, like: Tensor | None) -> Tensor:
             "detach it if it is a constant."
         )
     return tensor
+
+
+def is_array(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor)
 
 
 def dtype_name(x: Tensor) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,12 +10,14 @@ from torch.autograd.function import once_differentiable
 
 from grpo_jax.semantics.arguments import Request, Scoring
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.custom import Custom
 from grpo_jax.semantics.pipeline import Steps
 from grpo_jax.semantics.plan import Conditions, plan_head, plan_loss
 from grpo_jax.semantics.portable import ObjectiveKernels
 from grpo_jax.semantics.records import (
     Batch,
     Carried,
+    Entries,
     Evaluation,
     Gradients,
     Held,
@@ -23,10 +25,10 @@ from grpo_jax.semantics.records import (
     RowStats,
     Slopes,
     Softmax,
+    Support,
     present,
 )
 from grpo_jax.semantics.result import GRPOLossResult, flatten, in_shape, make_result, unflatten
-from grpo_jax.semantics.sources import Scored
 from grpo_torch import arrays
 from grpo_torch.arrays import xp
 from grpo_torch.kernels import BACKENDS, can_fuse
@@ -51,7 +53,9 @@ class Context(Protocol):
     steps: Steps[Tensor]
     objective: ObjectiveKernels[Tensor]
     softmax: Softmax
-    unit_gradients: Gradients[Tensor] | None
+    temperature: float | None  # unless it is among the tensors
+    overwrite: bool
+    of_single_pass: Carried[Tensor] | None
     unspent: bool  # no backward pass has used up what the forward pass carried
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
@@ -89,44 +93,72 @@ def _fresh(x: Tensor) -> Tensor:
     return x.clone() if torch.compiler.is_compiling() else x  # a traced Function must create its outputs
 
 
-def _save(
-    ctx: Context, steps: Steps[Tensor], scoring: Scoring[Tensor], scored: Scored[Tensor], *own: Tensor | None
-) -> None:
-    """What a head carries goes through autograd, so that checkpointing and offloading reach it."""
-    (logps, *stats), carried = scored
-    ctx.steps, ctx.softmax, ctx.unspent = steps, scoring.softmax, True
-    ctx.unit_gradients, directions, held, held_tokens = carried or (None, None, None, None)
-    # The caller may change the log-probabilities in place.
-    row = scoring.batch.actions, logps.clone(), *stats
-    ctx.save_for_backward(*own, *row, directions, held_tokens, *(held or (None, None)), *scoring.inputs)
+class _Forward(NamedTuple):
+    """A forward pass that has already run. Autograd does not look inside a tuple."""
+
+    steps: Steps[Tensor]
+    scoring: Scoring[Tensor]
+    overwrite: bool
+    stats: RowStats[Tensor]
+    carried: Carried[Tensor] | None
+
+
+def _save(ctx: Context, done: _Forward, *own: Tensor | None) -> None:
+    """What a source carries goes through autograd, so that checkpointing and offloading reach it."""
+    batch, carried, (logps, *stats) = done.scoring.batch, done.carried or Carried(), done.stats
+    ctx.steps, ctx.softmax, ctx.overwrite, ctx.unspent = done.steps, done.scoring.softmax, done.overwrite, True
+    ctx.of_single_pass = None if carried.unit_gradients is None else carried
+    ctx.temperature, temperature = (
+        (None, batch.temperature) if isinstance(batch.temperature, Tensor) else (batch.temperature, None)
+    )
+    ctx.save_for_backward(
+        *own,
+        batch.actions,
+        temperature,
+        *(batch.support or [None] * 3),
+        logps.clone(),  # the caller may change the log-probabilities in place
+        *stats,
+        carried.directions,
+        carried.held_tokens,
+        *(carried.held or [None] * 2),
+        carried.entry_logits,
+        *(carried.entries or [None] * 3),
+        *done.scoring.inputs,
+    )
 
 
 def _gradients(ctx: Context, saved: Sequence[Any], slopes: Slopes[Tensor]) -> Gradients[Tensor]:
     """`saved` is what `_save` added to a function's own tensors."""
-    actions, logps, entropy, top, log2_total, directions, held_tokens, matrix, norms, *inputs = saved
+    actions, temperature, support_ids, starts, ends, logps, entropy, top, log2_total, *rest = saved
+    directions, held_tokens, matrix, norms, entry_logits, segments, columns, offsets, scores, *parameters = rest
     carried, compiling = None, torch.compiler.is_compiling()
-    if ctx.unspent and ctx.unit_gradients is not None:
-        carried = Carried(ctx.unit_gradients)
+    if ctx.unspent and ctx.of_single_pass is not None:
+        carried = ctx.of_single_pass
     elif ctx.unspent and matrix is not None:  # autograd is not told of the gradient that goes over it
         carried = Carried(held=Held(matrix if compiling else matrix.data, norms), held_tokens=held_tokens)
     elif directions is not None:
         carried = Carried(directions=directions)
+    elif entry_logits is not None:
+        carried = Carried(entries=Entries(segments, columns, offsets), entry_logits=entry_logits)
     if not compiling:  # autograd takes the unit gradients over without a copy; a second backward starts afresh
-        ctx.unit_gradients, ctx.unspent = None, False
+        ctx.of_single_pass, ctx.unspent = None, False
+    if ctx.overwrite:  # a kernel's writes are invisible to autograd
+        torch.autograd.graph.increment_version(scores)
+        scores = scores.detach()
+    batch = Batch(
+        actions,
+        temperature=ctx.temperature if temperature is None else temperature,
+        support=None if support_ids is None else Support(support_ids, starts, ends),
+    )
     stats = RowStats(logps, entropy, top, log2_total)
-    return ctx.steps.gradient(Inputs(*inputs), Batch(actions), stats, slopes, ctx.softmax, carried)
-
-
-# In each function, `done` is a forward pass that has already run. Autograd does not look inside a tuple.
+    return ctx.steps.gradient(Inputs(scores, *parameters), batch, stats, slopes, ctx.softmax, carried)
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Context, done: tuple[Steps[Tensor], Scoring[Tensor], Evaluation[Tensor]], *inputs: Tensor | None
-    ) -> Tensor:
-        steps, scoring, (summary, _, stats, slopes, carried) = done
-        _save(ctx, steps, scoring, (stats, carried), slopes.logp, slopes.entropy, slopes.denominator)
+    def forward(ctx: Context, done: tuple[_Forward, Evaluation[Tensor]], *inputs: Tensor | None) -> Tensor:
+        forward, (summary, _, _, slopes, _) = done
+        _save(ctx, forward, slopes.logp, slopes.entropy, slopes.denominator)
         return _fresh(summary.loss)
 
     @staticmethod
@@ -140,13 +172,10 @@ class _Logps(torch.autograd.Function):
     """Gives log-probabilities and, if the softmax has it, entropy."""
 
     @staticmethod
-    def forward(
-        ctx: Context, done: tuple[Steps[Tensor], Scoring[Tensor], Scored[Tensor]], *inputs: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        steps, scoring, (stats, carried) = done
-        mask, has_entropy = scoring.batch.mask, scoring.softmax.entropy
+    def forward(ctx: Context, done: _Forward, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        stats, mask, has_entropy = done.stats, done.scoring.batch.mask, done.scoring.softmax.entropy
         movable = stats.logps != -torch.inf if mask is None else (stats.logps != -torch.inf) & mask
-        _save(ctx, steps, scoring, (stats, carried), movable, mask if has_entropy else None)
+        _save(ctx, done, movable, mask if has_entropy else None)
         if has_entropy and not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # entropy that is only logged then costs nothing
         return (_fresh(stats.logps), stats.entropy.clone()) if has_entropy else (_fresh(stats.logps),)
@@ -180,7 +209,9 @@ class _RatioKL(torch.autograd.Function):
         return None, ctx.objective.ratio_kl_slope(ctx.saved_tensors, (by_ratio, by_kl))
 
 
-def _prepare(scoring: Scoring[Tensor], overwrite: bool, axes: Axes[Tensor]) -> tuple[Steps[Tensor], Conditions]:
+def _prepare(
+    scoring: Scoring[Tensor], overwrite: bool, axes: Axes[Tensor], custom: Custom | None = None
+) -> tuple[Steps[Tensor], Conditions]:
     device, tracking = scoring.inputs.scores.device, torch.is_grad_enabled()
     wanted = Inputs(*[tracking and x is not None and x.requires_grad for x in scoring.inputs])
     compiled, head = torch.compiler.is_compiling(), None
@@ -196,10 +227,13 @@ def _prepare(scoring: Scoring[Tensor], overwrite: bool, axes: Axes[Tensor]) -> t
         head = plan_head(
             xp, scoring, tokens, chunk_tokens, (custom_ops.can_fuse if compiled else can_fuse)(backend, device)
         )
-    conditions = Conditions(backend, wanted, overwrite, compiled, head)
+        # An operator's shapes may not depend on how many chunks there turn out to be.
+        head = head._replace(may_postpone=head.fused and not compiled)
+    conditions = Conditions(backend, wanted, overwrite, compiled, head, scoring.batch.support is not None)
     if compiled:
-        return custom_ops.OpaquePipeline(scoring.source, conditions), conditions
-    return pipeline_for(scoring.source, conditions, device, axes), conditions
+        steps = custom_ops.OpaquePipeline(scoring.source, conditions, custom)
+        return steps, conditions._replace(traces_surrogate=custom is not None and steps.registered is None)
+    return pipeline_for(scoring.source, conditions, device, axes, custom), conditions
 
 
 def _constants(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
@@ -211,7 +245,7 @@ def differentiable_loss(
 ) -> GRPOLossResult[Tensor]:
     """`notes` are added to the provenance."""
     scoring = request.scoring
-    steps, conditions = _prepare(scoring, overwrite, axes)
+    steps, conditions = _prepare(scoring, overwrite, axes, request.custom)
 
     def fits_on_chip(logits: Tensor, softmax: Softmax) -> bool:
         return BACKENDS.load(conditions.backend, logits.device).fits_on_chip(logits, softmax)
@@ -220,14 +254,15 @@ def differentiable_loss(
     done = steps.evaluate(_constants(scoring.inputs), scoring.ref_logits, scoring.batch, request.coefficients, plan)
     summary = done.summary
     if any(conditions.wanted):
-        summary = summary._replace(loss=_Loss.apply((steps, scoring, done), *scoring.inputs))
+        forward = _Forward(steps, scoring, overwrite, done.stats, done.carried)
+        summary = summary._replace(loss=_Loss.apply((forward, done), *scoring.inputs))
     return make_result(request, summary, done.advantages, done.stats.logps, {**provenance, **notes})
 
 
 def _score(steps: Steps[Tensor], conditions: Conditions, scoring: Scoring[Tensor]) -> tuple[Tensor, ...]:
     stats, carried = steps.stats(_constants(scoring.inputs), scoring.batch, scoring.softmax)
     if any(conditions.wanted):
-        return _Logps.apply((steps, scoring, (stats, carried)), *scoring.inputs)
+        return _Logps.apply(_Forward(steps, scoring, conditions.overwrite, stats, carried), *scoring.inputs)
     return (stats.logps, stats.entropy) if scoring.softmax.entropy else (stats.logps,)
 
 

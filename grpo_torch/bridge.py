@@ -72,11 +72,13 @@ def to_torch(array: jax.Array, *, copy: bool = False) -> Tensor:
 def _for_jax(name: str, value: object) -> Any:
     if isinstance(value, (tuple, list)):
         return tuple(_for_jax(name, item) for item in value)
+    if isinstance(value, Mapping):
+        return {key: _for_jax(name, item) for key, item in value.items()}
     if not isinstance(value, Tensor):
         return value
     if name == "rewards" and value.dtype in _NARROWER:  # from NumPy, JAX's loss keeps their digits
         return arrays.to_numpy(value)
-    if name == "action_ids" and value.dtype == torch.int64:  # an id that is too large stays invalid
+    if name in ("action_ids", "support_ids") and value.dtype == torch.int64:  # an id that is too large stays invalid
         value = value.clamp(-(2**31), 2**31 - 1)
     # Small inputs are copied, because JAX may keep them for the backward pass.
     return to_jax(value, copy=name != "ref_logits")
@@ -169,6 +171,8 @@ def cross_check(
     for name in ("backend", "inplace_backward"):
         if name in given:
             raise TypeError(f"{name} does not fit both twins. Drop it; choose with torch_backend and jax_backend.")
+    if callable(given.get("surrogate")):
+        raise TypeError("A surrogate function belongs to one framework, so it cannot be cross-checked. Pass a name.")
     arrays.require_array("policy_logits", policy_logits, None)
     results, figures = {}, {}
     twins: list[tuple[str, Callable[..., GRPOLossResult[Tensor]], str | None]] = [

@@ -4,14 +4,19 @@ An operator costs tens of microseconds of host time, and this module imports the
 neither. Traced code imports it when it is first needed.
 """
 
+import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from grpo_jax.semantics.advantages import Scaling
+from grpo_jax.semantics.custom import Custom
+from grpo_jax.semantics.pipeline import Pipeline
 from grpo_jax.semantics.plan import Conditions, HeadPlan, Plan
+from grpo_jax.semantics.portable import ObjectiveKernels
 from grpo_jax.semantics.portable.objective import as_scalars
 from grpo_jax.semantics.records import (
     Batch,
@@ -29,14 +34,17 @@ from grpo_jax.semantics.records import (
     Totals,
     present,
 )
-from grpo_jax.semantics.sources import Scored, map_gradients
+from grpo_jax.semantics.sources import GivenLogps, Scored, map_gradients
 from grpo_torch import kernels
 from grpo_torch.arrays import is_capturing, xp
 from grpo_torch.operators import operator
-from grpo_torch.sources import pipeline_for
+from grpo_torch.sources import ONE_DEVICE, pipeline_for
+from grpo_torch.surrogate import traced_terms
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_SURROGATES: list[Custom] = []  # an operator takes a place in this list for a function
 
 
 @torch.compiler.assume_constant_result
@@ -47,6 +55,21 @@ def choose_backend(name: object, device: torch.device) -> str:
 @torch.compiler.assume_constant_result
 def can_fuse(backend: str, device: torch.device) -> bool:
     return kernels.can_fuse(backend, device)
+
+
+@torch.compiler.assume_constant_result
+def _place_of(function: FunctionType, *names: str) -> int:
+    if (custom := Custom(function, names)) not in _SURROGATES:
+        _SURROGATES.append(custom)
+    return _SURROGATES.index(custom)
+
+
+def _registered(custom: Custom) -> int | None:
+    """Compiled code is reused for any function with the same code, so only one that its code identifies may be kept."""
+    function = custom.function
+    if not isinstance(function, FunctionType) or "<" in function.__code__.co_qualname:
+        return None
+    return _place_of(function, *custom.names)
 
 
 @torch.compiler.disable
@@ -82,7 +105,7 @@ def _empty_gradients(inputs: Inputs[Tensor], wanted: Inputs[bool]) -> Gradients[
 def _carried_shapes(conditions: Conditions, inputs: Inputs[Tensor], tokens: Tensor) -> Carried[Tensor] | None:
     """Of a forward pass that knows no slopes."""
     head, hidden = conditions.head, inputs.scores
-    if head is None or (carry := head.carry(conditions.wanted)) == "nothing":
+    if head is None or conditions.truncated or (carry := head.carry(conditions.wanted)) == "nothing":
         return None
     if carry == "directions":
         return Carried(directions=_floats(hidden, *hidden.shape))
@@ -125,6 +148,34 @@ def stats(
     return _Scored(row_stats, _at_full_size(carried, conditions, inputs, batch))
 
 
+class _Concluded(NamedTuple):
+    summary: Summary[Tensor]
+    slopes: Slopes[Tensor]
+
+
+def _conclude_shapes(
+    backend: str, stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor], plan: Plan
+) -> _Concluded:
+    like, tokens = stats.logps, stats.logps.shape
+    sequences = tokens[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
+    summary = Summary(
+        loss=_floats(like),
+        metrics=_floats(like, 6),
+        invalid_actions=_floats(like).int(),
+        denominator=_floats(like),
+        totals=Totals(sums=_floats(like, 4, sequences), counts=_floats(like, 4, sequences).int()),
+    )
+    return _Concluded(summary, Slopes(_floats(like, *tokens), _floats(like, *tokens), denominator=_floats(like)))
+
+
+@operator(_conclude_shapes)
+def conclude(
+    backend: str, stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor], plan: Plan
+) -> _Concluded:
+    pipeline = Pipeline(GivenLogps(xp), ONE_DEVICE, kernels.BACKENDS.load(backend, stats.logps.device))
+    return _Concluded(*pipeline.conclude(stats, batch, c, plan))
+
+
 def _evaluate_shapes(
     source: SourceName,
     conditions: Conditions,
@@ -133,27 +184,16 @@ def _evaluate_shapes(
     batch: Batch[Tensor],
     c: Coefficients[Tensor],
     plan: Plan,
+    surrogate: int | None,
 ) -> Evaluation[Tensor]:
     row_stats, carried = _stats_shapes(source, conditions, inputs, batch, plan.softmax)
-    like, tokens = inputs.scores, row_stats.logps.shape
-    sequences = tokens[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
-    totals = Totals(sums=_floats(like, 4, sequences), counts=_floats(like, 4, sequences).int())
+    like = inputs.scores
+    summary, slopes = _conclude_shapes(conditions.backend, row_stats, batch, c, plan)
     if plan.single_pass:  # of a head, which keeps its parameters' gradients in float32
         empty = _empty_gradients(inputs, conditions.wanted)
         carried = Carried(map_gradients(lambda g, x: g if x is like else g.float(), empty, inputs))
-    return Evaluation(
-        summary=Summary(
-            loss=_floats(like),
-            metrics=_floats(like, 6),
-            invalid_actions=_floats(like).int(),
-            denominator=_floats(like),
-            totals=totals,
-        ),
-        advantages=_floats(like, *((sequences,) if batch.advantages is None else batch.advantages.shape)),
-        stats=row_stats,
-        slopes=Slopes(logp=_floats(like, *tokens), entropy=_floats(like, *tokens), denominator=_floats(like)),
-        carried=carried,
-    )
+    shape = summary.totals.sums.shape[1:] if batch.advantages is None else batch.advantages.shape
+    return Evaluation(summary, _floats(like, *shape), row_stats, slopes, carried)
 
 
 @operator(_evaluate_shapes)
@@ -165,8 +205,11 @@ def evaluate(
     batch: Batch[Tensor],
     c: Coefficients[Tensor],
     plan: Plan,
+    surrogate: int | None,
 ) -> Evaluation[Tensor]:
-    done = pipeline_for(source, conditions, inputs.scores.device).evaluate(inputs, ref_logits, batch, c, plan)
+    custom = None if surrogate is None else _SURROGATES[surrogate]
+    pipeline = pipeline_for(source, conditions, inputs.scores.device, custom=custom)
+    done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
     return done._replace(carried=_at_full_size(done.carried, conditions, inputs, batch))
 
 
@@ -211,14 +254,26 @@ def gradient(
     return Inputs(*[g if keep else None for g, keep in zip(gradients, conditions.wanted, strict=True)])
 
 
-class OpaquePipeline:
-    """The pipeline on one device, as three operators."""
+class _OpaqueObjective(ObjectiveKernels[Tensor]):
+    advantages = staticmethod(advantages)
 
-    def __init__(self, source: SourceName, conditions: Conditions) -> None:
-        self.source, self.conditions = source, conditions
+
+class OpaquePipeline(Pipeline[Tensor]):
+    """The pipeline on one device, as operators. A function that none can be given is traced between two of them."""
+
+    def __init__(self, name: SourceName, conditions: Conditions, custom: Custom | None) -> None:
+        surrogate = None if custom is None else functools.partial(traced_terms, custom)
+        super().__init__(GivenLogps(xp), ONE_DEVICE, _OpaqueObjective(xp), surrogate)
+        self.name, self.conditions = name, conditions
+        self.registered = None if custom is None else _registered(custom)
 
     def stats(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> Scored[Tensor]:
-        return stats(self.source, self.conditions, inputs, batch, softmax)
+        return stats(self.name, self.conditions, inputs, batch, softmax)
+
+    def conclude(
+        self, stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan
+    ) -> tuple[Summary[Tensor], Slopes[Tensor]]:
+        return conclude(self.conditions.backend, stats, batch, as_scalars(xp, c, stats.logps), plan)
 
     def evaluate(
         self,
@@ -228,8 +283,10 @@ class OpaquePipeline:
         c: Coefficients[Tensor | float],
         plan: Plan,
     ) -> Evaluation[Tensor]:
+        if self.surrogate is not None and self.registered is None:
+            return super().evaluate(inputs, ref_logits, batch, c, plan)
         scalars = as_scalars(xp, c, inputs.scores)  # as tensors, so that a schedule compiles nothing
-        return evaluate(self.source, self.conditions, inputs, ref_logits, batch, scalars, plan)
+        return evaluate(self.name, self.conditions, inputs, ref_logits, batch, scalars, plan, self.registered)
 
     def gradient(
         self,
@@ -241,5 +298,5 @@ class OpaquePipeline:
         carried: Carried[Tensor] | None,
     ) -> Gradients[Tensor]:
         if carried is None or carried.unit_gradients is None:
-            return gradient(self.source, self.conditions, inputs, batch, stats, slopes, softmax, carried)
+            return gradient(self.name, self.conditions, inputs, batch, stats, slopes, softmax, carried)
         return map_gradients(lambda g, x: (g * present(slopes.upstream)).to(x.dtype), carried.unit_gradients, inputs)

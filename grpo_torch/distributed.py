@@ -1,6 +1,6 @@
 """The loss over tensor- and data-parallel ranks, with the same bits at every degree."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias, Unpack
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 from grpo_jax.semantics import checks, operands
 from grpo_jax.semantics.arguments import Request, Scoring, parse_loss, parse_scoring
 from grpo_jax.semantics.contracts import Bounds, ShardingSpec, digest
-from grpo_jax.semantics.preflight import Report, checksums, loss_identity
-from grpo_jax.semantics.records import present
+from grpo_jax.semantics.preflight import Report, checksums, loss_identity, scoring_identity
+from grpo_jax.semantics.records import Support, present
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch import arrays
 from grpo_torch.arrays import xp
@@ -62,7 +62,16 @@ def _checksums(tensors: Mapping[str, object], mask: Tensor | None = None) -> Rep
     return checksums(values, None if mask is None else arrays.to_numpy(mask))
 
 
-def _batch_report(scoring: Scoring[Tensor]) -> Report:
+def _support_sums(support: Support[Tensor]) -> Tensor:
+    """A number for each token, so that a masked token's ids can be left out of the checksum."""
+    mixed = (support.ids + 1) * (support.ids + 40503) % 1000003
+    if support.starts is None:
+        return mixed.sum(-1)
+    before = torch.nn.functional.pad(mixed.cumsum(0), (1, 0))
+    return before[support.ends] - before[support.starts]
+
+
+def _batch_report(scoring: Scoring[Tensor], extras: Sequence[str] = ()) -> Report:
     """A TP group computes one loss on one batch, so every constant of that batch must be equal on its ranks."""
     batch, actions = scoring.batch, present(scoring.batch.actions)
     mask = checks.active(xp, batch.mask, batch.cu_seqlens, actions.shape[1])
@@ -75,6 +84,9 @@ def _batch_report(scoring: Scoring[Tensor]) -> Report:
         "rewards": batch.rewards,
         "advantages": batch.advantages,
         "token_weights": batch.weights,
+        "temperature": batch.temperature,
+        **{f"extras[{name!r}]": x for name, x in zip(extras, batch.extras or (), strict=True)},
+        "support_ids": None if batch.support is None else _support_sums(batch.support),
     }
     layout = {"the shape of action_ids": tuple(actions.shape), "logits_offset": scoring.softmax.offset}
     return {**layout, **_checksums(constants, mask)}
@@ -95,7 +107,7 @@ def loss_of_shard(
         return Claims(
             (request, placement),
             everywhere=lambda: {**placement.identity, **_global_report(request)},
-            within_tp=lambda: _batch_report(request.scoring),
+            within_tp=lambda: _batch_report(request.scoring, request.custom.names if request.custom else ()),
         )
 
     request, (axes, overwrite, identity) = ranks.agree(parse)
@@ -176,7 +188,7 @@ def distributed_token_logps(
     def parse() -> Claims[tuple[Scoring[Tensor], _Placement]]:
         scoring = parse_scoring(xp, shard.operands(), action_ids, mask, keywords)
         placement = shard.place(ranks, scoring)
-        placement.identity.update(temperature=scoring.softmax.temperature, softcap=scoring.softmax.softcap)
+        placement.identity.update(scoring_identity(scoring))
         return Claims((scoring, placement), lambda: placement.identity, lambda: _batch_report(scoring))
 
     scoring, placement = ranks.agree(parse)

@@ -1,6 +1,6 @@
 """The GRPO loss from logits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Unpack
 
 from torch import Tensor
@@ -29,6 +29,9 @@ def grpo_loss(
     token_weights: Tensor | None = None,
     cu_seqlens: Sequence[int] | Tensor | None = None,
     logits_offset: int | None = None,
+    support_ids: Tensor | None = None,
+    support_offsets: Sequence[int] | Tensor | None = None,
+    extras: Mapping[str, Tensor | float] | None = None,
     backend: BackendName | None = None,
     check: bool | None = None,
     single_pass: bool = False,
@@ -49,6 +52,11 @@ def grpo_loss(
         cu_seqlens: `[B + 1]` offsets for packed input: logits `[N, V]`, per-token arguments `[N]`, and
             per-sequence advantages or weights `[B]` or `[B, 1]`. A leading axis of 1 is allowed.
         logits_offset: Logits are `[B, L, V]`, and row `logits_offset + t` scores `action_ids[:, t]`.
+        support_ids: `[B, T, K]`, the ids that the sampler could draw, in any order and with -1 as padding. The
+            softmax covers only these and the action.
+        support_offsets: `[B·T + 1]`. Makes `support_ids` flat: token i, in row-major order, owns the ids from
+            `support_offsets[i]` up to `support_offsets[i + 1]`.
+        extras: Constants for a `surrogate` function, by name: scalars, or shaped like `token_weights`.
         backend: `"triton"` or `"native"`; by default the faster one that can run.
         check: Whether to read ids, masks and offsets to validate them; by default only on a CPU.
         single_pass: Compute the gradient during the forward pass, while each row is in cache.
@@ -75,6 +83,9 @@ def grpo_loss(
         "token_weights": token_weights,
         "cu_seqlens": cu_seqlens,
         "logits_offset": logits_offset,
+        "support_ids": support_ids,
+        "support_offsets": support_offsets,
+        "extras": extras,
         "check": check,
         "single_pass": single_pass,
         "backend": backend,

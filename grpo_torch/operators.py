@@ -1,8 +1,8 @@
 """Turns a function of records into a PyTorch operator, which takes and returns flat, named values."""
 
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, NamedTuple, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple, ParamSpec, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ def _describe(name: str, annotation: object, generic: object = None, optional: b
         return _describe(name, generic, None, optional)
     if origin in (Union, types.UnionType):
         return _describe(name, arguments[0], generic, optional or type(None) in arguments)
+    if origin is tuple:  # of tensors. An operator cannot take None for a list, so an empty one stands for it
+        return _Node(name, optional, "Tensor[]")
     kind = str if origin is Literal else origin or annotation
     assert isinstance(kind, type)
     if kind in _SCHEMA_TYPES:
@@ -49,11 +51,13 @@ def _leaves(node: _Node) -> list[_Node]:
 
 def _flatten(node: _Node, value: object) -> list[object]:
     if node.schema_type:
-        return [value]
+        return [list(cast(Iterable[Tensor], value or ())) if node.schema_type == "Tensor[]" else value]
     return [leaf for k, field in node.fields for leaf in _flatten(field, None if value is None else getattr(value, k))]
 
 
 def _unflatten(node: _Node, values: Mapping[str, object]) -> object:
+    if node.schema_type == "Tensor[]":
+        return tuple(cast(Iterable[Tensor], values[node.name])) or None
     if node.schema_type:
         return values[node.name]
     fields = {k: _unflatten(field, values) for k, field in node.fields}

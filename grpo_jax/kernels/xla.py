@@ -13,9 +13,11 @@ from grpo_jax import arrays
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.rounding import with_pinned_rounding
 from grpo_jax.semantics.portable import Kernels
+from grpo_jax.semantics.portable.support import Terms
 from grpo_jax.semantics.portable.vocabulary import block_shape
-from grpo_jax.semantics.records import RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax
 from grpo_jax.semantics.sources import has_slope
+from grpo_jax.semantics.terms import chained
 
 Tree = TypeVar("Tree")
 
@@ -39,6 +41,8 @@ class XlaKernels(Kernels[Array]):
     """Like every JAX backend, it is given one token for each row of logits, and so an offset of 0."""
 
     merge_tiles = with_pinned_rounding(Kernels.merge_tiles)
+    entry_stats = with_pinned_rounding(Kernels.entry_stats)
+    entry_gradient = with_pinned_rounding(Kernels.entry_gradient)
     advantages = with_pinned_rounding(Kernels.advantages)
     sequence_terms = with_pinned_rounding(Kernels.sequence_terms)
     # These take the results of the others, which are never constants, and a barrier would cost a launch.
@@ -87,24 +91,64 @@ class XlaKernels(Kernels[Array]):
         )
 
     def tile_stats(
-        self, logits: Array, actions: Array, mask: Array | None, softmax: Softmax, first_column: Array | int, tiles: int
+        self, logits: Array, batch: Batch[Array], softmax: Softmax, first_column: Array | int, tiles: int
     ) -> Array:
-        def compute(logits: Array, rows: tuple[Array, Array | None]) -> Array:
-            return with_pinned_rounding(Kernels.tile_stats)(self, logits, *rows, softmax, first_column, tiles)
+        def compute(logits: Array, rows: Batch[Array]) -> Array:
+            return with_pinned_rounding(Kernels.tile_stats)(self, logits, rows, softmax, first_column, tiles)
 
-        return self._by_blocks(compute, logits, (actions, mask), mask, axis=2)
+        return self._by_blocks(compute, logits, batch.for_scoring(), batch.mask, axis=2)
 
     def row_gradient(
         self,
         logits: Array,
-        actions: Array,
+        batch: Batch[Array],
         stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
         first_column: Array | int = 0,
         overwrite: bool = False,
     ) -> Array:
-        def compute(logits: Array, rows: tuple[Array, RowStats[Array], Slopes[Array]]) -> Array:
+        def compute(logits: Array, rows: tuple[Batch[Array], RowStats[Array], Slopes[Array]]) -> Array:
             return with_pinned_rounding(Kernels.row_gradient)(self, logits, *rows, softmax, first_column)
 
-        return self._by_blocks(compute, logits, (actions, stats, slopes), has_slope(slopes), axis=0)
+        return self._by_blocks(compute, logits, (batch.for_scoring(), stats, slopes), has_slope(slopes), axis=0)
+
+    def _by_stretches(
+        self, step: Callable[[Array, Array], Array], offsets: Array, size: int, width: int, out: Array
+    ) -> Array:
+        """`step(positions, out)` over the entries in use, each of which takes `width` elements."""
+        length = min(max(self.block_elements // max(width, 1), 1), size)
+        if length == size:
+            return step(jnp.arange(size), out)
+        steps = (offsets[-1] + length - 1) // length
+        return lax.fori_loop(0, steps, lambda i, out: step(i * length + jnp.arange(length), out), out)
+
+    def dots(self, states: Array, weight: Array, entries: Entries[Array]) -> Array:
+        def step(at: Array, out: Array) -> Array:
+            own = Entries(entries.segments[at], entries.columns[at], entries.offsets)
+            return out.at[at].set(with_pinned_rounding(Kernels.dots)(self, states, weight, own), mode="drop")
+
+        out = arrays.varying_like(jnp.zeros(entries.columns.shape, jnp.float32), (states, weight, entries))
+        return self._by_stretches(step, entries.offsets, len(out), states.shape[1], out)
+
+    def weighted_sums(self, table: Array, terms: Terms[Array], like: Array) -> Array:
+        count = len(terms.offsets) - 1
+
+        def joined(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+            return right[0], jnp.where((left[0] == right[0])[:, None], left[1] + right[1], right[1])
+
+        def step(at: Array, out: Array) -> Array:
+            sums = terms.sums.at[at].get(mode="fill", fill_value=count)
+            products = chained(xp, terms.factors[at, None], xp.float32(table[terms.rows[at]]))
+            # A GPU adds to a repeated index in no fixed order, so each sum is added once, from its last term.
+            _, running = lax.associative_scan(joined, (sums, products))
+            return out.at[jnp.where(sums == jnp.append(sums[1:], count), count, sums)].add(running, mode="drop")
+
+        out = arrays.varying_like(jnp.zeros((count, table.shape[1]), jnp.float32), (table, terms))
+        return self._by_stretches(step, terms.offsets, len(terms.sums), table.shape[1], out).astype(like.dtype)
+
+    def filled(self, logits: Array, values: Array, softmax: Softmax, overwrite: bool) -> Array:
+        return jnp.broadcast_to(values.astype(logits.dtype)[..., None], logits.shape)
+
+    def scattered(self, target: Array, at: tuple[Array, Array, Array], values: Array, used: Array) -> Array:
+        return target.at[jnp.where(used, at[0], len(target)), *at[1:]].set(values, mode="drop")

@@ -5,12 +5,14 @@ from math import prod
 from typing import Generic, NamedTuple, cast
 
 from grpo_jax.semantics import checks
+from grpo_jax.semantics.custom import Custom
 from grpo_jax.semantics.groups import Groups, parse_groups, require_one_grouping
 from grpo_jax.semantics.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
 from grpo_jax.semantics.namespace import A, Framework
 from grpo_jax.semantics.operands import HeadOptions, Operands, head_options
-from grpo_jax.semantics.options import OPTION_NAMES, Objective, checked_softmax
+from grpo_jax.semantics.options import OPTION_NAMES, SOFTMAX_OPTIONS, Objective, checked_softmax
 from grpo_jax.semantics.records import Batch, Coefficients, Inputs, Softmax, SourceName
+from grpo_jax.semantics.tokens import Tokens
 from grpo_jax.semantics.validators import flag, integer
 
 
@@ -36,55 +38,7 @@ class Request(NamedTuple, Generic[A]):
     groups: Groups[A]
     single_pass: bool  # as asked for; `plan` decides
     advantages_shape: tuple[int, ...]  # as the caller has it
-
-
-class _Tokens(Generic[A]):
-    """Checks arguments that have a value for each token, and gives them a batch axis."""
-
-    def __init__(self, xp: Framework[A], like: A, shape: tuple[int, ...], packed: bool) -> None:
-        self.xp, self.like, self.shape, self.packed = xp, like, shape, packed
-
-    def fits(self, value: A) -> bool:
-        if self.packed:
-            return checks.has_shape(value, (self.shape[-1],)) or checks.has_shape(value, (1, self.shape[-1]))
-        return checks.has_shape(value, self.shape)
-
-    def with_batch_axis(self, name: str, value: A, meaning: str) -> A:
-        if not self.fits(value):
-            checks.require_shape(name, value, self.shape, meaning)
-        return value if value.ndim == 2 else value[None]
-
-    def floats(self, name: str, value: object) -> A | None:
-        if value is None:
-            return None
-        values = self.xp.float32(self.xp.constant(checks.array(self.xp, name, value, "floating", self.like)))
-        return self.with_batch_axis(name, values, "one value for each token")
-
-    def mask(self, name: str, value: object, read: bool) -> A | None:
-        if value is None:
-            return None
-        flags = checks.array(self.xp, name, value, "real", self.like)
-        mask = self.with_batch_axis(name, self.xp.boolean(flags), "one flag for each token")
-        if read:
-            checks.check_mask(self.xp, name, flags)
-        return mask
-
-    def per_token_or_sequence(self, name: str, value: object, sequences: int) -> A | None:
-        if value is None:
-            return None
-        values = self.xp.float32(self.xp.constant(checks.array(self.xp, name, value, "real", self.like)))
-        # Where N = B, a flat array is per token if the ids are flat too.
-        if not checks.has_shape(values, self.shape):
-            if checks.has_shape(values, (sequences,)):
-                return values
-            if checks.has_shape(values, (sequences, 1)):
-                return values[:, 0]
-        if not self.fits(values):
-            raise ValueError(
-                f"{name} must have shape {list(self.shape)} (per token) or {[sequences]} (per sequence), "
-                f"got {list(values.shape)}."
-            )
-        return values if values.ndim == 2 else values[None]
+    custom: Custom | None
 
 
 def _offset(operands: Operands[A], ids: A, logits_offset: object, packed: bool) -> int:
@@ -134,6 +88,25 @@ def _batched_inputs(xp: Framework[A], operands: Operands[A], ref_logits: object)
     return inputs._replace(scores=inputs.scores[None], entropy=entropy), None if reference is None else reference[None]
 
 
+def _softmax(softcap: float | None, logit_scale: float, vocab_size: int, offset: int, entropy: bool) -> Softmax:
+    return Softmax(None if softcap is None else softcap / logit_scale, vocab_size, logit_scale, offset, entropy)
+
+
+def _with_sampling(
+    tokens: Tokens[A], batch: Batch[A], ids: A, given: Mapping[str, object], vocab_size: int, read: bool
+) -> Batch[A]:
+    """Adds the temperature and the supports. A token with a bad support gets an invalid action."""
+    xp, active = tokens.xp, None
+    if read:
+        active = checks.active(xp, batch.mask, batch.cu_seqlens, tokens.shape[-1])
+        checks.check_actions(xp, ids, active, vocab_size)
+    actions = xp.index(ids) if ids.ndim == 2 else xp.index(ids)[None]
+    temperature = tokens.temperature(given.get("temperature", 1.0), batch.cu_seqlens, active, read)
+    if (found := tokens.support(given, vocab_size, active, read)) is None:
+        return batch._replace(actions=actions, temperature=temperature)
+    return batch._replace(actions=xp.where(found[1], actions, -1), temperature=temperature, support=found[0])
+
+
 def parse_scoring(
     xp: Framework[A],
     operands: Operands[A],
@@ -147,22 +120,17 @@ def parse_scoring(
     old_logps: object = None,
 ) -> Scoring[A]:
     refuse_unknown(keywords, KNOWN_TO_SCORING[operands.source])
-    options = checked_softmax(keywords.get("temperature", 1.0), keywords.get("softcap"), keywords.get("vocab_size"))
+    options = checked_softmax(**{name: keywords[name] for name in SOFTMAX_OPTIONS if name in keywords})
     like = operands.inputs.scores
     ids = checks.array(xp, "action_ids", action_ids, "integer", like)
     offset = _offset(operands, ids, keywords.get("logits_offset"), packed=False)
     vocab_size = _vocab_size(options["vocab_size"], operands.columns)
-    read = checks.reads_values(xp, keywords.get("check"), [like, ids, mask])
-    tokens = _Tokens(xp, like, tuple(ids.shape), packed=False)
-    batch = Batch(
-        actions=xp.index(ids) if ids.ndim == 2 else xp.index(ids)[None],
-        mask=tokens.mask("mask", mask, read),
-        old_logps=tokens.floats("old_logps", old_logps),
-    )
-    if read:
-        checks.check_actions(xp, ids, batch.mask, vocab_size)
+    read = checks.reads_values(xp, keywords.get("check"), [like, ids, mask, *keywords.values()])
+    tokens = Tokens(xp, like, tuple(ids.shape), packed=False)
+    batch = Batch(mask=tokens.mask("mask", mask, read), old_logps=tokens.floats("old_logps", old_logps))
+    batch = _with_sampling(tokens, batch, ids, keywords, vocab_size, read)
     inputs, reference = _batched_inputs(xp, operands, ref_logits)
-    softmax = Softmax(options["temperature"], options["softcap"], vocab_size, offset, entropy)
+    softmax = _softmax(options["softcap"], options["logit_scale"], vocab_size, offset, entropy)
     head = head_options(
         xp, operands, keywords, "always" if flag("entropy_bonus", entropy_bonus) else "perhaps" if entropy else "never"
     )
@@ -186,6 +154,8 @@ def _check_combination(
         raise ValueError(f"{unused[0]} groups rewards, and has no effect on advantages. Drop it.")
     if operands.source == "logps" and operands.inputs.entropy is None and objective.needs_entropy:
         raise ValueError("entropy_coef and return_entropy need entropy. Get it from token_logps_and_entropy.")
+    if given.get("extras") is not None and not callable(objective.surrogate):
+        raise ValueError(f"extras has no effect with surrogate={objective.surrogate!r}. Drop it, or pass a function.")
     name, shape = operands.name, operands.inputs.scores.shape
     if given.get("cu_seqlens") is None and not _has_batch_axis(operands):
         raise ValueError(f"{name} has no batch axis, got shape {list(shape)}. Pass cu_seqlens, or add a batch axis.")
@@ -229,7 +199,7 @@ def parse_loss(
     if operands.source != "logps":
         ids = checks.array(xp, "action_ids", given.get("action_ids"), "integer", like)
         offset = _offset(operands, ids, given.get("logits_offset"), packed)
-    tokens = _Tokens(xp, like, tuple(like.shape if ids is None else ids.shape), packed)
+    tokens = Tokens(xp, like, tuple(like.shape if ids is None else ids.shape), packed)
     vocab_size = _vocab_size(objective.vocab_size, operands.columns)
     read = checks.reads_values(xp, given.get("check"), [like, *given.values()])
 
@@ -250,8 +220,8 @@ def parse_loss(
         groups = parse_groups(xp, count, given.get("samples_per_prompt"), given.get("group_boundaries"), like, read)
         rewards = checks.nan_unless(xp, groups.valid, xp.precise(xp.constant(rewards)))
 
+    extras = {} if given.get("extras") is None else tokens.extras(given["extras"], sequences)
     batch = Batch(
-        actions=None if ids is None else xp.index(ids) if ids.ndim == 2 else xp.index(ids)[None],
         mask=mask,
         old_logps=tokens.floats("old_logps", given.get("old_logps")),
         ref_logps=tokens.floats("ref_logps", given.get("ref_logps")),
@@ -260,15 +230,16 @@ def parse_loss(
         cu_seqlens=cu_seqlens,
         rewards=rewards,
         boundaries=groups.boundaries,
+        extras=tuple(extras.values()) or None,
     )
     inputs, reference = _batched_inputs(xp, operands, ref_logits)
-    if read and ids is not None:
-        checks.check_actions(xp, ids, checks.active(xp, mask, cu_seqlens, tokens.shape[-1]), vocab_size)
+    if ids is not None:
+        batch = _with_sampling(tokens, batch, ids, given, vocab_size, read)
     if isinstance(objective.denominator, float) and objective.denominator == 0:
         active = checks.active(xp, mask, cu_seqlens, tokens.shape[-1])
         _refuse_division_by_zero(xp, active, prod(tokens.shape), given.get("check"))
     entropy = objective.needs_entropy or inputs.entropy is not None
-    softmax = Softmax(objective.temperature, objective.softcap, vocab_size, offset, entropy)
+    softmax = _softmax(objective.softcap, objective.logit_scale, vocab_size, offset, entropy)
     numbers = [x if x is None or isinstance(x, float) else xp.coefficient(x, like) for x in objective.coefficients()]
     head = head_options(xp, operands, given, "always" if objective.has_entropy_bonus else "never")
     return Request(
@@ -278,4 +249,5 @@ def parse_loss(
         groups,
         flag("single_pass", given.get("single_pass", False)),
         advantages_shape,
+        Custom(objective.surrogate, tuple(extras)) if callable(objective.surrogate) else None,
     )

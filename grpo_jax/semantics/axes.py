@@ -33,6 +33,15 @@ class Axes(Generic[A]):
         """The sum of each device's count, which is exact because it is an integer."""
         return count
 
+    @property
+    def sums_parameters(self) -> bool:
+        """Whether `over_tokens` adds anything. Under DDP or FSDP, that sum is the caller's."""
+        return False
+
+    def over_tokens(self, gradient: A) -> A:
+        """A parameter's float32 gradient, summed over the devices that hold other tokens."""
+        return gradient
+
     def first_column(self, columns: int) -> A | int:
         """Where this device's `columns` begin in the vocabulary."""
         return 0

@@ -76,6 +76,32 @@ def check_actions(xp: Framework[A], action_ids: A, mask: A | None, vocab_size: i
         )
 
 
+def check_temperature(xp: Framework[A], temperature: A, mask: A | None) -> None:
+    values = xp.to_numpy(temperature)
+    wrong = ~((values > 0) & (values < np.inf))
+    if mask is not None and values.ndim:
+        wrong &= xp.to_numpy(mask) != 0
+    if wrong.any():
+        raise ValueError(
+            f"temperature must be finite and above 0 at every active token, got {values[wrong].flat[0]}. Mask the "
+            "tokens that were decoded greedily, or give them a temperature of 1."
+        )
+
+
+def check_supports(
+    xp: Framework[A], listed: A, outside: A, mask: A | None, shape: tuple[int, ...], vocab_size: int
+) -> None:
+    """`listed` and `outside` count each token's ids."""
+    is_active = True if mask is None else xp.to_numpy(mask) != 0
+    faults = {
+        f"an id outside the vocabulary [0, {vocab_size}). Pad with -1": xp.to_numpy(outside) > 0,
+        "no id. List the ids that it was drawn from": xp.to_numpy(listed) == 0,
+    }
+    for fault, flags in faults.items():
+        if len(wrong := np.argwhere((flags & is_active).reshape(shape))):
+            raise ValueError(f"For the token at {wrong[0].tolist()}, support_ids has {fault}, or mask that token.")
+
+
 def offsets(xp: Framework[A], name: str, value: object, like: A, read: bool) -> list[int] | A:
     """Offsets as a list where their values can be had, else as the array that they came in."""
     if not is_framework_array(value):

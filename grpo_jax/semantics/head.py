@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeAlias
 
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.custom import TokenFunction
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.plan import HeadPlan, Hold, Plan
 from grpo_jax.semantics.portable import VocabularyKernels
-from grpo_jax.semantics.portable.objective import masked
+from grpo_jax.semantics.portable.objective import masked, with_custom_terms
 from grpo_jax.semantics.records import (
     Batch,
     Carried,
     Coefficients,
+    Factors,
     Gradients,
     Held,
     Inputs,
@@ -63,6 +65,7 @@ class Swept(NamedTuple, Generic[A]):
     stats: RowStats[A] | None
     gradients: Gradients[A]
     held: Held[A] | None
+    factors: Factors[A] | None = None  # in place of the weight's gradient
 
 
 class Wishes(NamedTuple):
@@ -72,11 +75,15 @@ class Wishes(NamedTuple):
     final: bool = False  # the gradients have their inputs' dtypes; otherwise the weight's and bias's are float32
     float32_hidden: bool = False  # and so is the hidden states'
     hold: Hold = "nothing"  # the tour is one chunk, and this is kept of it
+    factors: bool = False  # if the tour turns out to be one chunk, they will do for the weight's gradient
 
 
 class Chunks(Protocol[A]):
     def logits(self, head: Inputs[A], plan: HeadPlan) -> A:
         """A chunk's, from the framework's own matmul."""
+
+    def multiplied(self, kernels: VocabularyKernels[A], factors: Factors[A], like: A) -> A:
+        """The weight's gradient, in the dtype of `like`."""
 
     def sweep(
         self,
@@ -99,6 +106,7 @@ class Head(Generic[A]):
     chunks: Chunks[A]
     plan: HeadPlan
     wanted: Inputs[bool]
+    surrogate: TokenFunction[A] | None = None
 
     @property
     def skips_tokens(self) -> bool:
@@ -106,25 +114,23 @@ class Head(Generic[A]):
 
     def _score(self, chunk: Chunk[A], softmax: Softmax, hold: Hold) -> tuple[RowStats[A], Held[A] | None]:
         """The first matmul. A backward pass brings its statistics with it."""
-        actions, softmax = present(chunk.batch.actions), softmax._replace(offset=0)
+        softmax = softmax._replace(offset=0)
         if self.plan.fused:
-            multiply = present(self.kernels.fused_matmul)
-            stats, held = multiply(chunk.head, actions, softmax, self.plan.float32_logits, hold)
-            return RowStats(*(masked(self.kernels.xp, chunk.batch.mask, x) for x in stats)), held
+            return present(self.kernels.fused_matmul)(chunk.head, chunk.batch, softmax, self.plan.float32_logits, hold)
         logits = self.chunks.logits(chunk.head, self.plan)
-        stats = chunk.stats or self.kernels.row_stats(logits[None], actions, chunk.batch.mask, softmax)
+        stats = chunk.stats or self.kernels.row_stats(logits[None], chunk.batch, softmax)
         return stats, None if hold == "nothing" else Held(logits)
 
     def _differentiate(
         self, chunk: Chunk[A], held: Held[A] | None, stats: RowStats[A], slopes: Slopes[A], softmax: Softmax
     ) -> Visited[A]:
         """Uses `held` up."""
-        (matrix, norms), actions, softmax = present(held), present(chunk.batch.actions), softmax._replace(offset=0)
+        (matrix, norms), softmax = present(held), softmax._replace(offset=0)
         if norms is None:
-            gradient = self.kernels.row_gradient(matrix[None], actions, stats, slopes, softmax, 0, True)
+            gradient = self.kernels.row_gradient(matrix[None], chunk.batch, stats, slopes, softmax, 0, True)
             return Visited(stats, gradient=gradient[0])
-        scales = norms * (_scale_of(slopes) / -softmax.temperature)
-        return Visited(stats, gradient=matrix, scales=chained(self.kernels.xp, slopes.logp[0], scales))
+        scales = norms * (_scale_of(slopes) * -present(chunk.batch.inverse_temperature))
+        return Visited(stats, gradient=matrix, scales=chained(self.kernels.xp, slopes.logp, scales)[0])
 
     def _forward(
         self, axes: Axes[A], whole: Chunk[A], softmax: Softmax, hold: Hold, visit: Visit[A], wishes: Wishes
@@ -157,8 +163,8 @@ class Head(Generic[A]):
 
         def find_directions(chunk: Chunk[A]) -> Visited[A]:
             stats, held = self._score(chunk, softmax, hold)
-            unit = Slopes(xp.zeros_like(stats.logps) + UNIT_SLOPE * softmax.temperature, None)
-            return self._differentiate(chunk, held, stats, unit, softmax)
+            unit = xp.zeros_like(stats.logps) + UNIT_SLOPE / present(chunk.batch.inverse_temperature)
+            return self._differentiate(chunk, held, stats, Slopes(masked(xp, chunk.batch.mask, unit), None), softmax)
 
         if carry == "directions":
             swept = self._forward(axes, whole, softmax, hold, find_directions, Wishes(self.wanted, float32_hidden=True))
@@ -169,13 +175,14 @@ class Head(Generic[A]):
 
     def single_pass(
         self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> tuple[RowStats[A], Gradients[A]]:
+    ) -> Scored[A]:
         hold, softmax = self.plan.hold_for(self.plan.entropy_slope != "never"), plan.softmax
 
         def visit(chunk: Chunk[A]) -> Visited[A]:
-            if self.plan.fused:
+            if self.plan.fused or self.surrogate is not None:
                 stats, held = self._score(chunk, softmax, hold)
-                slopes = self.kernels.lone_slopes(stats.logps, chunk.batch, c, plan.variant)
+                tokens = with_custom_terms(self.kernels.xp, self.surrogate, stats.logps, chunk.batch)
+                slopes = self.kernels.lone_slopes(stats.logps, tokens, c, plan.variant)
                 return self._differentiate(chunk, held, stats, slopes, softmax)
             logits, unshifted = self.chunks.logits(chunk.head, self.plan), softmax._replace(offset=0)
             stats, gradient = self.kernels.single_pass(
@@ -183,8 +190,9 @@ class Head(Generic[A]):
             )
             return Visited(stats, gradient=gradient[0])
 
-        swept = self._forward(axes, Chunk(inputs, batch), softmax, hold, visit, Wishes(self.wanted))
-        return present(swept.stats), swept.gradients
+        wishes = Wishes(self.wanted, factors=self.plan.may_postpone)
+        swept = self._forward(axes, Chunk(inputs, batch), softmax, hold, visit, wishes)
+        return present(swept.stats), Carried(swept.gradients, swept.factors)
 
     def gradient(
         self,
@@ -199,10 +207,14 @@ class Head(Generic[A]):
         xp, carried = self.kernels.xp, carried or Carried()
         if carried.unit_gradients is not None:
             upstream = present(slopes.upstream)
-            return map_gradients(lambda g, x: self.kernels.scaled(g, upstream, x), carried.unit_gradients, inputs)
+            found = map_gradients(lambda g, x: self.kernels.scaled(g, upstream, x), carried.unit_gradients, inputs)
+            if carried.factors is None:
+                return found
+            factors = carried.factors._replace(scales=chained(xp, carried.factors.scales, upstream))
+            return found._replace(weight=self.chunks.multiplied(self.kernels, factors, present(inputs.weight)))
         slopes = slopes._replace(entropy=None) if self.plan.entropy_slope == "never" else slopes
         if carried.directions is not None and slopes.entropy is None:
-            scales = chained(xp, slopes.logp, _scale_of(slopes) / (UNIT_SLOPE * softmax.temperature))
+            scales = chained(xp, slopes.logp, _scale_of(slopes) * present(batch.inverse_temperature) / UNIT_SLOPE)
             scales = xp.pad_rows(scales[..., None], softmax.offset, inputs.scores.shape[1])[..., 0]
             return Inputs(self.kernels.scaled_rows(carried.directions, scales, inputs.scores))
         hold, softmax = self.plan.hold_for(slopes.entropy is not None), softmax._replace(entropy=False)

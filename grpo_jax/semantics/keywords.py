@@ -1,9 +1,9 @@
 """The keywords that the public functions take, for type checkers and for refusing the others."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Generic, TypedDict, TypeVar
 
-from grpo_jax.semantics.options import SOFTMAX_OPTIONS, ArrayT, SoftmaxOptions, TermOptions
+from grpo_jax.semantics.options import ArrayT, SoftmaxOptions, TermOptions
 from grpo_jax.semantics.validators import nearest
 
 BackendT = TypeVar("BackendT", bound=str)
@@ -15,10 +15,16 @@ class CallKeywords(TypedDict, Generic[BackendT], total=False):
     check: bool | None
 
 
-class ScoringKeywords(SoftmaxOptions, CallKeywords[BackendT], total=False):
-    """The keywords of the functions that give per-token values; `grpo_loss` explains them."""
+class RowKeywords(SoftmaxOptions[ArrayT], total=False):
+    """Which logits score a token, and how."""
 
     logits_offset: int | None
+    support_ids: ArrayT | None
+    support_offsets: Sequence[int] | ArrayT | None
+
+
+class ScoringKeywords(RowKeywords[ArrayT], CallKeywords[BackendT], total=False):
+    """The keywords of the functions that give per-token values; `grpo_loss` explains them."""
 
 
 class BatchKeywords(TermOptions[ArrayT], CallKeywords[BackendT], total=False):
@@ -30,12 +36,12 @@ class BatchKeywords(TermOptions[ArrayT], CallKeywords[BackendT], total=False):
     ref_logps: ArrayT | None
     token_weights: ArrayT | None
     cu_seqlens: Sequence[int] | ArrayT | None
+    extras: Mapping[str, ArrayT | float] | None
 
 
-class LossKeywords(BatchKeywords[ArrayT, BackendT], SoftmaxOptions, total=False):
+class LossKeywords(BatchKeywords[ArrayT, BackendT], RowKeywords[ArrayT], total=False):
     """Those of the loss functions that score tokens themselves."""
 
-    logits_offset: int | None
     single_pass: bool
 
 
@@ -46,7 +52,7 @@ class HeadKeywords(TypedDict, Generic[DTypeT], total=False):
     chunk_tokens: int | None
 
 
-class LinearScoringKeywords(ScoringKeywords[BackendT], HeadKeywords[DTypeT], total=False):
+class LinearScoringKeywords(ScoringKeywords[ArrayT, BackendT], HeadKeywords[DTypeT], total=False):
     pass
 
 
@@ -78,6 +84,6 @@ _MISPLACED = {
 def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            if name in SOFTMAX_OPTIONS:
+            if name in RowKeywords.__annotations__:
                 raise TypeError(f"{name} concerns logits. Pass it to the function that computes the logps.")
             raise TypeError(f"Unknown keyword {name!r}. {_MISPLACED.get(name) or nearest(name, known)}")

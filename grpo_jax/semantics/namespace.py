@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from types import EllipsisType
-from typing import Literal, Protocol, Self, TypeAlias, TypeVar, overload
+from typing import Literal, Protocol, Self, TypeAlias, TypeGuard, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,8 @@ class Array(Shaped, Protocol):
     def __rmul__(self, other: float, /) -> Self: ...
     def __truediv__(self, other: Self | float, /) -> Self: ...
     def __rtruediv__(self, other: float, /) -> Self: ...
+    def __floordiv__(self, other: int, /) -> Self: ...
+    def __mod__(self, other: int, /) -> Self: ...
     def __and__(self, other: Self | int, /) -> Self: ...
     def __or__(self, other: Self | int, /) -> Self: ...
     def __eq__(self, other: Self | float, /) -> Self: ...  # type: ignore[override]
@@ -86,6 +88,9 @@ class Ops(Elementwise[A], Protocol[A]):
     def float32(self, x: A, /) -> A: ...
     def int32(self, x: A, /) -> A: ...
 
+    def sort_by(self, keys: A, values: A, /) -> tuple[A, A]:
+        """Both 1-D arrays, in the stable order of the keys, which become int32."""
+
     def index(self, x: A, /) -> A:
         """In the framework's dtype for indices."""
 
@@ -93,7 +98,7 @@ class Ops(Elementwise[A], Protocol[A]):
         """In the dtype of `like`."""
 
     def scalar(self, value: A | float, like: A, /) -> A:
-        """As a float32 array with no axes."""
+        """As a float32 array. A number gives one with no axes."""
 
     def pad_rows(self, x: A, before: int, rows: int, /) -> A:
         """With zeros along axis 1: `before` in front, and then up to `rows`."""
@@ -113,6 +118,8 @@ class Framework(Ops[A], Protocol[A]):
     def require_array(self, name: str, value: object, like: A | None, /) -> A:
         """`value`, if it is an array that the framework takes, on the device of `like`."""
 
+    def is_array(self, value: object, /) -> TypeGuard[A]: ...
+
     def name_of_dtype(self, value: object, /) -> str | None:
         """None unless it is one of the framework's dtypes."""
 
@@ -123,6 +130,9 @@ class Framework(Ops[A], Protocol[A]):
 
     def coefficient(self, value: object, like: A, /) -> A | float:
         """A scalar array as a kernel on the device of `like` can read it."""
+
+    def schedulable(self, value: float, like: A, /) -> A | float:
+        """A number in the form in which a new value compiles nothing."""
 
     def precise(self, rewards: A, /) -> A:
         """Floats that keep all of a float64's digits: `[B]`, or `[B, K]` float32 addends that sum to each reward."""

@@ -2,14 +2,14 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Generic, Literal, TypeAlias, TypedDict, TypeVar, cast
 
 from grpo_jax.semantics.namespace import Shaped
 from grpo_jax.semantics.records import Coefficients, Variant
-from grpo_jax.semantics.terms import KL_ESTIMATORS, SURROGATES
-from grpo_jax.semantics.validators import choice, flag, integer, is_framework_array, number, pair, scalar
+from grpo_jax.semantics.terms import CUSTOM, KL_ESTIMATORS, SURROGATES
+from grpo_jax.semantics.validators import choice, flag, has_values, integer, is_framework_array, number, pair, scalar
 
 ArrayT = TypeVar("ArrayT")
 
@@ -17,6 +17,9 @@ Scalar: TypeAlias = float | Shaped
 """A number, or a scalar array that may be traced or live on a device."""
 
 Surrogate: TypeAlias = Literal["clip", "cispo", "sapo"]
+SurrogateFunction: TypeAlias = Callable[..., Shaped]
+"""`(logp, old_logp, advantage, **extras)` to one token's loss."""
+
 RatioLevel: TypeAlias = Literal["token", "sequence", "sequence_token"]
 KLEstimator: TypeAlias = Literal["k1", "k1+", "k2", "k2+", "k3", "k3+"]
 NormalizerName: TypeAlias = Literal["global_active_tokens", "per_sequence_then_mean", "fixed_constant"]
@@ -44,7 +47,7 @@ class TermOptions(TypedDict, Generic[ArrayT], total=False):
     beta: float | ArrayT
     normalizer: TokenNormalizer | NormalizerName
     denominator: float | ArrayT | None
-    surrogate: Surrogate
+    surrogate: Surrogate | SurrogateFunction
     sapo_tau: Sequence[float]
     dual_clip: float | None
     ratio_level: RatioLevel
@@ -55,15 +58,16 @@ class TermOptions(TypedDict, Generic[ArrayT], total=False):
     return_entropy: bool
 
 
-class SoftmaxOptions(TypedDict, total=False):
+class SoftmaxOptions(TypedDict, Generic[ArrayT], total=False):
     """The fields of `Objective` that apply to logits, as keywords."""
 
-    temperature: float
+    temperature: float | ArrayT
     softcap: float | None
     vocab_size: int | None
+    logit_scale: float
 
 
-class Options(TermOptions[ArrayT], SoftmaxOptions, total=False):
+class Options(TermOptions[ArrayT], SoftmaxOptions[ArrayT], total=False):
     """All of `Objective`'s fields as keywords."""
 
 
@@ -71,9 +75,13 @@ OPTION_NAMES = dict.fromkeys(Options.__annotations__)
 SOFTMAX_OPTIONS = tuple(SoftmaxOptions.__annotations__)
 
 
-def checked_softmax(temperature: object, softcap: object, vocab_size: object) -> SoftmaxOptions:
+def checked_softmax(
+    temperature: object = 1.0, softcap: object = None, vocab_size: object = None, logit_scale: object = 1.0
+) -> SoftmaxOptions[Shaped]:
+    """An array of temperatures is checked with the batch."""
     return {
-        "temperature": number("temperature", temperature, above=0.0),
+        "temperature": temperature if has_values(temperature) else number("temperature", temperature, above=0.0),
+        "logit_scale": number("logit_scale", logit_scale, above=0.0),
         "softcap": None if softcap is None else number("softcap", softcap, above=0.0),
         "vocab_size": None if vocab_size is None else integer("vocab_size", vocab_size, 1),
     }
@@ -98,7 +106,9 @@ class Objective:
         denominator: Replaces the normaliser's count of tokens or sequences. With one value for all micro-batches,
             their gradients add up to the whole batch's. It may be 0 only if no token is active.
         surrogate: f. `"clip"` is PPO's: min(r, 1 + high) where A ≥ 0, else max(r, 1 - low). `"cispo"` is logp times
-            the clipped r, taken as a constant. `"sapo"` is (4/τ)·sigmoid(τ·(r - 1)).
+            the clipped r, taken as a constant. `"sapo"` is (4/τ)·sigmoid(τ·(r - 1)). Or a function
+            `(logp, old_logp, advantage, **extras)` of one token's scalars, which returns its loss in place of -A·f.
+            It runs under the framework's `vmap`, and is differentiated in `logp`.
         sapo_tau: `"sapo"`'s τ where A > 0, and elsewhere.
         dual_clip: With `"clip"`, an upper bound on r where A < 0.
         ratio_level: `"token"` gives each token its own r. `"sequence"` (GSPO) uses the sequence's mean of
@@ -110,9 +120,11 @@ class Objective:
         kl_clamp: Clamp the KL term to ±this, before any product with r.
         entropy_coef: The weight of the entropy bonus.
         return_entropy: Report the entropy even if `entropy_coef` is 0.
-        temperature: Divides the policy's and the reference's logits, after any cap.
+        temperature: Divides the policy's and the reference's logits, after any cap. It may be an array: a scalar,
+            or shaped like `token_weights`.
         softcap: Replaces each logit x with softcap·tanh(x / softcap), as Gemma 2 does.
         vocab_size: The real size of a padded vocabulary. Columns from this one on are ignored.
+        logit_scale: Multiplies each logit, before any cap.
 
     >>> Objective(clip_eps=[0.2, 0.28], normalizer="per_sequence_then_mean").clip_eps
     (0.2, 0.28)
@@ -122,7 +134,7 @@ class Objective:
     beta: Scalar = 0.0
     normalizer: TokenNormalizer | NormalizerName = TokenNormalizer.GLOBAL_ACTIVE_TOKENS
     denominator: Scalar | None = None
-    surrogate: Surrogate = "clip"
+    surrogate: Surrogate | SurrogateFunction = "clip"
     sapo_tau: Sequence[float] = DEFAULT_SAPO_TAU
     dual_clip: float | None = None
     ratio_level: RatioLevel = "token"
@@ -131,9 +143,10 @@ class Objective:
     kl_clamp: float | None = None
     entropy_coef: Scalar = 0.0
     return_entropy: bool = False
-    temperature: float = 1.0
+    temperature: float | Shaped = 1.0
     softcap: float | None = None
     vocab_size: int | None = None
+    logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
         for name, value in self._validated().items():
@@ -144,9 +157,15 @@ class Objective:
             raise ValueError(f"dual_clip has no effect with surrogate={self.surrogate!r}. Drop it or use 'clip'.")
         if self.sapo_tau != DEFAULT_SAPO_TAU and self.surrogate != "sapo":
             raise ValueError(f"sapo_tau has no effect with surrogate={self.surrogate!r}. Drop it or use 'sapo'.")
+        if callable(self.surrogate) and self.ratio_level != "token":
+            raise ValueError(
+                f"ratio_level={self.ratio_level!r} cannot go with a surrogate function, which sees one token. Drop it, "
+                "or write the objective on the log-probabilities from token_logps."
+            )
 
     def _validated(self) -> dict[str, object]:
-        choice("surrogate", self.surrogate, SURROGATES)
+        if not callable(self.surrogate):
+            choice("surrogate", self.surrogate, SURROGATES)
         choice("ratio_level", self.ratio_level, RATIO_LEVELS)
         choice("kl_estimator", self.kl_estimator, _ESTIMATOR_NAMES)
         positive, negative = pair("sapo_tau", self.sapo_tau, "(for positive advantages, for the others)")
@@ -156,7 +175,7 @@ class Objective:
             "kl_times_ratio": flag("kl_times_ratio", self.kl_times_ratio),
             "entropy_coef": scalar("entropy_coef", self.entropy_coef),
             "return_entropy": flag("return_entropy", self.return_entropy),
-            **checked_softmax(self.temperature, self.softcap, self.vocab_size),
+            **checked_softmax(self.temperature, self.softcap, self.vocab_size, self.logit_scale),
         }
         if isinstance(self.clip_eps, (tuple, list)):
             bounds = pair("clip_eps", self.clip_eps, "(low, high) or one number")
@@ -197,7 +216,7 @@ class Objective:
 
     def variant(self) -> Variant:
         return Variant(
-            self.surrogate,
+            CUSTOM if callable(self.surrogate) else self.surrogate,
             self.ratio_level,
             self.kl_estimator.removesuffix("+"),
             self.kl_estimator.endswith("+"),
@@ -224,9 +243,18 @@ class Objective:
 
     def identity(self) -> dict[str, object]:
         """The numbers and choices that ranks must agree on, with a placeholder for each array."""
-        numbers = self.coefficients()._asdict()
+        numbers = {**self.coefficients()._asdict(), "temperature": self.temperature}
+        # The default scale is left out, so that a fingerprint without one is the same in every release.
+        omitted = ("clip_eps", "sapo_tau", "logit_scale" if self.logit_scale == 1 else "")
         return {
-            **{name: value for name, value in self.keywords().items() if name not in ("clip_eps", "sapo_tau")},
+            **{name: value for name, value in self.keywords().items() if name not in omitted},
             "normalizer": str(self.normalizer),
-            **{name: "an array" if is_framework_array(value) else value for name, value in numbers.items()},
+            "surrogate": name_of(self.surrogate) if callable(self.surrogate) else self.surrogate,
+            **{name: "an array" if has_values(value) else value for name, value in numbers.items()},
         }
+
+
+def name_of(function: object) -> str:
+    """The same in every process, unlike its repr."""
+    inner = getattr(function, "func", function)  # of a functools.partial
+    return f"the function {getattr(inner, '__qualname__', type(inner).__qualname__)}"

@@ -1,13 +1,17 @@
 """The order of a call's steps, which is the same for every source, split, objective and framework."""
 
-from typing import Generic, NamedTuple, Protocol
+import dataclasses
+from typing import Generic, Protocol
+
+import numpy as np
 
 from grpo_jax.semantics.advantages import DEFAULT_SCALING
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.namespace import A
+from grpo_jax.semantics.custom import TokenFunction
+from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.plan import Plan
 from grpo_jax.semantics.portable import ObjectiveKernels
-from grpo_jax.semantics.portable.objective import per_token, sequences_of
+from grpo_jax.semantics.portable.objective import per_token, sequences_of, with_custom_terms
 from grpo_jax.semantics.records import (
     Batch,
     Carried,
@@ -18,7 +22,9 @@ from grpo_jax.semantics.records import (
     RowStats,
     Slopes,
     Softmax,
+    Summary,
     Totals,
+    map_arrays,
     present,
 )
 from grpo_jax.semantics.sources import Scored, Source
@@ -44,15 +50,30 @@ class Steps(Protocol[A]):
     ) -> Gradients[A]: ...
 
 
-class Pipeline(NamedTuple, Generic[A]):
+def with_inverse_temperature(xp: Ops[A], batch: Batch[A], softmax: Softmax) -> Batch[A]:
+    """A number and an array of it give the same bits. A temperature that is not positive and finite gives NaN."""
+    temperature = batch.temperature
+    if temperature is None:
+        return batch
+    if isinstance(temperature, float):
+        inverse = np.float32(1) / np.float32(temperature) * np.float32(softmax.logit_scale)
+        return batch._replace(temperature=None, inverse_temperature=float(inverse))
+    values = 1.0 / xp.materialize(temperature)  # a compiler would divide a constant with arithmetic of its own
+    values = xp.where((temperature > 0) & (values > 0), values * softmax.logit_scale, float("nan"))
+    return batch._replace(temperature=None, inverse_temperature=xp.broadcast_to(values, present(batch.actions).shape))
+
+
+@dataclasses.dataclass
+class Pipeline(Generic[A]):
     """Three independent values. Its methods take one device's arrays, which carry no gradient."""
 
     source: Source[A]
     axes: Axes[A]
     objective: ObjectiveKernels[A]
+    surrogate: TokenFunction[A] | None = None  # the caller's own, as part of the objective
 
     def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
-        tokens = Batch(batch.actions, batch.mask, moving=batch.moving)
+        tokens = with_inverse_temperature(self.objective.xp, batch.for_scoring(), softmax)
         stats, carried = self.source.stats(
             self.axes, inputs, *self.axes.to_rows(tokens, inputs.scores.shape[1], softmax)
         )
@@ -62,7 +83,7 @@ class Pipeline(NamedTuple, Generic[A]):
         self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
     ) -> Evaluation[A]:
         """The forward pass of a loss. Devices that share the batch repeat the same sums on the same values."""
-        axes, objective = self.axes, self.objective
+        objective = self.objective
         if batch.cu_seqlens is not None:
             batch = objective.delimit(batch, (inputs.scores if batch.actions is None else batch.actions).shape[1])
         if ref_logits is not None:
@@ -77,10 +98,17 @@ class Pipeline(NamedTuple, Generic[A]):
         else:  # the long kernel goes first, so that the device works while the host queues the rest
             stats, carried = self.stats(inputs, batch, plan.softmax)
             batch = self._with_advantages(batch, plan)
-        totals, slopes = objective.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
-        summary = objective.summarize(Totals(*axes.gather(totals, "batch", 1)), c, plan)
-        slopes = Slopes(slopes.logp, slopes.entropy, None, summary.denominator)
+        batch = with_custom_terms(objective.xp, self.surrogate, stats.logps, batch)
+        summary, slopes = self.conclude(stats, batch, c, plan)
         return Evaluation(summary, present(batch.advantages), stats, slopes, carried)
+
+    def conclude(
+        self, stats: RowStats[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> tuple[Summary[A], Slopes[A]]:
+        """The objective, once every token is scored."""
+        totals, slopes = self.objective.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
+        summary = self.objective.summarize(Totals(*self.axes.gather(totals, "batch", 1)), c, plan)
+        return summary, Slopes(slopes.logp, slopes.entropy, None, summary.denominator)
 
     def gradient(
         self,
@@ -92,6 +120,7 @@ class Pipeline(NamedTuple, Generic[A]):
         carried: Carried[A] | None,
     ) -> Gradients[A]:
         """The backward pass, of a loss or of `stats`."""
+        batch = with_inverse_temperature(self.objective.xp, batch, softmax)
         rows, on_rows = self.axes.to_rows((batch, stats, slopes), inputs.scores.shape[1], softmax)
         return self.source.gradient(self.axes, inputs, *rows, on_rows, carried)
 
@@ -108,13 +137,11 @@ class Pipeline(NamedTuple, Generic[A]):
         if c.denominator is None or plan.variant.sequence_mean:
             lengths, count = self.objective.count_active(batch, plan.variant.sequence_mean)
             c = c._replace(denominator=self.axes.total(count, "batch")) if c.denominator is None else c
-        values = [batch.advantages, batch.weights, lengths]
+        xp = self.objective.xp
+        unpacked = with_inverse_temperature(xp, batch, plan.softmax)._replace(lengths=lengths, cu_seqlens=None)
         if batch.cu_seqlens is not None:  # a source knows rows, and not sequences
-            sequences = sequences_of(self.objective.xp, batch, present(batch.actions).shape[1])
-            values = [per_token(sequences, value) for value in values]
-        unpacked = Batch(batch.actions, batch.mask, batch.old_logps, batch.ref_logps, *values)._replace(
-            moving=batch.moving
-        )
+            sequences = sequences_of(xp, batch, present(batch.actions).shape[1])
+            unpacked = map_arrays(lambda value: per_token(sequences, value), unpacked)
         rows, on_rows = self.axes.to_rows(unpacked, inputs.scores.shape[1], plan.softmax)
-        stats, unit_gradients = self.source.single_pass(self.axes, inputs, rows, c, plan._replace(softmax=on_rows))
-        return self.axes.to_tokens(stats, batch, plan.softmax), Carried(unit_gradients)
+        stats, carried = self.source.single_pass(self.axes, inputs, rows, c, plan._replace(softmax=on_rows))
+        return self.axes.to_tokens(stats, batch, plan.softmax), carried

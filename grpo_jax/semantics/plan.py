@@ -32,6 +32,7 @@ class HeadPlan(NamedTuple):
     logit_chunk_tokens: int  # fewer, where logits are wider than exponentials
     entropy_slope: EntropySlope
     one_chunk: bool = False
+    may_postpone: bool = False  # a single pass of one chunk may leave the weight's gradient to the backward pass
 
     def hold_for(self, entropy_slope: bool) -> Hold:
         """The entropy's gradient needs each column's log-probability, which exponentials have too roughly."""
@@ -75,6 +76,8 @@ class Conditions(NamedTuple):
     overwrite: bool = False
     compiled: bool = False  # by torch.compile
     head: HeadPlan | None = None
+    truncated: bool = False  # the tokens have supports
+    traces_surrogate: bool = False  # the caller's function must run between operators, and not inside one
 
 
 def _obstacle(
@@ -84,6 +87,12 @@ def _obstacle(
     source, scores = request.scoring.source, request.scoring.inputs.scores
     if not request.single_pass:
         return "single_pass is off"
+    if request.scoring.batch.support is not None:
+        return "a support's few logits are cheaper to keep than its gradient"
+    if request.custom is not None and source == "logits":
+        return "a surrogate function cannot run inside a kernel"
+    if conditions.traces_surrogate:
+        return "under torch.compile, only a function from the top level of a module can run between the matmuls"
     if request.objective.ratio_level != "token":
         return "a sequence-level ratio needs every token of the sequence first"
     if axes.tiles:
@@ -112,7 +121,9 @@ def plan_loss(
         "passes": passes,
         "reason": obstacle or "single_pass is on",
     }
-    if (head := conditions.head) is not None:
+    if conditions.head is not None and request.scoring.batch.support is not None:
+        provenance.update(matmuls=0, first_matmul="none", first_matmul_reason="a support needs only dot products")
+    elif (head := conditions.head) is not None:
         wanted, dtype = conditions.wanted, xp.dtype_name(request.scoring.inputs.scores)
         recomputes = obstacle is not None and any(wanted) and head.carry(wanted) == "nothing"
         provenance["matmuls"] = 1 + recomputes + wanted.scores + bool(wanted.weight)

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from grpo_jax.semantics.arguments import Request
+from grpo_jax.semantics.arguments import Request, Scoring
 from grpo_jax.semantics.contracts import LossContractError, digest, refuse_singletons
 from grpo_jax.semantics.namespace import A
 
@@ -64,12 +64,25 @@ def checksums(arrays: Mapping[str, ArrayLike], mask: ArrayLike | None = None) ->
     return report
 
 
+def scoring_identity(scoring: Scoring[A]) -> Report:
+    """The settings that must be equal on all ranks for them to score alike."""
+    softmax, temperature = scoring.softmax, scoring.batch.temperature
+    return {
+        "temperature": float(temperature) if isinstance(temperature, (float, np.floating)) else "an array",
+        "logit_scale": softmax.logit_scale,
+        "softcap": softmax.softcap,
+        "support_ids": scoring.batch.support is not None,
+    }
+
+
 def loss_identity(request: Request[A]) -> Report:
     """The settings that must be equal on all ranks for them to compute one loss. Refuses groups of one."""
     scoring, batch, groups = request.scoring, request.scoring.batch, request.groups
     refuse_singletons(groups.known or ())
+    optional = {"support_ids": batch.support is not None, "extras": request.custom and request.custom.names}
     return {
         **request.objective.identity(),
+        **{name: value for name, value in optional.items() if value},
         "group_boundaries": groups.size or digest({"known": groups.known}),
         "rewards": batch.rewards is not None,
         "ref_logits": scoring.ref_logits is not None,

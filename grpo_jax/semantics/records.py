@@ -5,8 +5,9 @@ Packed input is one row, `[1, N]`, cut into sequences by `cu_seqlens`. Floats ar
 that a call does not have is None. A slope is the derivative of the loss's sum in one token's value.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 T = TypeVar("T", covariant=True)
 Value = TypeVar("Value")
@@ -18,11 +19,15 @@ EntropySlope: TypeAlias = Literal["never", "perhaps", "always"]
 
 
 class Softmax(NamedTuple):
-    """How a row of logits becomes a distribution."""
+    """How a row of logits becomes a distribution, apart from each token's temperature.
 
-    temperature: float
-    softcap: float | None
+    c·tanh(s·x / c) is s·(c/s)·tanh(x / (c/s)), so a logit scale s only changes the cap and the temperature, and no
+    kernel knows of it.
+    """
+
+    softcap: float | None  # over the logit scale
     vocab_size: int
+    logit_scale: float = 1.0
     offset: int = 0  # the row that scores the first token
     entropy: bool = False
 
@@ -65,6 +70,21 @@ class Inputs(NamedTuple, Generic[T]):
 Gradients: TypeAlias = Inputs[Value | None]
 
 
+class Support(NamedTuple, Generic[T]):
+    """The ids that each token was drawn from, as the caller listed them: in any order, repeated, or padded with -1."""
+
+    ids: T  # [B, T, K], or flat
+    starts: T | None = None  # each token's stretch of flat ids
+    ends: T | None = None
+
+
+class CustomTerms(NamedTuple, Generic[T]):
+    """What the caller's surrogate gives for each token."""
+
+    loss: T
+    slope: T
+
+
 class Batch(NamedTuple, Generic[T]):
     """Every array that the loss treats as a constant, apart from reference logits."""
 
@@ -79,6 +99,22 @@ class Batch(NamedTuple, Generic[T]):
     rewards: T | None = None  # as `Framework.precise` gives them
     boundaries: T | None = None
     moving: T | None = None  # the active tokens that may have a slope, where a source can skip the others
+    temperature: T | float | None = None  # a scalar, or per token
+    inverse_temperature: T | float | None = None  # times the logit scale; a source gets this one, and never a 0-d array
+    support: Support[T] | None = None
+    extras: tuple[T, ...] | None = None  # for the caller's surrogate: scalars, or per sequence or per token
+    custom: CustomTerms[T] | None = None
+
+    def for_scoring(self) -> "Batch[T]":
+        """What a log-probability and its gradient depend on."""
+        return Batch(
+            self.actions,
+            self.mask,
+            moving=self.moving,
+            temperature=self.temperature,
+            inverse_temperature=self.inverse_temperature,
+            support=self.support,
+        )
 
 
 class RowStats(NamedTuple, Generic[T]):
@@ -126,13 +162,35 @@ class Held(NamedTuple, Generic[T]):
     norms: T | None = None
 
 
+class Factors(NamedTuple, Generic[T]):
+    """A weight's gradient before it is multiplied out: `matrix.T @ (scales · states)`."""
+
+    matrix: T
+    states: T
+    scales: T
+
+
+class Entries(NamedTuple, Generic[T]):
+    """One device's pairs of a token and a column of its support or its action: each once, by token and then column.
+
+    A segment is one token's entries in one tile of the vocabulary. Spare entries follow the last one.
+    """
+
+    segments: T  # [E]: token · tiles + tile, with tokens in row-major order; for a spare entry, the number of segments
+    columns: T  # [E]
+    offsets: T  # [segments + 1]
+
+
 class Carried(NamedTuple, Generic[T]):
-    """What a forward pass has prepared of the gradient. It is one of three things."""
+    """What a forward pass has prepared of the gradient. It is one of four things."""
 
     unit_gradients: Inputs[T | None] | None = None  # from a single pass: those for an upstream gradient of 1
+    factors: Factors[T] | None = None  # in place of the weight's among them
     directions: T | None = None  # from a frozen head: each log-probability's gradient in its own hidden state
     held: Held[T] | None = None  # from a head whose batch is one chunk
     held_tokens: T | None = None  # which tokens that has; None is all
+    entries: Entries[T] | None = None  # from supports
+    entry_logits: T | None = None
 
 
 class Evaluation(NamedTuple, Generic[T]):
@@ -151,6 +209,14 @@ def present(value: Value | None) -> Value:
     return value
 
 
+def map_arrays(function: Callable[[Any], Any], record: Record) -> Record:
+    """`function` of each array that has an axis, in a record and the tuples inside it."""
+    fields = [
+        map_arrays(function, x) if isinstance(x, tuple) else function(x) if getattr(x, "ndim", 0) else x for x in record
+    ]
+    return cast(Record, getattr(record, "_make", tuple)(fields))
+
+
 def cut(record: Record, at: tuple[slice, slice]) -> Record:
-    """A flat record of per-token arrays and scalars, cut to some sequences and positions."""
-    return type(record)(*[x if x is None or x.ndim == 0 else x[at] for x in record])
+    """A record of per-token arrays and scalars, cut to some sequences and positions."""
+    return map_arrays(lambda x: x[at], record)

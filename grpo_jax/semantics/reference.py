@@ -3,7 +3,7 @@
 It takes input that is already known to be valid, and loops over sequences.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias, Unpack
@@ -76,20 +76,22 @@ def group_advantages(
 
 
 class Distribution:
-    """The policy at each of `[..., V]` logits."""
+    """The policy at each of `[..., V]` logits. `temperature` may be `[...]`, and `support` marks the columns in use."""
 
     def __init__(
         self,
         logits: ArrayLike,
-        temperature: float = 1.0,
+        temperature: ArrayLike = 1.0,
         softcap: float | None = None,
         vocab_size: int | None = None,
+        logit_scale: float = 1.0,
+        support: ArrayLike = True,
     ) -> None:
-        x = _floats(logits)
+        x, temperature = np.where(support, _floats(logits) * logit_scale, -np.inf), _floats(temperature)[..., None]
         self.allowed = (x != -np.inf) & (np.arange(x.shape[-1]) < (vocab_size or x.shape[-1]))
         x = np.where(self.allowed, np.where(x == np.inf, np.nan, x), 0.0)
         with np.errstate(over="ignore"):
-            self.chain = (1.0 if softcap is None else np.cosh(x / softcap) ** -2) / temperature
+            self.chain = (1.0 if softcap is None else np.cosh(x / softcap) ** -2) * logit_scale / temperature
         z = np.where(self.allowed, (x if softcap is None else softcap * np.tanh(x / softcap)) / temperature, -np.inf)
         z = z - z.max(-1, keepdims=True)
         # The top's own 1 is left to log1p, or a near-certain token would lose its digits even in float64.
@@ -109,6 +111,16 @@ class Distribution:
         of_logp = np.where(self.logps(actions) == -np.inf, 0.0, by_logp)[..., None] * by_logit
         of_entropy = -_floats(by_entropy)[..., None] * (self.p_log_p + self.p * self.entropy[..., None])
         return (of_logp + of_entropy) * self.chain
+
+
+def supported_columns(
+    actions: ArrayLike, columns: int, ids: ArrayLike, offsets: Sequence[int] | None = None
+) -> NDArray[np.bool_]:
+    """`[..., columns]`: each token's support and its action. Ids outside the columns are left out."""
+    chosen, listed = np.asarray(actions), np.asarray(ids)
+    rows = listed.reshape(chosen.size, -1) if offsets is None else [listed[a:b] for a, b in pairwise(offsets)]
+    flags = [np.isin(np.arange(columns), [action, *row]) for action, row in zip(chosen.flat, rows, strict=True)]
+    return np.reshape(flags, (*chosen.shape, columns))
 
 
 # A surrogate gives f, df/dr, and df/dlogp at a fixed r. `bounds` are 1 - low and 1 + high.
@@ -148,8 +160,18 @@ def _kl(o: Objective, d: Floats) -> tuple[Floats, Floats]:
     return np.clip(value, -bound, bound), d if o.kl_estimator.endswith("+") else slope * (abs(value) <= bound)
 
 
-def _per_token(values: Floats, is_per_token: bool, sequence: int, at: Any) -> Floats:
-    return values[at] if is_per_token else np.full(len(at[-1]), values.reshape(-1)[sequence])
+def _custom(function: Callable[..., Any], logp: Floats, *constants: Floats, **extras: Floats) -> tuple[Floats, Floats]:
+    """The loss of a function written in NumPy, and its slope by a central difference."""
+    step = 1e-6
+    below, value, above = (function(logp + shift, *constants, **extras) for shift in (-step, 0.0, step))
+    return value, (above - below) / (2 * step)
+
+
+def _per_token(given: ArrayLike, token_shape: tuple[int, ...] | None, sequence: int, at: Any) -> Floats:
+    values = _floats(given)
+    if values.shape == token_shape:
+        return values[at]
+    return np.full(len(at[-1]), values.reshape(-1)[sequence if values.ndim else 0])
 
 
 def grpo_loss(
@@ -167,6 +189,9 @@ def grpo_loss(
     token_weights: ArrayLike | None = None,
     cu_seqlens: Sequence[int] | None = None,
     logits_offset: int | None = None,
+    support_ids: ArrayLike | None = None,
+    support_offsets: Sequence[int] | None = None,
+    extras: Mapping[str, ArrayLike] | None = None,
     **options: Unpack[Options[float]],
 ) -> Reference:
     o = Objective(**options)
@@ -192,26 +217,34 @@ def grpo_loss(
     if o.normalizer == "per_sequence_then_mean":
         share = 1 / np.maximum(lengths, 1) / (denominator or max(int((lengths > 0).sum()), 1))
 
+    support = np.ones((*mask.shape, 1), bool)
+    if support_ids is not None:
+        support = supported_columns(actions, logits.shape[-1], support_ids, support_offsets)
     totals = np.zeros((6, len(lengths)))
     logps, grad = np.zeros(mask.shape), np.zeros(logits.shape)
     for b in np.flatnonzero(lengths).tolist():
         at = sequences[b]
         rows, chosen = (*at[:-1], at[-1] + (logits_offset or 0)), actions[at]
-        policy = Distribution(logits[rows], o.temperature, o.softcap, o.vocab_size)
+        temperature = _per_token(options.get("temperature", 1.0), mask.shape, b, at)
+        softmax = temperature, o.softcap, o.vocab_size, o.logit_scale, support[at]
+        policy = Distribution(logits[rows], *softmax)
         logp = logps[at] = policy.logps(chosen)
-        a = _per_token(used_advantages, rewards is None and used_advantages.shape == mask.shape, b, at)
-        weights = np.ones(mask.shape) if token_weights is None else _floats(token_weights)
-        w = _per_token(weights, weights.shape == mask.shape, b, at)
-        log_r = np.zeros_like(logp) if old_logps is None else _difference(logp, _floats(old_logps)[at])
+        a = _per_token(used_advantages, mask.shape if rewards is None else None, b, at)
+        w = _per_token(1.0 if token_weights is None else token_weights, mask.shape, b, at)
+        old = logp if old_logps is None else _floats(old_logps)[at]
+        log_r = np.zeros_like(logp) if old_logps is None else _difference(logp, old)
         r = np.exp(log_r if o.ratio_level == "token" else np.full_like(logp, log_r.mean()))
 
-        f, f_by_r, f_by_logp = SURROGATES[o.surrogate](o, (low, high), r, logp, a)
-        by_r, by_logp = -w * a * f_by_r, -w * a * f_by_logp
+        if callable(o.surrogate):
+            own = {name: _per_token(value, mask.shape, b, at) for name, value in (extras or {}).items()}
+            value, slope = _custom(o.surrogate, logp, old, a, **own)
+            term, by_r, by_logp = w * value, np.zeros_like(r), w * slope
+        else:
+            term, by_r, by_logp = (-w * a * x for x in SURROGATES[o.surrogate](o, (low, high), r, logp, a))
         kl = np.zeros_like(logp)
         if ref_logits is not None or ref_logps is not None:
             if ref_logps is None:
-                frozen = np.asarray(ref_logits)[rows]
-                ref = Distribution(frozen, o.temperature, o.softcap, o.vocab_size).logps(chosen)
+                ref = Distribution(np.asarray(ref_logits)[rows], *softmax).logps(chosen)
             else:
                 ref = _floats(ref_logps)[at]
             kl, kl_by_d = _kl(o, _difference(ref, logp))
@@ -222,7 +255,7 @@ def grpo_loss(
 
         by_logp = by_logp + ((by_r * r).mean() if o.ratio_level == "sequence" else by_r * r)
         grad[rows] = share[b] * policy.pullback(chosen, by_logp, -entropy_coef)
-        columns = (-w * a * f, kl, policy.entropy, (r < low) & (a < 0), (r > high) & (a > 0), -log_r)
+        columns = (term, kl, policy.entropy, (r < low) & (a < 0), (r > high) & (a > 0), -log_r)
         totals[:, b] = [column.sum() for column in columns]
 
     policy_loss, kl_loss, entropy = (totals[:3] * share).sum(1)

@@ -1,6 +1,6 @@
 """A source turns a call's inputs into log-probabilities, and slopes back into the inputs' gradients.
 
-Logits and given log-probabilities are here, and the linear head is in `head`.
+Logits and given log-probabilities are here, and the linear head is in `head`, and supports are in `supports`.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Source(Protocol[A]):
 
     def single_pass(
         self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> tuple[RowStats[A], Gradients[A]]:
+    ) -> Scored[A]:
         """`stats`, and the gradients for an upstream gradient of 1. Every token's slope can be had from `batch`."""
 
     def gradient(
@@ -69,19 +69,17 @@ class Logits(Generic[A]):
         self.kernels, self.overwrite = kernels, overwrite
 
     def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
-        logits, actions = inputs.scores, present(batch.actions)
+        logits = inputs.scores
         if not axes.tiles:
-            return self.kernels.row_stats(logits, actions, batch.mask, softmax), None
-        own = self.kernels.tile_stats(
-            logits, actions, batch.mask, softmax, axes.first_column(logits.shape[2]), axes.tiles
-        )
-        return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], actions, batch.mask, softmax), None
+            return self.kernels.row_stats(logits, batch, softmax), None
+        own = self.kernels.tile_stats(logits, batch, softmax, axes.first_column(logits.shape[2]), axes.tiles)
+        return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], batch, softmax), None
 
     def single_pass(
         self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> tuple[RowStats[A], Gradients[A]]:
+    ) -> Scored[A]:
         stats, gradient = self.kernels.single_pass(inputs.scores, batch, c, plan, self.overwrite)
-        return stats, Inputs(gradient)
+        return stats, Carried(Inputs(gradient))
 
     def gradient(
         self,
@@ -93,12 +91,12 @@ class Logits(Generic[A]):
         softmax: Softmax,
         carried: Carried[A] | None,
     ) -> Gradients[A]:
-        logits, actions = inputs.scores, present(batch.actions)
+        logits = inputs.scores
         first_column = axes.first_column(logits.shape[2])
         if carried is not None:
             unit = present(present(carried.unit_gradients).scores)
-            return Inputs(self.kernels.apply_upstream(unit, logits, actions, stats, slopes, softmax, first_column))
-        return Inputs(self.kernels.row_gradient(logits, actions, stats, slopes, softmax, first_column, self.overwrite))
+            return Inputs(self.kernels.apply_upstream(unit, logits, batch, stats, slopes, softmax, first_column))
+        return Inputs(self.kernels.row_gradient(logits, batch, stats, slopes, softmax, first_column, self.overwrite))
 
 
 class GivenLogps(Generic[A]):
@@ -119,7 +117,7 @@ class GivenLogps(Generic[A]):
 
     def single_pass(
         self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> tuple[RowStats[A], Gradients[A]]:
+    ) -> Scored[A]:
         raise TypeError("Given log-probabilities have no logits to pass over.")
 
     def gradient(

@@ -52,10 +52,14 @@ class Rows(Generic[A]):
 
 
 class Ragged(Generic[A]):
-    """Segments of a `[1, N]` array between ascending offsets, which may be traced."""
+    """Segments of a `[1, N]` array between ascending offsets, which may be traced.
 
-    def __init__(self, xp: Ops[A], offsets: A, size: int) -> None:
+    If none is longer than `longest`, saying so saves work and changes no bit.
+    """
+
+    def __init__(self, xp: Ops[A], offsets: A, size: int, longest: int | None = None) -> None:
         self.xp = xp
+        self.longest = size if longest is None else min(longest, size)
         self.offsets = offsets
         self.index = xp.arange(size, offsets)
         self.segment = xp.searchsorted(offsets[1:-1], self.index, "right")
@@ -84,7 +88,7 @@ class Ragged(Generic[A]):
         x = xp.materialize(x[..., 0, :])
         position = self.index - starts[self.segment]
         reach = 1
-        while reach < x.shape[-1]:
+        while reach < self.longest:
             x = xp.where(position >= reach, combine(x, xp.roll(x, reach, -1)), x)
             reach *= 2
         return xp.where(ends > starts, x[..., xp.maximum(ends - 1, 0)], 0)

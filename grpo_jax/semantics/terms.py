@@ -79,7 +79,13 @@ def k3(xp: Elementwise[A], gap: A) -> tuple[A, A]:
 
 
 SURROGATES: dict[str, SurrogateFormula] = {"clip": clip, "cispo": cispo, "sapo": sapo}
+CUSTOM = "custom"  # the caller's function, which the framework runs outside the kernels
 KL_ESTIMATORS: dict[str, EstimatorFormula] = {"k1": k1, "k2": k2, "k3": k3}
+
+
+def formulas_of(variant: Variant) -> tuple[SurrogateFormula, EstimatorFormula]:
+    """Under the caller's function the first is never called."""
+    return clip if variant.surrogate == CUSTOM else SURROGATES[variant.surrogate], KL_ESTIMATORS[variant.kl_estimator]
 
 
 def log_ratio_of(xp: Elementwise[A], logp: A, old_logp: A | None) -> A:
@@ -98,11 +104,20 @@ def token_terms(
     ref_logp: A | None,
     advantage: A,
     weight: A | None,
+    custom: tuple[A, A] | None,
 ) -> tuple[A, A, A, A, A, A]:
-    """The policy and KL terms, their joint slopes in `log_ratio` and in `logp`, and the two clip flags."""
+    """The policy and KL terms, their joint slopes in `log_ratio` and in `logp`, and the two clip flags.
+
+    `custom` is the loss and slope of the caller's function, and replaces the surrogate.
+    """
     ratio = xp.exp(log_ratio)
-    pull = -advantage if weight is None else -advantage * weight
-    gain, gain_by_ratio, gain_by_logp = surrogate(xp, ratio, logp, advantage, c)
+    if custom is None:
+        pull = -advantage
+        gain, gain_by_ratio, gain_by_logp = surrogate(xp, ratio, logp, advantage, c)
+    else:  # NaN is how bad input shows, and the function may have selected it away
+        pull = xp.where((logp == logp) & (advantage == advantage), 1.0, float("nan"))
+        gain, gain_by_ratio, gain_by_logp = custom[0], xp.zeros_like(ratio), custom[1]
+    pull = pull if weight is None else pull * weight
     by_ratio = times(xp, pull, gain_by_ratio)
     by_logp = times(xp, pull, gain_by_logp)
     kl = xp.zeros_like(ratio)
@@ -145,10 +160,11 @@ def lone_token_slopes(
     advantage: A,
     weight: A | None,
     length: A | None,
+    custom: tuple[A, A] | None,
 ) -> tuple[A, A]:
     """`token_slopes` under a token-level ratio, where no other token matters."""
     log_ratio = log_ratio_of(xp, logp, old_logp)
-    terms = token_terms(xp, surrogate, estimator, variant, c, logp, log_ratio, ref_logp, advantage, weight)
+    terms = token_terms(xp, surrogate, estimator, variant, c, logp, log_ratio, ref_logp, advantage, weight, custom)
     return token_slopes(xp, c, logp, terms[2] + terms[3], length)
 
 

@@ -55,6 +55,11 @@ def is_framework_array(value: object) -> TypeGuard[Shaped]:
     return not isinstance(value, _HOST_VALUES) and hasattr(value, "ndim")
 
 
+def has_values(value: object) -> TypeGuard[Shaped]:
+    """Whether it is an array that cannot be taken as a Python number."""
+    return is_framework_array(value) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
 def scalar(name: str, value: object, *, at_least: float = -inf, finite: bool = True) -> float | Shaped:
     """A number, or a framework's scalar array, whose range is not checked."""
     if not is_framework_array(value):

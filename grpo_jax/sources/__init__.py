@@ -26,9 +26,12 @@ from grpo_jax.semantics.records import (
     Slopes,
     Softmax,
     SourceName,
+    Support,
 )
-from grpo_jax.semantics.sources import GivenLogps, Logits, Scored
+from grpo_jax.semantics.sources import GivenLogps, Logits, Scored, Source
+from grpo_jax.semantics.supports import TruncatedHead, TruncatedLogits
 from grpo_jax.sources import chunks
+from grpo_jax.surrogate import TracedSurrogate
 
 R = TypeVar("R")
 
@@ -36,9 +39,15 @@ R = TypeVar("R")
 _INPUT_DIMS = {"logits": Inputs("btv"), "head": Inputs("bt_", "v_", "v"), "logps": Inputs("b_", entropy="b_")}
 _GRADIENT_DIMS = {**_INPUT_DIMS, "head": Inputs("bt_", "__", "_")}
 _TOKENS = "b_"
-_BATCH_DIMS = Batch(*[_TOKENS] * len(Batch._fields))._replace(cu_seqlens="_", boundaries="_")
+_BATCH_DIMS = Batch[str]._make([_TOKENS] * len(Batch._fields))._replace(cu_seqlens="_", boundaries="_")
 
 EVERY_INPUT, NO_INPUT = Inputs(True, True, True, True), Inputs(False, False, False, False)
+
+
+def _batch_dims(batch: Batch[Array]) -> Batch[str]:
+    if batch.support is None:
+        return _BATCH_DIMS
+    return _BATCH_DIMS._replace(support=Support("b__" if batch.support.starts is None else "_", _TOKENS, _TOKENS))
 
 
 def visible_axes(source: SourceName, inputs: Inputs[Array]) -> MeshAxes | None:
@@ -61,16 +70,28 @@ class ShardedPipeline:
     kernels: Kernels[Array]
     axes: MeshAxes | None
     head: HeadPlan | None
+    truncated: bool  # the tokens have supports
+    surrogate: TracedSurrogate | None = None
     wanted: Inputs[bool] = NO_INPUT  # which inputs get a gradient
 
     def _on(self, axes: MeshAxes) -> Pipeline[Array]:
-        if self.head is not None:
-            return Pipeline(Head(self.kernels, chunks, self.head, self.wanted), axes, self.kernels)
-        return Pipeline(Logits(self.kernels) if self.source == "logits" else GivenLogps[Array](xp), axes, self.kernels)
+        source: Source[Array]
+        # A shard's entries have no global shape to be carried in. Where it can, XLA finds them once for both passes.
+        if self.source == "logps":
+            source = GivenLogps(xp)
+        elif self.head is not None and self.truncated:
+            if axes.degree("vocabulary") > 1:
+                raise ValueError(chunks.SHARDED_HEAD)
+            source = TruncatedHead(self.kernels, self.wanted, False, self.head.float32_logits)
+        elif self.head is not None:
+            source = Head(self.kernels, chunks, self.head, self.wanted, self.surrogate)
+        else:
+            source = TruncatedLogits(self.kernels, self.wanted, False) if self.truncated else Logits(self.kernels)
+        return Pipeline(source, axes, self.kernels, self.surrogate)
 
     def _carried_dims(self, single_pass: bool) -> Carried[str] | str:
         if single_pass:
-            return Carried(_GRADIENT_DIMS[self.source], "", "", "")  # type: ignore[arg-type]
+            return Carried(_GRADIENT_DIMS[self.source], *[""] * (len(Carried._fields) - 1))  # type: ignore[arg-type]
         return "bt_"
 
     def _run(
@@ -90,7 +111,7 @@ class ShardedPipeline:
             lambda pipeline, *shards: pipeline.stats(*shards, softmax),
             (_TOKENS, self._carried_dims(False)),
             inputs,
-            (_BATCH_DIMS, batch),
+            (_batch_dims(batch), batch),
         )
 
     def evaluate(
@@ -110,7 +131,7 @@ class ShardedPipeline:
         ) -> Evaluation[Array]:
             done = pipeline.evaluate(inputs, ref_logits, batch, c, plan_on(pipeline.axes, plan))
             if plan.single_pass and done.carried is None:  # a second pass makes what the plan promised
-                rows = Batch(batch.actions), done.stats, done.slopes._replace(upstream=jnp.float32(1))
+                rows = batch.for_scoring(), done.stats, done.slopes._replace(upstream=jnp.float32(1))
                 return done._replace(carried=Carried(pipeline.gradient(inputs, *rows, plan.softmax, None)))
             return done
 
@@ -119,7 +140,7 @@ class ShardedPipeline:
             **dict.fromkeys(("advantages", "stats", "slopes"), _TOKENS),
             "carried": self._carried_dims(plan.single_pass),
         }
-        others = ("btv", ref_logits), (_BATCH_DIMS, batch), ("", c)
+        others = ("btv", ref_logits), (_batch_dims(batch), batch), ("", c)
         return self._run(step, Evaluation(**out_dims), inputs, *others)  # type: ignore[arg-type]
 
     def gradient(
@@ -140,5 +161,5 @@ class ShardedPipeline:
             return pipeline.gradient(inputs, *rows, softmax, carried)
 
         carried_dims = self._carried_dims(carried is not None and carried.unit_gradients is not None)
-        others = (_TOKENS, (batch, stats, slopes)), (carried_dims, carried)
+        others = ((_batch_dims(batch), _TOKENS, _TOKENS), (batch, stats, slopes)), (carried_dims, carried)
         return self._run(step, _GRADIENT_DIMS[self.source], inputs, *others)

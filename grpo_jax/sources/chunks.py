@@ -1,22 +1,22 @@
 """The linear head's loop in JAX: tokens are packed into chunks of fixed sizes, whose number the device decides."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from grpo_jax import arrays
-from grpo_jax.axes import MeshAxes
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.fused import padded_shape
 from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
 from grpo_jax.semantics.plan import HeadPlan
 from grpo_jax.semantics.portable import VocabularyKernels
-from grpo_jax.semantics.records import Gradients, Held, Inputs, RowStats, present
+from grpo_jax.semantics.records import Factors, Gradients, Held, Inputs, RowStats, present
 from grpo_jax.semantics.sources import map_gradients
 
+ROW_MULTIPLE = 256  # the fused matmul pads a chunk to this
 SMALL_CHUNK_TOKENS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk
 
 SHARDED_HEAD = (
@@ -36,6 +36,10 @@ def logits(head: Inputs[Array], plan: HeadPlan) -> Array:
     dtype, precision = (jnp.float32, lax.Precision.HIGHEST) if plan.float32_logits else (None, None)
     out = jnp.einsum("nh,vh->nv", head.scores, present(head.weight), precision=precision, preferred_element_type=dtype)
     return out if head.bias is None else out + head.bias
+
+
+def multiplied(kernels: VocabularyKernels[Array], factors: Factors[Array], like: Array) -> Array:
+    raise TypeError("A loop whose length the device decides has no single chunk to leave to the backward pass.")
 
 
 class _Totals(NamedTuple):
@@ -120,6 +124,8 @@ def _run(kernels: VocabularyKernels[Array], tour: Tour[Array], flat: Chunk[Array
         batch, stats, slopes = jax.tree.map(
             lambda x: take(x)[None] if x.ndim else x, (flat.batch, flat.stats, flat.slopes)
         )
+        # The rows that fill a chunk must stay finite, or the fused matmul would stop to clear them.
+        batch = batch._replace(inverse_temperature=jnp.where(batch.mask, batch.inverse_temperature, 1.0))
         visited = tour.visit(Chunk(head, batch, stats, slopes, jax.tree.map(own, flat.held)))
         stats, gradients, held = totals
         if stats is not None:
@@ -132,7 +138,8 @@ def _run(kernels: VocabularyKernels[Array], tour: Tour[Array], flat: Chunk[Array
             )
         return _Totals(stats, gradients, held)
 
-    large, done = min(tour.chunk_tokens, size), 0 * count
+    even = -(-size // (-(-size // tour.chunk_tokens) * ROW_MULTIPLE)) * ROW_MULTIPLE  # as few chunks, with less padding
+    large, done = min(tour.chunk_tokens, even, size), 0 * count
     small = min(max(SMALL_CHUNK_TOKENS, large // 4), large)
     if large > small:
         chunks = count // large + (count % large > large - small // 2)
@@ -170,6 +177,6 @@ def sweep(
     stats, of_hidden, held = jax.tree.map(
         lambda x: x.reshape(*shape, *x.shape[1:]), (totals.stats, totals.gradients.scores, totals.held)
     )
-    of_head = cast(MeshAxes, axes).sum_over(totals.gradients[1:3], "bt")
+    of_head = jax.tree.map(axes.over_tokens, totals.gradients[1:3])
     gradients = map_gradients(lambda g, x: g[tuple(map(slice, x.shape))], Inputs(of_hidden, *of_head), whole.head)
     return Swept(stats, map_gradients(arrays.cast_like, gradients, whole.head) if wishes.final else gradients, held)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from grpo_jax.semantics.portable import Kernels
+from grpo_jax.semantics.portable.support import Terms
 from grpo_jax.semantics.portable.vocabulary import block_shape
-from grpo_jax.semantics.records import RowStats, Slopes, Softmax, cut
+from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax, cut, present
+from grpo_jax.semantics.terms import chained
 from grpo_torch.arrays import xp
 
 CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache
@@ -21,6 +23,12 @@ def _blocks(logits: Tensor) -> Iterator[tuple[slice, slice]]:
         yield slice(sequence, sequence + height), slice(token, token + width)
 
 
+def _stretches(offsets: Tensor, size: int, width: int) -> Iterator[slice]:
+    """Of `size` entries that each take `width` elements. On a CPU, the spare ones can be left out without a sync."""
+    step = max((CPU_BLOCK_ELEMENTS if offsets.is_cpu else DEVICE_BLOCK_ELEMENTS) // max(width, 1), 1)
+    return (slice(start, start + step) for start in range(0, int(offsets[-1]) if offsets.is_cpu else size, step))
+
+
 class NativeKernels(Kernels[Tensor]):
     def __init__(self) -> None:
         super().__init__(xp)
@@ -30,25 +38,19 @@ class NativeKernels(Kernels[Tensor]):
         return torch.mul(gradient, factor, out=out)
 
     def tile_stats(
-        self,
-        logits: Tensor,
-        actions: Tensor,
-        mask: Tensor | None,
-        softmax: Softmax,
-        first_column: Tensor | int,
-        tiles: int,
+        self, logits: Tensor, batch: Batch[Tensor], softmax: Softmax, first_column: Tensor | int, tiles: int
     ) -> Tensor:
-        rows, unshifted = logits.narrow(1, softmax.offset, actions.shape[1]), softmax._replace(offset=0)
-        out = logits.new_empty((tiles, 3 + softmax.entropy, *actions.shape), dtype=torch.float32)
+        shape = present(batch.actions).shape
+        rows, unshifted = logits.narrow(1, softmax.offset, shape[1]), softmax._replace(offset=0)
+        out = logits.new_empty((tiles, 3 + softmax.entropy, *shape), dtype=torch.float32)
         for at in _blocks(rows):
-            active = None if mask is None else mask[at]
-            out[:, :, *at] = super().tile_stats(rows[at], actions[at], active, unshifted, first_column, tiles)
+            out[:, :, *at] = super().tile_stats(rows[at], cut(batch.for_scoring(), at), unshifted, first_column, tiles)
         return out
 
     def row_gradient(
         self,
         logits: Tensor,
-        actions: Tensor,
+        batch: Batch[Tensor],
         stats: RowStats[Tensor],
         slopes: Slopes[Tensor],
         softmax: Softmax,
@@ -56,11 +58,36 @@ class NativeKernels(Kernels[Tensor]):
         overwrite: bool = False,
     ) -> Tensor:
         gradient, unshifted = logits if overwrite else logits.new_empty(logits.shape), softmax._replace(offset=0)
-        rows, of_rows = (x.narrow(1, softmax.offset, actions.shape[1]) for x in (logits, gradient))
+        length = stats.logps.shape[1]
+        rows, of_rows = (x.narrow(1, softmax.offset, length) for x in (logits, gradient))
         for at in _blocks(rows):
             of_rows[at] = super().row_gradient(
-                rows[at], actions[at], cut(stats, at), cut(slopes, at), unshifted, first_column
+                rows[at], cut(batch.for_scoring(), at), cut(stats, at), cut(slopes, at), unshifted, first_column
             )
         gradient[:, : softmax.offset] = 0
-        gradient[:, softmax.offset + actions.shape[1] :] = 0
+        gradient[:, softmax.offset + length :] = 0
         return gradient
+
+    def dots(self, states: Tensor, weight: Tensor, entries: Entries[Tensor]) -> Tensor:
+        out = torch.zeros_like(entries.columns, dtype=torch.float32)
+        for at in _stretches(entries.offsets, len(out), states.shape[1]):
+            out[at] = super().dots(states, weight, Entries(entries.segments[at], entries.columns[at], entries.offsets))
+        return out
+
+    def weighted_sums(self, table: Tensor, terms: Terms[Tensor], like: Tensor) -> Tensor:
+        totals = terms.factors.new_zeros((len(terms.offsets), table.shape[1]))  # the spare terms go to the last
+        for at in _stretches(terms.offsets, len(terms.factors), table.shape[1]):
+            products = chained(xp, terms.factors[at, None], table[terms.rows[at].clamp(max=len(table) - 1)])
+            if totals.is_cpu:  # each of these two is deterministic only where it is used here
+                totals.index_add_(0, terms.sums[at], products)
+            else:
+                totals.index_put_((terms.sums[at],), products, accumulate=True)
+        return totals[:-1].to(like.dtype)
+
+    def filled(self, logits: Tensor, values: Tensor, softmax: Softmax, overwrite: bool) -> Tensor:
+        target = logits if overwrite else logits.new_empty(logits.shape)
+        return target.copy_(xp.pad_rows(values[..., None], softmax.offset, logits.shape[1]))
+
+    def scattered(self, target: Tensor, at: tuple[Tensor, Tensor, Tensor], values: Tensor, used: Tensor) -> Tensor:
+        entry = torch.where(used, xp.arange(len(used), used), 0)  # a spare entry repeats the first one's write
+        return target.index_put_(tuple(index[entry] for index in at), values[entry])

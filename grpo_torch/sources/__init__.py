@@ -1,28 +1,44 @@
 """PyTorch's sources of log-probabilities, and the pipeline around each."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.custom import Custom
 from grpo_jax.semantics.head import Head
 from grpo_jax.semantics.pipeline import Pipeline
 from grpo_jax.semantics.plan import Conditions
 from grpo_jax.semantics.records import SourceName
-from grpo_jax.semantics.sources import GivenLogps
+from grpo_jax.semantics.sources import GivenLogps, Logits, Source
+from grpo_jax.semantics.supports import TruncatedHead, TruncatedLogits
 from grpo_torch.arrays import xp
 from grpo_torch.kernels import BACKENDS
 from grpo_torch.sources import chunks
-from grpo_torch.sources.logits import TrackedLogits
+from grpo_torch.surrogate import eager_terms
 
 ONE_DEVICE = Axes[Tensor]()
 
 
 def pipeline_for(
-    source: SourceName, conditions: Conditions, device: torch.device, axes: Axes[Tensor] = ONE_DEVICE
+    source: SourceName,
+    conditions: Conditions,
+    device: torch.device,
+    axes: Axes[Tensor] = ONE_DEVICE,
+    custom: Custom | None = None,
 ) -> Pipeline[Tensor]:
-    kernels = BACKENDS.load(conditions.backend, device)
-    if source == "logits":
-        return Pipeline(TrackedLogits(kernels, conditions.overwrite), axes, kernels)
-    if conditions.head is not None:
-        return Pipeline(Head(kernels, chunks, conditions.head, conditions.wanted), axes, kernels)
-    return Pipeline(GivenLogps(xp), axes, kernels)
+    kernels, head, wanted = BACKENDS.load(conditions.backend, device), conditions.head, conditions.wanted
+    surrogate, carries = custom and functools.partial(eager_terms, custom), not conditions.compiled
+    chosen: Source[Tensor]
+    if source == "logps":
+        chosen = GivenLogps(xp)
+    elif head is not None and conditions.truncated:
+        chosen = TruncatedHead(kernels, wanted, carries, head.float32_logits)
+    elif head is not None:
+        chosen = Head(kernels, chunks, head, wanted, surrogate)
+    elif conditions.truncated:
+        chosen = TruncatedLogits(kernels, wanted, carries, conditions.overwrite)
+    else:
+        chosen = Logits(kernels, conditions.overwrite)
+    return Pipeline(chosen, axes, kernels, surrogate)

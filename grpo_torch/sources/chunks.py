@@ -10,7 +10,7 @@ from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
 from grpo_jax.semantics.plan import HeadPlan
 from grpo_jax.semantics.portable import VocabularyKernels
-from grpo_jax.semantics.records import Gradients, Held, Inputs, Record, RowStats, cut, present
+from grpo_jax.semantics.records import Factors, Gradients, Held, Inputs, Record, RowStats, cut, map_arrays, present
 from grpo_jax.semantics.sources import map_gradients
 from grpo_torch import arrays
 
@@ -41,6 +41,12 @@ def logits(head: Inputs[Tensor], plan: HeadPlan) -> Tensor:
     return _add_product(out if bias is None else out.copy_(bias), states, weight.T, first=bias is None)
 
 
+def multiplied(kernels: VocabularyKernels[Tensor], factors: Factors[Tensor], like: Tensor) -> Tensor:
+    matrix, states, scales = factors
+    dtype = like.dtype if like.dtype == states.dtype else torch.float32
+    return _accumulated(None, matrix.T, kernels.scaled_rows(states, scales, states), dtype).to(like.dtype)
+
+
 def _words(rows: Tensor) -> Tensor:
     """Viewed as wide integers if the layout allows, because indexing moves one element at a time."""
     counts = rows.storage_offset(), *rows.stride()[:-1], rows.shape[-1]
@@ -48,12 +54,18 @@ def _words(rows: Tensor) -> Tensor:
 
 
 class _Order:
-    """The tours' tokens, one tour after another. A graph capture cannot count, so it puts all on the first."""
+    """The tours' tokens, one tour after another.
 
-    def __init__(self, tours: Sequence[Tour[Tensor]], like: Tensor) -> None:
+    The first tour takes all tokens, in place of a count, if its kernel `skips` the masked ones at the end, or in a
+    graph capture, which cannot count.
+    """
+
+    def __init__(self, tours: Sequence[Tour[Tensor]], like: Tensor, skips: bool) -> None:
         self.shape, self.masks = like.shape, [tour.tokens for tour in tours if tour.tokens is not None]
-        self.takes_all = not self.masks or arrays.is_capturing(like)
-        if self.takes_all:
+        self.takes_all = skips or not self.masks or arrays.is_capturing(like)
+        if skips and self.masks:
+            self.masks.append(~self.masks[0])
+        if self.takes_all and not (skips and self.masks):
             self.flat = arrays.arange(like.numel(), like)
         else:
             flags = torch.stack(self.masks).flatten(1)
@@ -71,7 +83,7 @@ class _Order:
 
     def pack(self, record: Record) -> Record:
         """A record of per-token and per-sequence arrays as one row."""
-        return type(record)(*[x if x is None or x.ndim == 0 else x[self.index[: x.ndim]][None] for x in record])
+        return map_arrays(lambda x: x[self.index[: x.ndim]][None], record)
 
     def unpack(self, parts: list[RowStats[Tensor]]) -> RowStats[Tensor]:
         fields = [self.flat.new_zeros(self.shape, dtype=torch.float32) for _ in RowStats._fields]
@@ -85,14 +97,16 @@ class _Sums:
     """The wanted gradients, as chunks add to them."""
 
     def __init__(self, kernels: VocabularyKernels[Tensor], inputs: Inputs[Tensor], wishes: Wishes) -> None:
-        hidden, self.kernels, self.wanted, self.inputs = inputs.scores, kernels, wishes.gradients, inputs
+        hidden, self.kernels, self.inputs = inputs.scores, kernels, inputs
+        self.wishes, self.wanted = wishes, wishes.gradients
         dtype = torch.float32 if wishes.float32_hidden else hidden.dtype
         self.of_hidden = hidden.new_zeros(hidden.shape, dtype=dtype) if self.wanted.scores else None
         self.of_weight: Tensor | None = None
         self.of_bias: Tensor | None = None
+        self.factors: Factors[Tensor] | None = None
 
-    def add(self, head: Inputs[Tensor], visited: Visited[Tensor], rows: tuple[Tensor, Tensor], last_word: bool) -> None:
-        """With `last_word`, nothing will be added to these or multiply them, so they need not be float32."""
+    def add(self, head: Inputs[Tensor], visited: Visited[Tensor], rows: tuple[Tensor, Tensor], alone: bool) -> None:
+        """A chunk that is `alone` needs no float32 total."""
         states, weight = head.scores, present(head.weight)
         gradient, scales = present(visited.gradient).to(states.dtype), visited.scales
         if self.of_hidden is not None:
@@ -103,11 +117,15 @@ class _Sums:
             )
             target = _words(self.of_hidden)
             target[rows] = of_states.view(target.dtype)
-        if self.wanted.weight:
+        if self.wanted.weight and alone and self.wishes.factors:
+            self.factors = Factors(
+                gradient, states, gradient.new_ones(len(states)).float() if scales is None else scales
+            )
+        elif self.wanted.weight:
             if scales is not None:
                 states = self.kernels.scaled_rows(states, scales, states)
             dtype = present(self.inputs.weight).dtype
-            dtype = dtype if last_word and dtype == states.dtype else torch.float32
+            dtype = dtype if alone and self.wishes.final and dtype == states.dtype else torch.float32
             self.of_weight = _accumulated(self.of_weight, gradient.T, states, dtype)
         if self.wanted.bias:
             row = states.new_ones(len(states)) if scales is None else scales.to(states.dtype)
@@ -119,8 +137,8 @@ class _Sums:
                 return None
             return x.new_zeros(x.shape, dtype=torch.float32) if total is None else total.view(x.shape)
 
-        totals = self.of_weight, self.of_bias
-        return Inputs(self.of_hidden, *map(filled, totals, self.inputs[1:], self.wanted[1:]))
+        totals, wanted = (self.of_weight, self.of_bias), (self.wanted.weight and not self.factors, self.wanted.bias)
+        return Inputs(self.of_hidden, *map(filled, totals, self.inputs[1:], wanted))
 
 
 def _accumulated(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
@@ -141,10 +159,11 @@ def sweep(
     hidden, weight, bias = whole.head.scores, present(whole.head.weight), whole.head.bias
     weight = arrays.aligned(weight.to(hidden.dtype)) if plan.fused else weight.to(hidden.dtype)
     bias = None if bias is None else bias.to(torch.float32 if plan.float32_logits else hidden.dtype)
-    order, sums = _Order(tours, present(whole.batch.actions)), _Sums(kernels, whole.head, wishes)
+    skips = plan.fused and wishes == Wishes()  # it only scores
+    order, sums = _Order(tours, present(whole.batch.actions), skips), _Sums(kernels, whole.head, wishes)
     batch = order.pack(whole.batch if order.takes_all else whole.batch._replace(mask=None))
     stats, slopes = whole.stats and order.pack(whole.stats), whole.slopes and order.pack(whole.slopes)
-    positions, strays, parts = order.index[1] + offset, order.strays(), []
+    positions, strays, parts = order.index[1] + offset, None if skips else order.strays(), []
 
     def visit(tour: Tour[Tensor], at: slice, only_chunk: bool) -> Held[Tensor] | None:
         """A function, so that each chunk's logits are freed before the next one's are allocated."""
@@ -158,7 +177,7 @@ def sweep(
         visited = tour.visit(Chunk(head, cut(batch, run), stats and cut(stats, run), slopes and cut(slopes, run), held))
         parts.append(present(visited.stats))
         if visited.gradient is not None:
-            sums.add(head, visited, rows, wishes.final and only_chunk)
+            sums.add(head, visited, rows, only_chunk)
         return visited.held
 
     start, held = 0, None
@@ -169,4 +188,4 @@ def sweep(
         start += count
     if wishes.final:
         return Swept(None, map_gradients(arrays.cast_like, sums.gradients(), whole.head), None)
-    return Swept(order.unpack(parts), sums.gradients(), held)
+    return Swept(order.unpack(parts), sums.gradients(), held, sums.factors)

@@ -3,9 +3,6 @@
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.records import Batch, Carried, Gradients, Inputs, RowStats, Slopes, Softmax
-from grpo_jax.semantics.sources import Logits
 from grpo_jax.semantics.validators import flag
 
 
@@ -22,22 +19,3 @@ def may_overwrite(name: str, logits: Tensor, inplace_backward: bool) -> bool:
             )
         reach += (size - 1) * stride
     return True
-
-
-class TrackedLogits(Logits[Tensor]):
-    """Tells autograd when it overwrites the caller's logits, because a kernel's writes are invisible to it."""
-
-    def gradient(
-        self,
-        axes: Axes[Tensor],
-        inputs: Inputs[Tensor],
-        batch: Batch[Tensor],
-        stats: RowStats[Tensor],
-        slopes: Slopes[Tensor],
-        softmax: Softmax,
-        carried: Carried[Tensor] | None,
-    ) -> Gradients[Tensor]:
-        if self.overwrite:
-            torch.autograd.graph.increment_version(inputs.scores)
-            inputs = Inputs(inputs.scores.detach())
-        return super().gradient(axes, inputs, batch, stats, slopes, softmax, carried)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from batches import batch, check, packed, with_advantages, with_ref_logps, without
+from batches import batch, check, flat_supports, packed, random_supports, with_advantages, with_ref_logps, without
+from surrogates import damped
 from twins import BFLOAT16
 
 from grpo_jax.semantics import terms
@@ -16,7 +17,11 @@ def random_case(seed):
         return values[rng.integers(len(values))]
 
     sequences, length, vocab = pick(2, 4), pick(1, 2, 3), pick(5, 64, 129, 1000, 2056, 4099)
-    surrogate, normalizer = pick(*terms.SURROGATES), pick("global_active_tokens", "per_sequence_then_mean")
+    surrogate, normalizer = pick(*terms.SURROGATES, damped), pick("global_active_tokens", "per_sequence_then_mean")
+    shapes = [(sequences,), (sequences, 1), (sequences, length)]
+    more = pick({}, {}, {"support_ids": random_supports((sequences, length), vocab - 2, pick(3, 40), seed)})
+    if surrogate is damped:
+        more["extras"] = {"pull": pick(0.3, rng.random(pick(*shapes), np.float32))}
     case = batch(
         (sequences, length, vocab),
         seed,
@@ -27,18 +32,19 @@ def random_case(seed):
         clip_eps=pick(0.2, (0.1, 0.3), (1.0, 4.0)),
         dual_clip=pick(None, 1.1) if surrogate == "clip" else None,
         sapo_tau=(0.7, 2.0) if surrogate == "sapo" else (1.0, 1.05),
-        ratio_level=pick("token", "token", "sequence", "sequence_token"),
+        ratio_level="token" if surrogate is damped else pick("token", "token", "sequence", "sequence_token"),
         kl_estimator=pick(*terms.KL_ESTIMATORS) + pick("", "+"),
         kl_times_ratio=pick(False, True),
         kl_clamp=pick(None, 0.1),
         entropy_coef=pick(0.0, 0.05),
         return_entropy=pick(False, True),
-        temperature=pick(1.0, 0.6, 1.7),
+        temperature=pick(1.0, 0.6, 1.7, 0.5 + rng.random(pick(*shapes), np.float32)),
+        logit_scale=pick(1.0, 0.25, 1.5),
         softcap=pick(None, 3.0, 50.0),
         vocab_size=pick(None, vocab - 2),
         single_pass=pick(False, True),
+        **more,
     )
-    shapes = [(sequences,), (sequences, 1), (sequences, length)]
     if pick(False, True):
         case["token_weights"] = 0.5 + rng.random(pick(*shapes), np.float32)
     if pick(False, True):
@@ -48,7 +54,8 @@ def random_case(seed):
     case = pick(
         case, with_ref_logps(case), without(case, "ref_logits", "beta", "kl_estimator", "kl_times_ratio", "kl_clamp")
     )
-    return packed(case) if pick(False, False, True) else case
+    case = packed(case) if pick(False, False, True) else case
+    return flat_supports(case) if "support_ids" in case and pick(False, True) else case
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -56,7 +63,7 @@ def test_random_combinations(twin, seed):
     check(twin, random_case(seed))
 
 
-@pytest.mark.parametrize("first", [100, 200])
+@pytest.mark.parametrize("first", [100, 300])
 def test_many_more_where_nothing_compiles(torch_twin, first):
     compiles = torch_twin.backend == "triton" and torch.cuda.is_available()
     for seed in range(first, first + (100 if torch_twin.backend == "native" else 4 if compiles else 10)):

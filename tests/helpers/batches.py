@@ -4,8 +4,8 @@ import numpy as np
 
 from grpo_jax.semantics import reference
 
-SOFTMAX = ("temperature", "softcap", "vocab_size")
-PER_TOKEN = ("policy_logits", "ref_logits", "action_ids", "old_logps", "completion_mask", "ref_logps")
+SOFTMAX = ("temperature", "softcap", "vocab_size", "logit_scale")
+PER_TOKEN = ("policy_logits", "ref_logits", "action_ids", "old_logps", "completion_mask", "ref_logps", "support_ids")
 FIGURES = (
     *("loss", "policy_loss", "kl", "approx_kl", "clip_fraction_low", "clip_fraction_high", "advantages"),
     *("per_sequence_policy", "per_sequence_kl", "per_sequence_active_tokens"),
@@ -14,7 +14,29 @@ FIGURES = (
 
 def logps_of(logits, ids, options):
     softmax = {name: options[name] for name in SOFTMAX if name in options}
+    if np.ndim(softmax.get("temperature")) == 1:
+        softmax["temperature"] = softmax["temperature"][:, None]
+    if "support_ids" in options:
+        softmax["support"] = reference.supported_columns(ids, logits.shape[-1], options["support_ids"])
     return reference.Distribution(logits, **softmax).logps(ids).astype(np.float32)
+
+
+def random_supports(shape, vocab, slots=6, seed=0):
+    """Padded anywhere, with repeats, and never empty. The action may or may not be listed."""
+    rng = np.random.default_rng(seed)
+    ids = np.minimum(rng.zipf(1.3, (*shape, slots)) - 1, rng.integers(vocab, size=(*shape, slots)))
+    return np.where((rng.random(ids.shape) < 0.3) & (np.arange(slots) != slots // 2), -1, ids).astype(np.int32)
+
+
+def flat_supports(case):
+    """The padding is dropped, and a few ids lie before the first token's and after the last one's."""
+    listed = case["support_ids"] != -1
+    offsets = 2 + np.concatenate([[0], listed.sum(-1).cumsum()]).astype(np.int32)
+    return {
+        **case,
+        "support_ids": np.pad(case["support_ids"][listed], 2, constant_values=-7),
+        "support_offsets": offsets,
+    }
 
 
 def batch(shape=(4, 3, 37), seed=0, dtype=np.float32, **options):
@@ -59,10 +81,15 @@ def packed(case, spare=2):
         junk = np.full((spare, *x.shape[2:]), -100 if x.dtype.kind == "i" else np.nan, x.dtype)
         return np.concatenate([x[mask], junk])
 
+    def packed_value(x):
+        return x if np.ndim(x) == 0 else pack(x) if x.shape[:2] == mask.shape else x.reshape(-1, 1)
+
     out = without(case, "completion_mask")
     for name, value in out.items():
-        if name in PER_TOKEN or name in ("advantages", "token_weights"):
-            out[name] = pack(value) if value.shape[:2] == mask.shape else value.reshape(-1, 1)
+        if name in PER_TOKEN or name in ("advantages", "token_weights", "temperature"):
+            out[name] = packed_value(value)
+        elif name == "extras":
+            out[name] = {key: packed_value(x) for key, x in value.items()}
     return {**out, "cu_seqlens": np.concatenate([[0], mask.sum(1).cumsum()]).astype(np.int32)}
 
 

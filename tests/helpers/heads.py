@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import torch
-from batches import SOFTMAX, assert_logps, expected, logps_of, relative_error
+from batches import assert_logps, expected, logps_of, relative_error
 from twins import BFLOAT16
 
 HEAD = ("hidden", "weight", "bias")
@@ -37,7 +37,7 @@ def make_case(logits, seed=0, **options):
     ids = options.pop("action_ids", rng.integers(options.get("vocab_size") or logits.shape[2], size=shape))
     mask = rng.random(shape) < 0.8
     mask[:, :1] = True
-    logps = logps_of(logits, ids, {name: options[name] for name in SOFTMAX if name in options})
+    logps = logps_of(logits, ids, options)
     return {
         "action_ids": ids.astype(np.int32),
         "completion_mask": mask,

@@ -70,6 +70,8 @@ class Twin:
         self.package = grpo_torch if self.is_torch else grpo_jax
 
     def array(self, x):
+        if isinstance(x, dict):
+            return self.convert(x)
         if self.is_torch:
             return tensor(x)
         return jnp.asarray(x) if isinstance(x, np.ndarray) else x

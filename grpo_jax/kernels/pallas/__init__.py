@@ -3,17 +3,24 @@
 import jax
 from jax import Array
 
-from grpo_jax.arrays import varying_axes
-from grpo_jax.kernels.pallas import exponentials
-from grpo_jax.kernels.pallas.fused_matmul import tiles_and_matrix
+from grpo_jax.arrays import varying_axes, xp
+from grpo_jax.kernels.pallas import exponentials, support_sums
+from grpo_jax.kernels.pallas.fused_matmul import PerToken, tiles_and_matrix
 from grpo_jax.kernels.pallas.row_gradient import row_gradient
 from grpo_jax.kernels.pallas.row_stats import row_stats
 from grpo_jax.kernels.pallas.single_pass import MAX_PADDING, single_pass
 from grpo_jax.kernels.pallas.tile_stats import tile_stats
 from grpo_jax.kernels.xla import XlaKernels
 from grpo_jax.semantics.plan import Hold, Plan, row_stays_on_chip
-from grpo_jax.semantics.portable.vocabulary import FusedMatmul
-from grpo_jax.semantics.records import Batch, Coefficients, Held, Inputs, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.portable.objective import masked
+from grpo_jax.semantics.portable.support import Terms
+from grpo_jax.semantics.portable.vocabulary import FusedMatmul, inverse_temperatures
+from grpo_jax.semantics.records import Batch, Coefficients, Entries, Held, Inputs, RowStats, Slopes, Softmax, present
+
+
+def _can_update(logits: Array) -> bool:
+    """Pallas cannot update a buffer in place inside a shard_map that tracks varying axes."""
+    return not varying_axes(logits)
 
 
 class PallasKernels(XlaKernels):
@@ -30,47 +37,38 @@ class PallasKernels(XlaKernels):
         return self._multiply if self.interpreted or capability.startswith("9.") else None
 
     def _multiply(
-        self,
-        head: Inputs[Array],
-        actions: Array,
-        softmax: Softmax,
-        float32_logits: bool,
-        hold: Hold,
+        self, head: Inputs[Array], batch: Batch[Array], softmax: Softmax, float32_logits: bool, hold: Hold
     ) -> tuple[RowStats[Array], Held[Array] | None]:
         programs = 2 if self.interpreted else getattr(jax.local_devices()[0], "core_count", 2)
-        guesses = exponentials.guess(head, actions[0], softmax) if hold == "exponentials" else None
-        tiles, matrix = tiles_and_matrix(
-            head, actions[0], guesses, softmax, float32_logits, hold, programs, self.interpreted
-        )
-        whole = exponentials.as_one_tile(tiles, softmax)
-        stats = self.merge_tiles(whole[:, :, None], actions, None, softmax)
-        if matrix is None or guesses is None:
-            return stats, None if matrix is None else Held(matrix)
-        row = RowStats(*(x[0] for x in stats))
-        return stats, exponentials.finish(matrix, tiles[:, 0], whole[0, 2], actions[0], guesses, row, softmax)
+        actions, inverse_temperature = present(batch.actions)[0], inverse_temperatures(xp, batch)[0]
+        guesses = exponentials.guess(head, actions, softmax) if hold == "exponentials" else None
+        rows = PerToken(actions, inverse_temperature, guesses)
+        tiles, matrix = tiles_and_matrix(head, rows, softmax, float32_logits, hold, programs, self.interpreted)
+        whole = exponentials.as_one_tile(tiles, inverse_temperature, softmax)
+        stats = self.merge_tiles(whole[:, :, None], batch._replace(mask=None), softmax)
+        held = None if matrix is None else Held(matrix)
+        if matrix is not None and guesses is not None:  # a masked token's row must be made finite too
+            held = exponentials.finish(
+                matrix, tiles[:, 0], whole[0, 2], rows, RowStats(*(x[0] for x in stats)), softmax
+            )
+        return RowStats(*(masked(xp, batch.mask, x) for x in stats)), held
 
-    def row_stats(self, logits: Array, actions: Array, mask: Array | None, softmax: Softmax) -> RowStats[Array]:
+    def row_stats(self, logits: Array, batch: Batch[Array], softmax: Softmax) -> RowStats[Array]:
         if not logits.size:
-            return super().row_stats(logits, actions, mask, softmax)
-        return row_stats(logits, actions, mask, softmax, self.interpreted)
+            return super().row_stats(logits, batch, softmax)
+        return row_stats(logits, batch, softmax, self.interpreted)
 
     def tile_stats(
-        self,
-        logits: Array,
-        actions: Array,
-        mask: Array | None,
-        softmax: Softmax,
-        first_column: Array | int,
-        tiles: int,
+        self, logits: Array, batch: Batch[Array], softmax: Softmax, first_column: Array | int, tiles: int
     ) -> Array:
         if not logits.size:
-            return super().tile_stats(logits, actions, mask, softmax, first_column, tiles)
-        return tile_stats(logits, actions, mask, softmax, first_column, tiles, self.interpreted)
+            return super().tile_stats(logits, batch, softmax, first_column, tiles)
+        return tile_stats(logits, batch, softmax, first_column, tiles, self.interpreted)
 
     def row_gradient(
         self,
         logits: Array,
-        actions: Array,
+        batch: Batch[Array],
         stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
@@ -79,14 +77,20 @@ class PallasKernels(XlaKernels):
     ) -> Array:
         if not logits.size:
             return logits
-        factors = self.row_factors(stats, slopes, softmax)
-        return row_gradient(logits, actions, stats, factors, softmax, first_column, self.interpreted)
+        factors, in_place = self.row_factors(batch, stats, slopes), overwrite and _can_update(logits)
+        return row_gradient(logits, batch, stats, factors, softmax, first_column, self.interpreted, in_place)
+
+    def dots(self, states: Array, weight: Array, entries: Entries[Array]) -> Array:
+        tokens, _ = self.tokens_of(entries, len(states))
+        return support_sums.dots(states, weight, tokens, entries.columns, entries.offsets[-1:], self.interpreted)
+
+    def weighted_sums(self, table: Array, terms: Terms[Array], like: Array) -> Array:
+        return support_sums.weighted_sums(table, terms, like.dtype, self.interpreted)
 
     def fits_on_chip(self, logits: Array, softmax: Softmax) -> bool:
         width = logits.shape[-1]
         fits = row_stays_on_chip(width, logits.dtype.itemsize)
-        # Pallas cannot update a buffer in place inside a shard_map that tracks varying axes.
-        return fits and not varying_axes(logits) and logits.size > 0 and width - softmax.vocab_size <= MAX_PADDING
+        return fits and _can_update(logits) and logits.size > 0 and width - softmax.vocab_size <= MAX_PADDING
 
     def single_pass(
         self, logits: Array, batch: Batch[Array], c: Coefficients[Array | float], plan: Plan, overwrite: bool = False
@@ -99,11 +103,11 @@ class PallasKernels(XlaKernels):
         self,
         unit_gradient: Array,
         logits: Array,
-        actions: Array,
+        batch: Batch[Array],
         stats: RowStats[Array],
         slopes: Slopes[Array],
         softmax: Softmax,
         first_column: Array | int,
     ) -> Array:
-        factors, unit = self.row_factors(stats, slopes, softmax), (unit_gradient, present(slopes.upstream))
-        return row_gradient(logits, actions, stats, factors, softmax, first_column, self.interpreted, unit)
+        factors, unit = self.row_factors(batch, stats, slopes), (unit_gradient, present(slopes.upstream))
+        return row_gradient(logits, batch, stats, factors, softmax, first_column, self.interpreted, unit=unit)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from grpo_jax.arrays import xp
+from grpo_jax.kernels.pallas.fused_matmul import PerToken
 from grpo_jax.kernels.rounding import with_pinned_rounding
 from grpo_jax.semantics import fused
 from grpo_jax.semantics import softmax as sm
@@ -25,29 +26,34 @@ def _exact_sum(x: Array, bound: int) -> Array:
 
 
 @with_pinned_rounding
-def as_one_tile(tiles: Array, softmax: Softmax) -> Array:
+def as_one_tile(tiles: Array, inverse_temperature: Array, softmax: Softmax) -> Array:
     """Merges hundreds of tiles with XLA's own reductions, which are much faster than a sum in a fixed order."""
     tops, totals = tiles[:, 0], tiles[:, 1]
     # An integer cannot carry a NaN, so it crosses the tiles as an infinite top.
     top = jnp.where(totals == totals, tops, jnp.inf).max(0)
     weighteds = tiles[:, 3] if softmax.entropy else jnp.zeros_like(totals)
-    totals, weighteds = sm.rebased(xp, tops, totals, weighteds, top, 1 / softmax.temperature)
+    totals, weighteds = sm.rebased(xp, tops, totals, weighteds, top, inverse_temperature)
     total = jnp.where(top == jnp.inf, jnp.nan, _exact_sum(totals, softmax.vocab_size))
     fields = [top, total, tiles[:, 2].sum(0)]
     return jnp.stack([*fields, _exact_sum(weighteds, softmax.vocab_size)] if softmax.entropy else fields)[None]
 
 
 def finish(
-    matrix: Array, tops: Array, picked: Array, actions: Array, guesses: Array, stats: RowStats[Array], softmax: Softmax
+    matrix: Array, tops: Array, picked: Array, rows: PerToken, stats: RowStats[Array], softmax: Softmax
 ) -> Held[Array]:
     """`tops` are the tiles'. XLA updates `matrix` in place."""
-    inverse_temperature, width = 1 / softmax.temperature, matrix.shape[1]
+    actions, inverse_temperature, guesses, width = (
+        rows.actions,
+        rows.inverse_temperature,
+        present(rows.guesses),
+        matrix.shape[1],
+    )
     base, norms, at_action = fused.finish_row(xp, picked, stats, guesses, inverse_temperature, softmax.softcap)
 
     def rescale(_: Array, stored: Array) -> Array:
         tile_tops = tops.T[:, jnp.arange(width) // fused.TILE_COLUMNS]
-        scaled = fused.rescaled(xp, xp.float32(stored), tile_tops, guesses[:, None], base[:, None], inverse_temperature)
-        return scaled.astype(stored.dtype)
+        by_row = guesses[:, None], base[:, None], inverse_temperature[:, None]
+        return fused.rescaled(xp, xp.float32(stored), tile_tops, *by_row).astype(stored.dtype)
 
     matrix = lax.fori_loop(0, xp.int32((base != guesses).any()), rescale, matrix)  # a cond would copy it
     rounded = lax.reduce_precision(at_action, exponent_bits=8, mantissa_bits=7)  # XLA may drop a cast there and back

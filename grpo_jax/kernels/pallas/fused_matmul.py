@@ -31,13 +31,20 @@ LOADING_REGISTERS, MULTIPLYING_REGISTERS = 40, 232
 _SHAPE = GROUP_ROWS, TILE_COLUMNS
 
 
+class PerToken(NamedTuple):
+    actions: Array
+    inverse_temperature: Array
+    guesses: Array | None
+
+
 class _Operands(NamedTuple):
     states: Ref
     weight: Ref
     bias: Ref | None
-    actions: Ref
-    guesses: Ref | None
     marked: Ref  # for each warpgroup's rows and each tile: whether it holds an action
+    actions: Ref
+    inverse_temperature: Ref
+    guesses: Ref | None
 
 
 class _Ring(NamedTuple):
@@ -137,15 +144,12 @@ class _Product:
         plgpu.copy_smem_to_gmem(buffer, out.at[pl.ds(row, GROUP_ROWS), pl.ds(column + part * width, width)])
 
     def visit(self, given: _Operands, ring: _Ring, tiles: Ref, out: Ref, staged: Ref, visit: Array) -> None:
-        (row_tile, tile), softcap, inverse_temperature = (
-            self.locate(visit),
-            self.softmax.softcap,
-            1 / self.softmax.temperature,
-        )
+        (row_tile, tile), softcap = self.locate(visit), self.softmax.softcap
         group = row_tile * GROUPS + lax.axis_index("warpgroup")
         row, column = group * GROUP_ROWS, tile * TILE_COLUMNS
         # These loads go out first, so that the matmul hides them.
         marked, action = given.marked[group, tile], _load(given.actions, row, 0)
+        inverse_temperature = _load(given.inverse_temperature, row, 0)
         guess = None if given.guesses is None else _load(given.guesses, row, 0)
         x = pl.run_scoped(functools.partial(self.multiply, ring, visit), plgpu.ACC(_SHAPE, jnp.float32))
         if given.bias is not None:
@@ -172,9 +176,8 @@ class _Product:
         factor = None if guess is None else fused.tile_factor(xp, top, guess, inverse_temperature)
         totals, weighteds = [], []
         for part, piece in enumerate(_parts(x, PART_COLUMNS)):  # each one's store runs under the next one's arithmetic
-            exponent = sm.exponents(
-                xp, sm.capped(xp, piece, softcap), _along_rows(top, PART_COLUMNS), inverse_temperature
-            )
+            by_row = (_along_rows(values, PART_COLUMNS) for values in (top, inverse_temperature))
+            exponent = sm.exponents(xp, sm.capped(xp, piece, softcap), *by_row)
             power = jnp.exp2(exponent)
             totals.append(power.sum(1))
             if self.softmax.entropy:
@@ -190,8 +193,7 @@ class _Product:
 
 def tiles_and_matrix(
     head: Inputs[Array],
-    actions: Array,
-    guesses: Array | None,
+    per_token: PerToken,
     softmax: Softmax,
     float32_logits: bool,
     hold: Hold,
@@ -199,7 +201,7 @@ def tiles_and_matrix(
     interpreted: bool,
 ) -> tuple[Array, Array | None]:
     """`[tiles, K, n]` statistics, and the logits or unfinished exponentials. The weight has its `padded_shape`."""
-    tokens, (width, hidden_size) = len(actions), present(head.weight).shape
+    tokens, (width, hidden_size) = len(head.scores), present(head.weight).shape
     rows, tiles = pl.cdiv(tokens, CLUSTER * TILE_ROWS) * CLUSTER * TILE_ROWS, pl.cdiv(width, TILE_COLUMNS)
     programs = min(programs, rows // TILE_ROWS * tiles) // CLUSTER
     product = _Product(rows, tiles, hidden_size // TILE_DEPTH, programs, softmax, not float32_logits, hold)
@@ -209,9 +211,11 @@ def tiles_and_matrix(
         return None if x is None else jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
 
     bias = None if head.bias is None else padded(head.bias.astype(jnp.float32), tiles * TILE_COLUMNS)
-    actions = present(padded(actions, rows))
-    marked = (actions.reshape(-1, GROUP_ROWS, 1) // TILE_COLUMNS == jnp.arange(tiles)).any(1).astype(jnp.int32)
-    operands = _Operands(padded(head.scores, rows), head.weight, bias, actions, padded(guesses, rows), marked)
+    per_token = jax.tree.map(lambda x: padded(x, rows), per_token)
+    marked = (
+        (per_token.actions.reshape(-1, GROUP_ROWS, 1) // TILE_COLUMNS == jnp.arange(tiles)).any(1).astype(jnp.int32)
+    )
+    operands = _Operands(padded(head.scores, rows), head.weight, bias, marked, **per_token._asdict())
     inputs, structure = jax.tree.flatten(operands)
     outputs = [jax.ShapeDtypeStruct((tiles, 3 + softmax.entropy, rows), jnp.float32)]
     outputs += [jax.ShapeDtypeStruct((rows, width), dtype)] * (hold != "nothing")

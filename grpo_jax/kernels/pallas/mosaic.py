@@ -11,7 +11,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from grpo_jax.arrays import varying_like
+from grpo_jax.arrays import varying_like, xp
+from grpo_jax.semantics.portable.vocabulary import inverse_temperatures
+from grpo_jax.semantics.records import Batch, present
 from grpo_jax.semantics.softmax import EXCLUDED
 
 Ref: TypeAlias = Any
@@ -85,9 +87,12 @@ def as_rows(x: Array, width: int) -> Array:
     return jnp.pad(rows, ((0, 0), (0, WARPGROUP - width))) if width < WARPGROUP else rows
 
 
-def row_actions(actions: Array, mask: Array | None, limit: Position) -> Array:
+def row_inputs(batch: Batch[Array], first_column: Position, limit: Position) -> tuple[Array, Array]:
+    """Each row's action among `limit` columns, and its inverse temperature."""
+    actions = present(batch.actions) - first_column
     codes = jnp.where((actions >= 0) & (actions < limit), actions, -1)
-    return (codes if mask is None else jnp.where(mask, codes, MASKED)).reshape(-1)
+    codes = codes if batch.mask is None else jnp.where(batch.mask, codes, MASKED)
+    return codes.reshape(-1), inverse_temperatures(xp, batch).reshape(-1)
 
 
 def repeat(first: int, end: int, step: Callable[[Position, Carry], Carry], carry: Carry) -> Carry:

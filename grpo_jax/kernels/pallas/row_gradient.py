@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpo_jax.arrays import xp
-from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, as_rows, launch, repeat, row_actions
-from grpo_jax.semantics.records import RowStats, Softmax
+from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, as_rows, launch, repeat, row_inputs
+from grpo_jax.semantics.records import Batch, RowStats, Softmax
 from grpo_jax.semantics.softmax import logit_gradient
 
 DEPTH = 4  # blocks that one program loads before it stores
@@ -24,12 +25,12 @@ def write_blocks(
     row: Sequence[Array],
     softmax: Softmax,
 ) -> None:
-    """`loaded` pairs blocks of logits with their starts; `row` is (top, log2_total, *row_factors)."""
-    top, log2_total, at_action, base, tilt = row
+    """`loaded` pairs blocks with their starts; `row` is (top, log2_total, *row_factors, inverse temperature)."""
+    top, log2_total, at_action, base, tilt, inverse_temperature = row
     for block, start in loaded:
         x, is_action = xp.float32(blocks.before(block, start, limit)), blocks.lanes() == action - start
         gradient = logit_gradient(
-            xp, x, is_action, top, log2_total, (at_action, base, tilt), 1 / softmax.temperature, softmax.softcap
+            xp, x, is_action, top, log2_total, (at_action, base, tilt), inverse_temperature, softmax.softcap
         )
         blocks.store(target, start, gradient)
 
@@ -41,12 +42,13 @@ def write_zeros(blocks: Blocks, target: Ref, starts: Sequence[Position]) -> None
 
 def row_gradient(
     logits: Array,
-    actions: Array,
+    batch: Batch[Array],
     stats: RowStats[Array],
     factors: Sequence[Array],
     softmax: Softmax,
     first_column: Array | int,
     interpreted: bool,
+    overwrite: bool = False,
     unit: tuple[Array, Array] | None = None,
 ) -> Array:
     """`unit` is a single pass's gradient and the upstream gradient. The first is kept if the second is 1."""
@@ -54,23 +56,29 @@ def row_gradient(
     rows = as_rows(logits, width)
     blocks = Blocks.of(rows.shape[1])
     span = DEPTH * blocks.size
-    whole, spans = blocks.width // span, pl.cdiv(blocks.width, span)
+    # In place, the program that has the last block must also have the one that it overlaps.
+    overlaps = overwrite and blocks.width % blocks.size != 0
+    whole = (blocks.width - overlaps * blocks.size) // span
     tail = blocks.starts(whole * span, blocks.width)
+    spans = whole + bool(tail)
     limit = softmax.vocab_size - first_column
     unpadded = isinstance(limit, int) and limit >= blocks.width
 
     def starts_of(index: Position) -> list[Position]:
         return [index * span + i * blocks.size for i in range(DEPTH)]
 
-    def writer(token: Array, refs: Sequence[Ref], out_ref: Ref) -> Callable[[Sequence[Position]], None]:
+    def writer(token: Array, refs: Sequence[Ref], out_ref: Ref) -> Callable[..., None]:
         rows_ref, actions_ref, values_ref, limit_ref = refs
         source, target, action = rows_ref.at[token], out_ref.at[token], actions_ref[token]
-        row, row_limit = [values_ref[field, token] for field in range(5)], None if unpadded else limit_ref[0]
+        row, row_limit = [values_ref[field, token] for field in range(6)], None if unpadded else limit_ref[0]
         live = (row[3] != 0) | (row[4] != 0)
 
-        def write(starts: Sequence[Position]) -> None:
+        def write(starts: Sequence[Position], barrier: Ref | None = None) -> None:
             def gradient() -> None:
                 loaded = [(blocks.load(source, start), start) for start in starts]
+                if barrier is not None:  # no thread writes a column until the other thread that has it has read it
+                    plgpu.barrier_arrive(barrier)
+                    plgpu.barrier_wait(barrier)
                 write_blocks(blocks, target, loaded, row_limit, action, row, softmax)
 
             lax.cond(live, gradient, lambda: write_zeros(blocks, target, starts))
@@ -80,11 +88,12 @@ def row_gradient(
     def row_gradient_kernel(*refs: Ref) -> None:
         program = lax.axis_index("program")
         token, index = lax.div(program, jnp.int32(spans)), lax.rem(program, jnp.int32(spans))
-        write = writer(token, refs[:4], refs[4])
+        *inputs, out_ref, barrier = refs if overwrite else (*refs, None)
+        write = writer(token, [out_ref, *inputs] if overwrite else inputs, out_ref)
         if whole:
             pl.when(index < whole)(lambda: write(starts_of(index)))
         if tail:
-            pl.when(index == whole)(lambda: write(tail))
+            pl.when(index == whole)(lambda: write(tail, barrier))
 
     def unless_unit_kernel(*refs: Ref) -> None:
         """One program for each row, as they usually all return at once."""
@@ -95,12 +104,17 @@ def row_gradient(
             repeat(0, whole, lambda index, _: write(starts_of(index)), None)
             write(tail)
 
-    values = jnp.stack([stats.top, stats.log2_total, *factors]).reshape(5, -1)
     limit = jnp.minimum(jnp.asarray(limit, jnp.int32), width)
-    inputs = (rows, row_actions(actions - first_column, None, limit), values, limit[None])
-    if unit is None:
-        output = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
-        (out,) = launch(row_gradient_kernel, len(rows) * spans, inputs, [output], interpreted)
+    actions, inverse_temperature = row_inputs(batch._replace(mask=None), first_column, limit)
+    values = jnp.stack([x.reshape(-1) for x in (stats.top, stats.log2_total, *factors, inverse_temperature)])
+    inputs, programs = (rows, actions, values, limit[None]), len(rows) * spans
+    if overwrite:
+        scratch = [plgpu.Barrier(num_arrivals=1)]
+        (out,) = launch(row_gradient_kernel, programs, inputs[1:], [], interpreted, updated=rows, scratch=scratch)
+    elif unit is None:
+        (out,) = launch(
+            row_gradient_kernel, programs, inputs, [jax.ShapeDtypeStruct(rows.shape, rows.dtype)], interpreted
+        )
     else:
         gradient, upstream = as_rows(unit[0], width), unit[1][None]
         (out,) = launch(unless_unit_kernel, len(rows), (*inputs, upstream), [], interpreted, updated=gradient)

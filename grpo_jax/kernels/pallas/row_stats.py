@@ -5,20 +5,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from grpo_jax.kernels.pallas.mosaic import MASKED, Ref, as_rows, launch, row_actions
+from grpo_jax.kernels.pallas.mosaic import MASKED, Ref, as_rows, launch, row_inputs
 from grpo_jax.kernels.pallas.scan import Scan, store_all
-from grpo_jax.semantics.records import RowStats, Softmax
+from grpo_jax.semantics.records import Batch, RowStats, Softmax
 
 
-def row_stats(
-    logits: Array, actions: Array, mask: Array | None, softmax: Softmax, interpreted: bool
-) -> RowStats[Array]:
+def row_stats(logits: Array, batch: Batch[Array], softmax: Softmax, interpreted: bool) -> RowStats[Array]:
     rows = as_rows(logits, logits.shape[-1])
-    scan = Scan.of(rows.shape[1], softmax.vocab_size, softmax)
+    any_row = Scan.of(rows.shape[1], softmax.vocab_size, softmax)
 
-    def row_stats_kernel(rows_ref: Ref, actions_ref: Ref, *stats_refs: Ref) -> None:
+    def row_stats_kernel(rows_ref: Ref, actions_ref: Ref, inverse_ref: Ref, *stats_refs: Ref) -> None:
         token = lax.axis_index("program")
-        row, action = rows_ref.at[token], actions_ref[token]
+        row, action, scan = rows_ref.at[token], actions_ref[token], any_row.at(inverse_ref[token])
 
         @pl.when(action != MASKED)
         def _() -> None:
@@ -29,7 +27,7 @@ def row_stats(
         pl.when(action == MASKED)(lambda: store_all(stats_refs, token, [0.0] * 4))
 
     outputs = [jax.ShapeDtypeStruct(rows.shape[:1], jnp.float32)] * 4
-    inputs = (rows, row_actions(actions, mask, softmax.vocab_size))
+    inputs = (rows, *row_inputs(batch, 0, softmax.vocab_size))
     return RowStats(
-        *(x.reshape(actions.shape) for x in launch(row_stats_kernel, len(rows), inputs, outputs, interpreted))
+        *(x.reshape(logits.shape[:2]) for x in launch(row_stats_kernel, len(rows), inputs, outputs, interpreted))
     )

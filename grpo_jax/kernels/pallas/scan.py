@@ -33,10 +33,15 @@ class Scan:
     limit: int
     parts: int
     softmax: Softmax
+    inverse_temperature: Array | float = 1.0
 
     @classmethod
     def of(cls, width: int, limit: int, softmax: Softmax) -> "Scan":
         return cls(Blocks.of(width), limit, next(parts for least, parts in PARTS if width >= least), softmax)
+
+    def at(self, inverse_temperature: Array) -> "Scan":
+        """For one token's row."""
+        return dataclasses.replace(self, inverse_temperature=inverse_temperature)
 
     @property
     def part_blocks(self) -> int:
@@ -69,7 +74,7 @@ class Scan:
         return tuple(map(self.blocks.full, (sm.LOWEST, 0.0, 0.0)[: 2 + self.softmax.entropy]))
 
     def _rebased(self, lanes: Lanes, top: Array) -> Lanes:
-        return sm.rebased(xp, lanes[0], lanes[1], lanes[-1], top, 1 / self.softmax.temperature)[: len(lanes) - 1]
+        return sm.rebased(xp, lanes[0], lanes[1], lanes[-1], top, self.inverse_temperature)[: len(lanes) - 1]
 
     def _capped(self, logits: Array) -> Array:
         return sm.capped(xp, logits.astype(jnp.float32), self.softmax.softcap)
@@ -81,7 +86,7 @@ class Scan:
         top = jnp.maximum(lanes[0], self._capped(functools.reduce(jnp.maximum, blocks)))
         sums = self._rebased(lanes, top)
         for block in blocks:
-            exponent = sm.exponents(xp, self._capped(block), top, 1 / self.softmax.temperature)
+            exponent = sm.exponents(xp, self._capped(block), top, self.inverse_temperature)
             power = jnp.exp2(exponent)
             terms = (power, sm.entropy_terms(xp, exponent, power)) if self.softmax.entropy else (power,)
             sums = tuple(map(add, sums, terms))
@@ -152,7 +157,7 @@ class Scan:
             picked,
             action >= 0,
             (others[0], others[1], others[2]),
-            1 / self.softmax.temperature,
+            self.inverse_temperature,
             self.softmax.softcap,
         )
         return logp, entropy if self.softmax.entropy else jnp.float32(0), top, log2_total

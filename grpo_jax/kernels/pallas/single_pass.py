@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpo_jax.arrays import xp
-from grpo_jax.kernels.pallas.mosaic import MASKED, Position, Ref, as_rows, launch, repeat, row_actions
+from grpo_jax.kernels.pallas.mosaic import MASKED, Position, Ref, as_rows, launch, repeat, row_inputs
 from grpo_jax.kernels.pallas.row_gradient import write_blocks, write_zeros
 from grpo_jax.kernels.pallas.scan import Scan, store_all
 from grpo_jax.semantics import terms
@@ -35,30 +35,41 @@ def single_pass(
 ) -> tuple[RowStats[Array], Array]:
     softmax, variant, width = plan.softmax, plan.variant, logits.shape[-1]
     rows = as_rows(logits, width)
-    scan = Scan.of(rows.shape[1], softmax.vocab_size, softmax)
-    blocks, kept, fields = scan.blocks, _kept_steps(scan, rows.dtype.itemsize), 2 + softmax.entropy
+    any_row = Scan.of(rows.shape[1], softmax.vocab_size, softmax)
+    blocks, kept, fields = any_row.blocks, _kept_steps(any_row, rows.dtype.itemsize), 2 + softmax.entropy
     per_token = (batch.old_logps, batch.ref_logps, batch.advantages, batch.weights, batch.lengths)
     given = [i for i, value in enumerate(per_token) if value is not None]
 
     def factors_of(
-        logp: Array, entropy: Array, values: Sequence[Array | None], c: Coefficients[Array]
+        logp: Array, entropy: Array, values: Sequence[Array | None], c: Coefficients[Array], inverse_temperature: Array
     ) -> Sequence[Array]:
-        formulas = terms.SURROGATES[variant.surrogate], terms.KL_ESTIMATORS[variant.kl_estimator]
         old_logp, ref_logp, advantage, weight, length = values
         slopes = terms.lone_token_slopes(
-            xp, *formulas, variant, c, logp, old_logp, ref_logp, present(advantage), weight, length
+            xp,
+            *terms.formulas_of(variant),
+            variant,
+            c,
+            logp,
+            old_logp,
+            ref_logp,
+            present(advantage),
+            weight,
+            length,
+            None,
         )
-        return row_factors(xp, *slopes, logp, entropy, 1.0 / present(c.denominator), 1 / softmax.temperature)
+        return row_factors(xp, *slopes, logp, entropy, 1.0 / present(c.denominator), inverse_temperature)
 
     def single_pass_kernel(*refs: Ref) -> None:
         *refs, out_ref, kept_ref, lanes_ref, row_ref, scanned, scored = refs  # type: ignore[assignment]
-        *sources, actions_ref, values_ref, c_ref = refs[:-4]
+        *sources, actions_ref, inverse_ref, values_ref, c_ref = refs[:-4]
         token, part, stats_refs = lax.axis_index("program"), lax.axis_index("warpgroup"), refs[-4:]
         source, target, action = (
             (out_ref if overwrite else sources[0]).at[token],
             out_ref.at[token],
             actions_ref[token],
         )
+        inverse_temperature = inverse_ref[token]
+        scan = any_row.at(inverse_temperature)
 
         def kept_start(step: Position, index: int) -> Any:
             return ((part * kept + step) * scan.depth + index) * blocks.size
@@ -79,12 +90,12 @@ def single_pass(
                 lambda of: tuple(blocks.load(lanes_ref, (of * fields + f) * blocks.size) for f in range(fields))
             )
             stats = scan.token_stats(picked, action, scan.finish(lanes, remainder, action))
-            row = (*stats[2:], *factors_of(stats[0], stats[1], values, coefficients))
+            row = (*stats[2:], *factors_of(stats[0], stats[1], values, coefficients, inverse_temperature))
             for index, value in enumerate(row):
                 row_ref[index] = value
             plgpu.barrier_arrive(scored)
             store_all(stats_refs, token, stats)
-            write_blocks(blocks, target, remainder, scan.limit, action, row, softmax)
+            write_blocks(blocks, target, remainder, scan.limit, action, (*row, inverse_temperature), softmax)
 
         def active_row() -> None:
             for field, lanes in enumerate(scan.scan_part(source, part, action, keep=keep if kept else None)):
@@ -92,7 +103,7 @@ def single_pass(
             plgpu.barrier_arrive(scanned)
             pl.when(part == 0)(score)
             plgpu.barrier_wait(scored)
-            row = [row_ref[index] for index in range(5)]
+            row = [*(row_ref[index] for index in range(5)), inverse_temperature]
 
             def write(step: Position, from_kept: bool, last: bool = False) -> None:
                 loaded = [
@@ -125,16 +136,16 @@ def single_pass(
         [jnp.broadcast_to(present(per_token[i]).reshape(shape[0], -1), shape).reshape(-1) for i in given]
     )
     inputs = [
-        row_actions(present(batch.actions), batch.mask, scan.limit),
+        *row_inputs(batch, 0, any_row.limit),
         values,
         jnp.stack([xp.scalar(present(x), logits) for x in c]),
     ]
     outputs = [jax.ShapeDtypeStruct(rows.shape[:1], jnp.float32)] * 4
     scratch = [
-        plgpu.SMEM((max(scan.parts * kept * scan.depth, 1) * blocks.size,), rows.dtype),
-        plgpu.SMEM((scan.parts * fields * blocks.size,), jnp.float32),
+        plgpu.SMEM((max(any_row.parts * kept * any_row.depth, 1) * blocks.size,), rows.dtype),
+        plgpu.SMEM((any_row.parts * fields * blocks.size,), jnp.float32),
         plgpu.SMEM((8,), jnp.float32),
-        plgpu.Barrier(num_arrivals=scan.parts),
+        plgpu.Barrier(num_arrivals=any_row.parts),
         plgpu.Barrier(num_arrivals=1),
     ]
     if not overwrite:
@@ -147,6 +158,6 @@ def single_pass(
         interpreted,
         updated=rows if overwrite else None,
         scratch=scratch,
-        warpgroups=scan.parts,
+        warpgroups=any_row.parts,
     )
     return RowStats(*(x.reshape(shape) for x in stats)), gradient[:, :width].reshape(logits.shape)

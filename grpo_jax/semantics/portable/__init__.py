@@ -1,4 +1,4 @@
-"""A backend's two interfaces, implemented in plain array operations.
+"""A backend's three interfaces, implemented in plain array operations.
 
 The XLA and native backends are these classes, run a block of rows at a time. The others override what they have a
 kernel for.
@@ -6,10 +6,11 @@ kernel for.
 
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.portable.objective import ObjectiveKernels
+from grpo_jax.semantics.portable.support import SupportKernels
 from grpo_jax.semantics.portable.vocabulary import VocabularyKernels
 
-__all__ = ["Kernels", "ObjectiveKernels", "VocabularyKernels"]
+__all__ = ["Kernels", "ObjectiveKernels", "SupportKernels", "VocabularyKernels"]
 
 
-class Kernels(VocabularyKernels[A], ObjectiveKernels[A]):
-    """A whole backend. A source sees only its vocabulary kernels, and the pipeline only its objective's."""
+class Kernels(SupportKernels[A], ObjectiveKernels[A]):
+    """A whole backend. A source sees only its vocabulary or support kernels, and the pipeline only its objective's."""

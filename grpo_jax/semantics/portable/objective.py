@@ -5,9 +5,10 @@ from typing import Generic
 
 from grpo_jax.semantics import checks, terms
 from grpo_jax.semantics.advantages import Scaling, normalize
+from grpo_jax.semantics.custom import TokenFunction
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Batch, Coefficients, Slopes, Summary, Totals, present
+from grpo_jax.semantics.records import Batch, Coefficients, CustomTerms, Slopes, Summary, Totals, present
 from grpo_jax.semantics.sums import Ragged, Rows, Segments, fold
 
 
@@ -25,6 +26,15 @@ def masked(xp: Ops[A], mask: A | None, value: A) -> A:
 
 def as_scalars(xp: Ops[A], c: Coefficients[A | float], like: A) -> Coefficients[A]:
     return Coefficients._make([None if value is None else xp.scalar(value, like) for value in c])
+
+
+def with_custom_terms(xp: Ops[A], function: TokenFunction[A] | None, logps: A, batch: Batch[A]) -> Batch[A]:
+    if function is None:
+        return batch
+    sequences, shape = sequences_of(xp, batch, logps.shape[1]), logps.shape
+    given = logps, logps if batch.old_logps is None else batch.old_logps, batch.advantages, *(batch.extras or ())
+    terms = function([xp.broadcast_to(present(per_token(sequences, x)), shape).reshape((-1,)) for x in given])
+    return batch._replace(extras=None, custom=CustomTerms(terms.loss.reshape(shape), terms.slope.reshape(shape)))
 
 
 class ObjectiveKernels(Generic[A]):
@@ -67,9 +77,13 @@ class ObjectiveKernels(Generic[A]):
         everywhere = [c.entropy_coef] if batch.ref_logps is None else [c.entropy_coef, c.beta]
         if any(isinstance(coefficient, float) and coefficient != 0 for coefficient in everywhere):
             return None
+        if plan.variant.surrogate == terms.CUSTOM and batch.weights is None:
+            return None
         xp, actions = self.xp, present(batch.actions)
         sequences = sequences_of(xp, batch, actions.shape[1])
         pull, weights = present(per_token(sequences, batch.advantages)), per_token(sequences, batch.weights)
+        if plan.variant.surrogate == terms.CUSTOM:  # which may have a slope where the advantage is 0
+            pull = xp.zeros_like(pull) + 1.0
         moving = (
             ((pull if weights is None else pull * weights) != 0) | (actions < 0) | (actions >= plan.softmax.vocab_size)
         )
@@ -105,8 +119,7 @@ class ObjectiveKernels(Generic[A]):
             log_ratio = xp.broadcast_to(sequences.spread(total(own_log_ratio)) / length, logps.shape)
         policy, kl, by_ratio, by_logp, clipped_low, clipped_high = terms.token_terms(
             xp,
-            terms.SURROGATES[variant.surrogate],
-            terms.KL_ESTIMATORS[variant.kl_estimator],
+            *terms.formulas_of(variant),
             variant,
             scalars,
             logps,
@@ -114,6 +127,7 @@ class ObjectiveKernels(Generic[A]):
             batch.ref_logps,
             present(per_token(sequences, batch.advantages)),
             per_token(sequences, batch.weights),
+            batch.custom,
         )
         if variant.ratio_level == "sequence":
             by_ratio = sequences.spread(total(by_ratio)) / length

@@ -19,13 +19,24 @@ def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
 
 class FusedMatmul(Protocol[A]):
     def __call__(
-        self, head: Inputs[A], actions: A, softmax: Softmax, float32_logits: bool, hold: Hold
+        self, head: Inputs[A], batch: Batch[A], softmax: Softmax, float32_logits: bool, hold: Hold
     ) -> tuple[RowStats[A], Held[A] | None]:
-        """The `[1, n]` statistics of `[n, H]` hidden states times the weight, both in bfloat16, and what it holds."""
+        """The `[1, n]` statistics of `[n, H]` hidden states times the weight, both in bfloat16, and what it holds.
+
+        If it is to hold nothing, the active tokens must come first, and it may skip the rest.
+        """
+
+
+def inverse_temperatures(xp: Ops[A], batch: Batch[A]) -> A:
+    """One for each token."""
+    actions = present(batch.actions)
+    return xp.broadcast_to(xp.scalar(present(batch.inverse_temperature), actions), actions.shape)
 
 
 class VocabularyKernels(Generic[A]):
     """Logits are `[B, L, V]`, of which rows `offset` to `offset + T` score the tokens.
+
+    Of a `batch` they read the actions, the mask and the inverse temperature, unless they say otherwise.
 
     A vocabulary shard starts at `first_column`. Its tile statistics are `[tiles, K, B, T]`, where the
     K fields are top, total, the action's logit (0 in other tiles) and, for entropy, weighted.
@@ -49,50 +60,48 @@ class VocabularyKernels(Generic[A]):
         columns = xp.arange(logits.shape[-1], logits) + first_column
         return xp.where(columns < softmax.vocab_size, x, sm.EXCLUDED), columns
 
-    def tile_stats(
-        self, logits: A, actions: A, mask: A | None, softmax: Softmax, first_column: A | int, tiles: int
-    ) -> A:
-        xp, width = self.xp, logits.shape[-1] // tiles
+    def tile_stats(self, logits: A, batch: Batch[A], softmax: Softmax, first_column: A | int, tiles: int) -> A:
+        xp, actions, width = self.xp, present(batch.actions), logits.shape[-1] // tiles
         x, columns = self._window(logits, actions, softmax, first_column)
         x = x.reshape((*actions.shape, tiles, width))
         is_action = columns.reshape((tiles, width)) == actions[..., None, None]
         z = xp.materialize(xp.where(is_action, sm.EXCLUDED, sm.capped(xp, x, softmax.softcap)))
         top = xp.maximum(xp.amax(z, -1), sm.LOWEST)
-        exponent = sm.exponents(xp, z, top[..., None], 1 / softmax.temperature)
+        exponent = sm.exponents(xp, z, top[..., None], inverse_temperatures(xp, batch)[..., None, None])
         power = xp.exp2(exponent)
         fields = [top, tree_sum(xp, power), xp.where(is_action, x, 0.0).sum(-1)]
         if softmax.entropy:
             fields.append(tree_sum(xp, sm.entropy_terms(xp, exponent, power)))
-        return masked(xp, mask, xp.moveaxis(xp.stack(fields), -1, 0))
+        return masked(xp, batch.mask, xp.moveaxis(xp.stack(fields), -1, 0))
 
-    def merge_tiles(self, tiles: A, actions: A, mask: A | None, softmax: Softmax) -> RowStats[A]:
-        xp, inverse_temperature = self.xp, 1 / softmax.temperature
+    def merge_tiles(self, tiles: A, batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+        xp, actions, inverse_temperature = self.xp, present(batch.actions), inverse_temperatures(self.xp, batch)
         fields = xp.materialize(xp.moveaxis(tiles, 0, -1))
         top = xp.amax(fields[0], -1)
         weighted = fields[3] if softmax.entropy else xp.zeros_like(fields[1])
-        total, weighted = sm.rebased(xp, fields[0], fields[1], weighted, top[..., None], inverse_temperature)
+        total, weighted = sm.rebased(xp, fields[0], fields[1], weighted, top[..., None], inverse_temperature[..., None])
         valid = (actions >= 0) & (actions < softmax.vocab_size)
         others = top, tree_sum(xp, total), tree_sum(xp, weighted)
         logps, entropy, top, log2_total = sm.token_stats(
             xp, fields[2].sum(-1), valid, others, inverse_temperature, softmax.softcap
         )
         entropy = entropy if softmax.entropy else xp.zeros_like(logps)
-        return RowStats(*(masked(xp, mask, x) for x in (logps, entropy, top, log2_total)))
+        return RowStats(*(masked(xp, batch.mask, x) for x in (logps, entropy, top, log2_total)))
 
-    def row_stats(self, logits: A, actions: A, mask: A | None, softmax: Softmax) -> RowStats[A]:
-        return self.merge_tiles(self.tile_stats(logits, actions, mask, softmax, 0, 1), actions, mask, softmax)
+    def row_stats(self, logits: A, batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+        return self.merge_tiles(self.tile_stats(logits, batch, softmax, 0, 1), batch, softmax)
 
-    def row_factors(self, stats: RowStats[A], slopes: Slopes[A], softmax: Softmax) -> tuple[A, A, A]:
-        scale = 1.0 if slopes.upstream is None else slopes.upstream / present(slopes.denominator)
-        by_entropy = self.xp.zeros_like(slopes.logp) if slopes.entropy is None else slopes.entropy
+    def row_factors(self, batch: Batch[A], stats: RowStats[A], slopes: Slopes[A]) -> tuple[A, A, A]:
+        xp, scale = self.xp, 1.0 if slopes.upstream is None else slopes.upstream / present(slopes.denominator)
+        by_entropy = xp.zeros_like(slopes.logp) if slopes.entropy is None else slopes.entropy
         return sm.row_factors(
-            self.xp, slopes.logp, by_entropy, stats.logps, stats.entropy, scale, 1 / softmax.temperature
+            xp, slopes.logp, by_entropy, stats.logps, stats.entropy, scale, inverse_temperatures(xp, batch)
         )
 
     def row_gradient(
         self,
         logits: A,
-        actions: A,
+        batch: Batch[A],
         stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
@@ -100,11 +109,9 @@ class VocabularyKernels(Generic[A]):
         overwrite: bool = False,
     ) -> A:
         """The gradient of the logits. With `overwrite`, a backend may put it in their place."""
-        xp = self.xp
+        xp, actions = self.xp, present(batch.actions)
         x, columns = self._window(logits, actions, softmax, first_column)
-        at_action, base, tilt = (
-            xp.materialize(factor)[..., None] for factor in self.row_factors(stats, slopes, softmax)
-        )
+        at_action, base, tilt = (xp.materialize(factor)[..., None] for factor in self.row_factors(batch, stats, slopes))
         gradient = sm.logit_gradient(
             xp,
             x,
@@ -112,7 +119,7 @@ class VocabularyKernels(Generic[A]):
             stats.top[..., None],
             stats.log2_total[..., None],
             (at_action, base, tilt),
-            1 / softmax.temperature,
+            inverse_temperatures(xp, batch)[..., None],
             softmax.softcap,
         )
         gradient = xp.cast_like(xp.where((base != 0) | (tilt != 0), gradient, 0.0), logits)
@@ -126,18 +133,16 @@ class VocabularyKernels(Generic[A]):
         self, logits: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan, overwrite: bool = False
     ) -> tuple[RowStats[A], A]:
         """Statistics, and the gradient for an upstream gradient of 1. `batch` is unpacked; `c` has a denominator."""
-        actions = present(batch.actions)
-        stats = self.row_stats(logits, actions, batch.mask, plan.softmax)
+        stats = self.row_stats(logits, batch, plan.softmax)
         slopes = self.lone_slopes(stats.logps, batch, c, plan.variant)
-        return stats, self.row_gradient(logits, actions, stats, slopes, plan.softmax, 0, overwrite)
+        return stats, self.row_gradient(logits, batch, stats, slopes, plan.softmax, 0, overwrite)
 
     def lone_slopes(self, logps: A, batch: Batch[A], c: Coefficients[A | float], variant: Variant) -> Slopes[A]:
         """The slopes of a single pass, which takes the same `batch` and `c`."""
         xp, scalars = self.xp, as_scalars(self.xp, c, logps)
         by_logp, by_entropy = terms.lone_token_slopes(
             xp,
-            terms.SURROGATES[variant.surrogate],
-            terms.KL_ESTIMATORS[variant.kl_estimator],
+            *terms.formulas_of(variant),
             variant,
             scalars,
             logps,
@@ -146,6 +151,7 @@ class VocabularyKernels(Generic[A]):
             present(per_token(Rows(xp), batch.advantages)),
             per_token(Rows(xp), batch.weights),
             per_token(Rows(xp), batch.lengths),
+            batch.custom,
         )
         by_logp, by_entropy = masked(xp, batch.mask, by_logp), masked(xp, batch.mask, by_entropy)
         return Slopes(by_logp, by_entropy, xp.scalar(1.0, logps), scalars.denominator)
@@ -154,7 +160,7 @@ class VocabularyKernels(Generic[A]):
         self,
         unit_gradient: A,
         logits: A,
-        actions: A,
+        batch: Batch[A],
         stats: RowStats[A],
         slopes: Slopes[A],
         softmax: Softmax,
@@ -164,7 +170,7 @@ class VocabularyKernels(Generic[A]):
 
         Rescaling that one would round twice, and float16 may already have underflowed.
         """
-        return self.row_gradient(logits, actions, stats, slopes, softmax, first_column)
+        return self.row_gradient(logits, batch, stats, slopes, softmax, first_column)
 
     def scaled_rows(self, rows: A, scales: A, like: A) -> A:
         """Each row times its scale, in the dtype of `like`. A row whose scale is 0 may hold anything."""

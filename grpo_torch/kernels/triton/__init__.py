@@ -7,10 +7,9 @@ from torch import Tensor
 
 from grpo_jax.semantics.advantages import DEFAULT_SCALING, Scaling
 from grpo_jax.semantics.plan import row_stays_on_chip
-from grpo_jax.semantics.portable import Kernels
 from grpo_jax.semantics.portable.vocabulary import FusedMatmul
 from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
-from grpo_torch.arrays import xp
+from grpo_torch.kernels.native import NativeKernels
 from grpo_torch.kernels.triton import (
     count,
     fused_matmul,
@@ -23,11 +22,13 @@ from grpo_torch.kernels.triton import (
     row_stats,
     scale,
     single_pass,
+    support_softmax,
+    support_sums,
     tile_stats,
 )
 
 
-class TritonKernels(Kernels[Tensor]):
+class TritonKernels(NativeKernels):
     row_stats = staticmethod(row_stats.row_stats)
     merge_tiles = staticmethod(tile_stats.merge_tiles)
     tile_stats = staticmethod(tile_stats.tile_stats)
@@ -36,6 +37,10 @@ class TritonKernels(Kernels[Tensor]):
     lone_slopes = staticmethod(lone_slopes.lone_slopes)
     scaled = staticmethod(scale.scaled)
     scaled_rows = staticmethod(scale.scaled_rows)
+    entry_stats = staticmethod(support_softmax.entry_stats)
+    entry_gradient = staticmethod(support_softmax.entry_gradient)
+    dots = staticmethod(support_sums.dots)
+    weighted_sums = staticmethod(support_sums.weighted_sums)
     sequence_terms = staticmethod(objective.sequence_terms)
     summarize = staticmethod(objective.summarize)
     delimit = staticmethod(packing.delimit)
@@ -43,7 +48,7 @@ class TritonKernels(Kernels[Tensor]):
     ratio_kl = staticmethod(ratio_kl.ratio_kl)
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(xp)
+        super().__init__()
         self.device = device
 
     @functools.cached_property
@@ -66,16 +71,21 @@ class TritonKernels(Kernels[Tensor]):
     def fits_on_chip(self, logits: Tensor, softmax: Softmax) -> bool:
         return row_stays_on_chip(logits.shape[2], logits.element_size())
 
+    def filled(self, logits: Tensor, values: Tensor, softmax: Softmax, overwrite: bool) -> Tensor:
+        """The gradient's kernel writes a row without a slope at the speed of memory, and does not read it."""
+        batch, stats = Batch(values.long(), inverse_temperature=1.0), RowStats(*[values] * 4)
+        return row_gradient.row_gradient(logits, batch, stats, Slopes(values, None), softmax, 0, overwrite)
+
     def apply_upstream(
         self,
         unit_gradient: Tensor,
         logits: Tensor,
-        actions: Tensor,
+        batch: Batch[Tensor],
         stats: RowStats[Tensor],
         slopes: Slopes[Tensor],
         softmax: Softmax,
         first_column: Tensor | int,
     ) -> Tensor:
         return row_gradient.row_gradient(
-            logits, actions, stats, slopes, softmax, first_column, unit_gradient=unit_gradient
+            logits, batch, stats, slopes, softmax, first_column, unit_gradient=unit_gradient
         )

@@ -15,7 +15,7 @@ from torch import Tensor
 from grpo_jax.semantics import fused as host_fused
 from grpo_jax.semantics import softmax as host_softmax
 from grpo_jax.semantics import terms as host_terms
-from grpo_jax.semantics.records import Coefficients, Variant
+from grpo_jax.semantics.records import Batch, Coefficients, Variant
 from grpo_torch.kernels.triton.launch import INTERPRETED, Value
 
 
@@ -64,11 +64,13 @@ RUNS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 def formulas(variant: Variant) -> dict[str, Hashable]:
     """The compile-time arguments of a kernel that evaluates the objective."""
-    return {
-        "SURROGATE": getattr(terms, host_terms.SURROGATES[variant.surrogate].__name__),
-        "ESTIMATOR": getattr(terms, host_terms.KL_ESTIMATORS[variant.kl_estimator].__name__),
-        "VARIANT": variant,
-    }
+    surrogate, estimator = (getattr(terms, formula.__name__) for formula in host_terms.formulas_of(variant))
+    return {"SURROGATE": surrogate, "ESTIMATOR": estimator, "VARIANT": variant}
+
+
+def for_objective(batch: Batch[Tensor]) -> Batch[Tensor]:
+    """Without what the objective never reads, which would be copied, and would select a kernel of its own."""
+    return batch._replace(temperature=None, inverse_temperature=None, support=None, extras=None)
 
 
 @functools.cache
@@ -113,6 +115,21 @@ def load_scalar(number_or_pointer: Value) -> Value:
     if value.dtype.is_ptr():
         value = tl.load(value)
     return value.to(tl.float32)
+
+
+@triton.jit
+def load_each(number_or_pointer: Value, token: Value, inside: Value) -> Value:
+    """One number for all tokens, or each token's own; shaped like `token`."""
+    if number_or_pointer.dtype.is_ptr():
+        value = tl.load(number_or_pointer + token, inside, 1.0)
+    else:
+        value = tl.broadcast_to(number_or_pointer, token.shape)
+    return value
+
+
+@triton.jit
+def load_custom(batch: Value, token: Value, active: Value) -> Value:
+    return tl.load(batch.custom.loss + token, active, 0.0), tl.load(batch.custom.slope + token, active, 0.0)
 
 
 @triton.jit

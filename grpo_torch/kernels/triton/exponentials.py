@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.fused import TILE_COLUMNS
-from grpo_jax.semantics.records import Inputs, RowStats, Softmax, present
-from grpo_torch.kernels.triton.device import XP, aligned, fused
+from grpo_jax.semantics.records import Batch, Inputs, RowStats, Softmax, present
+from grpo_torch.kernels.triton.device import XP, aligned, fused, load_each
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 COLUMNS, BLOCK = tl.constexpr(TILE_COLUMNS), tl.constexpr(1024)
@@ -53,14 +53,14 @@ def finish_kernel(
     guesses: Value,
     stats: Value,
     norms: Value,
-    inverse_temperature: Value,
+    inverse_temperatures: Value,
     softcap: Value,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> None:
     token, tokens = tl.program_id(0), tl.num_programs(0)
     row, action, guess = aligned(matrix + token * stride, 16), tl.load(actions + token), tl.load(guesses + token)
-    valid = (action >= 0) & (action < VOCAB)
+    valid, inverse_temperature = (action >= 0) & (action < VOCAB), load_each(inverse_temperatures, token, token >= 0)
     picked = tl.load(tiles + action // COLUMNS * tile_stride + 2 * tokens + token, valid, 0.0)
     own = tl.load(stats.logps + token), 0.0, tl.load(stats.top + token), tl.load(stats.log2_total + token)
     base, norm, at_action = fused.finish_row(XP, picked, own, guess, inverse_temperature, softcap)
@@ -105,7 +105,7 @@ def guess(head: Inputs[Tensor], actions: Tensor, softmax: Softmax) -> Tensor:
 
 
 def finish(
-    matrix: Tensor, tiles: Tensor, actions: Tensor, guesses: Tensor, stats: RowStats[Tensor], softmax: Softmax
+    matrix: Tensor, tiles: Tensor, batch: Batch[Tensor], guesses: Tensor, stats: RowStats[Tensor], softmax: Softmax
 ) -> Tensor:
     """Completes `matrix` in place, and gives its rows' norms."""
     norms = torch.empty_like(guesses)
@@ -116,11 +116,11 @@ def finish(
         matrix.stride(0),
         tiles,
         tiles.stride(0),
-        actions,
+        batch.actions,
         guesses,
         stats,
         norms,
-        1 / softmax.temperature,
+        batch.inverse_temperature,
         softmax.softcap,
     )
     return norms

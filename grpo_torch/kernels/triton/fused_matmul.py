@@ -11,10 +11,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from grpo_jax.semantics.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS, band_tiles
 from grpo_jax.semantics.plan import Hold
-from grpo_jax.semantics.records import Held, Inputs, RowStats, Softmax, present
+from grpo_jax.semantics.portable.objective import masked
+from grpo_jax.semantics.records import Batch, Held, Inputs, RowStats, Softmax, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton import exponentials
-from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, fused, multiprocessors, sm
+from grpo_torch.kernels.triton.count import count_tokens
+from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, fused, load_each, multiprocessors, sm
 from grpo_torch.kernels.triton.launch import INTERPRETED, Launcher, Value, kernel
 from grpo_torch.kernels.triton.tile_stats import merge_tiles
 
@@ -109,7 +111,7 @@ def _exponentiate(
         of_right = _exponentiate(right, top, factor, out, row, column + x.shape[1] // 2, inverse_temperature, softcap)
         sums = of_left[0] + of_right[0], of_left[1] + of_right[1]
     else:
-        exponent = sm.exponents(XP, sm.capped(XP, x, softcap), top[:, None], inverse_temperature)
+        exponent = sm.exponents(XP, sm.capped(XP, x, softcap), top[:, None], inverse_temperature[:, None])
         power = tl.exp2(exponent)
         sums = tl.sum(power, 1), tl.sum(sm.entropy_terms(XP, exponent, power), 1)
         if factor is not None:
@@ -130,14 +132,18 @@ def fused_matmul_kernel(
     guesses: Value,
     tiles: Value,
     tokens: tl.int32,
+    active: Value,
     band: tl.int32,
-    inverse_temperature: Value,
+    inverse_temperatures: Value,
     softcap: Value,
     P: tl.constexpr,
 ) -> None:
     """Each program stays on its multiprocessor, so that one tile's loads run under the last one's epilogue."""
-    program, programs, row_tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(tokens, ROWS)
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    row_tiles = tl.cdiv(tokens if active is None else tl.load(active), ROWS)
     # The interpreter cannot loop to a run-time bound, and has a program for each tile.
+    if IN_INTERPRETER and program >= row_tiles * P.tiles:
+        return
     for visit in tl.range(1 if IN_INTERPRETER else tl.cdiv(row_tiles * P.tiles - program, programs), flatten=True):
         index = program + visit * programs
         first, within = index // (band * P.tiles) * band, index % (band * P.tiles)
@@ -152,6 +158,7 @@ def fused_matmul_kernel(
         inside = token < tokens
         action = tl.load(actions + token, inside, -1).to(tl.int32) - column
         guess = tl.load(guesses + token, inside, 0.0) if P.hold == "exponentials" else None
+        inverse_temperature = load_each(inverse_temperatures, token, inside)
         if bias is not None:
             x += tl.load(bias + column + lane, column + lane < P.width, 0.0).to(tl.float32)[None, :]
         # The addition moves the accumulators to other registers. Changed in a branch, they would serialise the matmul.
@@ -179,9 +186,9 @@ def _launcher(product: Product) -> Launcher:
 
 
 def fused_matmul(
-    head: Inputs[Tensor], actions: Tensor, softmax: Softmax, float32_logits: bool, hold: Hold
+    head: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax, float32_logits: bool, hold: Hold
 ) -> tuple[RowStats[Tensor], Held[Tensor] | None]:
-    states, weight = arrays.aligned(head.scores), present(head.weight)
+    states, weight, actions = arrays.aligned(head.scores), present(head.weight), present(batch.actions)
     tokens, (width, hidden_size) = len(states), weight.shape
     product = Product(hidden_size, width, softmax.vocab_size, not float32_logits, softmax.entropy, hold)
     matrix = out = None
@@ -203,13 +210,13 @@ def fused_matmul(
         guesses,
         tiles,
         tokens,
+        count_tokens(batch.mask) if hold == "nothing" and batch.mask is not None else None,
         band_tiles(tokens, hidden_size),
-        1 / softmax.temperature,
+        batch.inverse_temperature,
         softmax.softcap,
     )
-    stats = merge_tiles(tiles, actions, None, softmax)
-    if matrix is None:
-        return stats, None
-    return stats, Held(
-        matrix, None if guesses is None else exponentials.finish(matrix, tiles, actions, guesses, stats, softmax)
-    )
+    if matrix is None or guesses is None:
+        return merge_tiles(tiles, batch, softmax), None if matrix is None else Held(matrix)
+    stats = merge_tiles(tiles, batch._replace(mask=None), softmax)  # a masked token's row must be made finite too
+    held = Held(matrix, exponentials.finish(matrix, tiles, batch, guesses, stats, softmax))
+    return RowStats(*(masked(arrays.xp, batch.mask, x) for x in stats)), held

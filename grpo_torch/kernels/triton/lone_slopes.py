@@ -9,10 +9,12 @@ from torch import Tensor
 from grpo_jax.semantics.records import Batch, Coefficients, Slopes, Variant
 from grpo_torch.kernels.triton.device import (
     XP,
+    for_objective,
     formulas,
     is_per_token,
     load_active,
     load_coefficients,
+    load_custom,
     load_either,
     load_scalar,
     terms,
@@ -51,6 +53,7 @@ def lone_slopes_kernel(
         load_either(batch.advantages, advantages_per_token, sequence, token, active),
         load_either(batch.weights, weights_per_token, sequence, token, active),
         load_either(batch.lengths, lengths_per_token, sequence, token, active) if VARIANT.sequence_mean else None,
+        None if batch.custom is None else load_custom(batch, token, active),
     )
     for field in tl.static_range(2):
         slope = tl.where(active, found[field] / load_scalar(coefficients.denominator), 0.0)
@@ -72,7 +75,7 @@ def lone_slopes(
         logps,
         logps.numel(),
         logps.shape[1],
-        batch,
+        for_objective(batch),
         *map(is_per_token, (batch.advantages, batch.weights, batch.lengths)),
         c,
         slopes,

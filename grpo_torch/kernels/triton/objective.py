@@ -14,10 +14,12 @@ from grpo_jax.semantics.plan import Plan
 from grpo_jax.semantics.records import Batch, Coefficients, Slopes, Summary, Totals, Variant
 from grpo_torch.kernels.triton.device import (
     XP,
+    for_objective,
     formulas,
     is_per_token,
     load_active,
     load_coefficients,
+    load_custom,
     load_either,
     load_scalar,
     terms,
@@ -80,6 +82,7 @@ def _walk(
             None if batch.ref_logps is None else tl.load(batch.ref_logps + token, active, 0.0),
             load_either(batch.advantages, advantages_per_token, index, token, active),
             load_either(batch.weights, weights_per_token, index, token, active),
+            None if batch.custom is None else load_custom(batch, token, active),
         )
         slope = (shared_slope if VARIANT.ratio_level == "sequence" else by_ratio) + by_logp
         final = terms.token_slopes(XP, c, logp, slope, length if VARIANT.sequence_mean else None)
@@ -201,7 +204,7 @@ def sequence_terms(
         logps,
         logps,
         entropy,
-        batch,
+        for_objective(batch),
         is_per_token(batch.advantages),
         is_per_token(batch.weights),
         c,

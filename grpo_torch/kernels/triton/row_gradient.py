@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import RowStats, Slopes, Softmax
-from grpo_torch.kernels.triton.device import XP, aligned, sm, unit_stride
+from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
+from grpo_torch.kernels.triton.device import XP, aligned, load_each, sm, unit_stride
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = 4096
@@ -140,7 +140,7 @@ def row_gradient_kernel(
     actions: Value,
     stats: Value,
     slopes: Value,
-    inverse_temperature: Value,
+    inverse_temperatures: Value,
     softcap: Value,
     S: tl.constexpr,
     PARTS: tl.constexpr,
@@ -161,6 +161,7 @@ def row_gradient_kernel(
             tl.load(stats.entropy + token, scored, 0.0),
         )
     by_logp, logp = tl.load(slopes.logp + token, scored, 0.0), tl.load(stats.logps + token, scored, 0.0)
+    inverse_temperature = load_each(inverse_temperatures, token, scored)
     row = (
         narrowed(tl.load(actions + token, scored, 0) - first_column, S),
         tl.load(stats.top + token, scored, 0.0),
@@ -190,7 +191,7 @@ def _launcher(width: int, limit: int, peel: bool, in_phase: bool, unless_unit: b
 
 def row_gradient(
     logits: Tensor,
-    actions: Tensor,
+    batch: Batch[Tensor],
     stats: RowStats[Tensor],
     slopes: Slopes[Tensor],
     softmax: Softmax,
@@ -210,13 +211,13 @@ def row_gradient(
         target,
         *target.stride()[:2],
         rows,
-        actions.shape[1],
+        stats.logps.shape[1],
         softmax.offset,
         start,
-        actions,
+        batch.actions,
         stats,
         slopes,
-        1 / softmax.temperature,
+        batch.inverse_temperature,
         softmax.softcap,
     )
     return target

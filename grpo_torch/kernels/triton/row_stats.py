@@ -6,8 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import RowStats, Softmax
-from grpo_torch.kernels.triton.device import aligned, load_active, row_alignment, unit_stride
+from grpo_jax.semantics.records import Batch, RowStats, Softmax, present
+from grpo_torch.kernels.triton.device import aligned, load_active, load_each, row_alignment, unit_stride
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.scan import geometry, score_row, store_stats
 
@@ -22,7 +22,7 @@ def row_stats_kernel(
     actions: Value,
     mask: Value,
     stats: Value,
-    inverse_temperature: Value,
+    inverse_temperatures: Value,
     softcap: Value,
     entropy: tl.int32,
     G: tl.constexpr,
@@ -30,7 +30,7 @@ def row_stats_kernel(
 ) -> None:
     token = tl.program_id(0)
     row = logits + (token // length).to(tl.int64) * stride_b + (token % length + offset).to(tl.int64) * stride_t
-    action = tl.load(actions + token)
+    action, inverse_temperature = tl.load(actions + token), load_each(inverse_temperatures, token, token >= 0)
     if load_active(mask, token, token >= 0):
         values = score_row(aligned(row, ALIGNMENT), action, inverse_temperature, softcap, entropy, G, "")
         store_stats(stats, token, values, None)
@@ -49,7 +49,8 @@ def _launcher(width: int, vocab_size: int, alignment: int) -> Launcher:
     return row_stats_kernel.configured(threads=shape.slots, G=shape, ALIGNMENT=alignment)
 
 
-def row_stats(logits: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats[Tensor]:
+def row_stats(logits: Tensor, batch: Batch[Tensor], softmax: Softmax) -> RowStats[Tensor]:
+    actions = present(batch.actions)
     logits, stats, width = unit_stride(logits), empty_stats(actions), logits.shape[2]
     sequences, length = actions.shape
     _launcher(width, softmax.vocab_size, row_alignment(logits, width)).launch(
@@ -60,9 +61,9 @@ def row_stats(logits: Tensor, actions: Tensor, mask: Tensor | None, softmax: Sof
         length,
         softmax.offset,
         actions,
-        mask,
+        batch.mask,
         stats,
-        1 / softmax.temperature,
+        batch.inverse_temperature,
         softmax.softcap,
         int(softmax.entropy),
     )

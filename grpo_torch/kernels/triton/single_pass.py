@@ -15,6 +15,7 @@ from grpo_torch.kernels.triton.device import (
     is_per_token,
     load_active,
     load_coefficients,
+    load_each,
     load_either,
     load_scalar,
     multiprocessors,
@@ -54,7 +55,6 @@ def single_pass_kernel(
     lengths_per_token: tl.int32,
     coefficients: Value,
     stats: Value,
-    inverse_temperature: Value,
     softcap: Value,
     entropy: tl.int32,
     G: tl.constexpr,
@@ -76,6 +76,7 @@ def single_pass_kernel(
         _, _, next_token, next_scored = _locate(index, all_rows, rows, length, offset)
         next_active = load_active(batch.mask, next_token, next_scored)
         action = tl.load(batch.actions + token, scored, 0)
+        inverse_temperature = load_each(batch.inverse_temperature, token, scored)
         old_logp = None if batch.old_logps is None else tl.load(batch.old_logps + token, scored, 0.0)
         ref_logp = None if batch.ref_logps is None else tl.load(batch.ref_logps + token, scored, 0.0)
         advantage = load_either(batch.advantages, advantages_per_token, b, token, scored)
@@ -88,7 +89,7 @@ def single_pass_kernel(
                 source_row, action, inverse_temperature, softcap, entropy, G, "evict_last"
             )
             by_logp, by_entropy = terms.lone_token_slopes(
-                XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens
+                XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens, None
             )
             at_action, base, tilt = sm.row_factors(
                 XP, by_logp, by_entropy, logp, row_entropy, scale, inverse_temperature
@@ -146,7 +147,6 @@ def single_pass(
         is_per_token(batch.lengths),
         c,
         stats,
-        1 / softmax.temperature,
         softmax.softcap,
         int(softmax.entropy),
     )

@@ -7,8 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import RowStats, Softmax
-from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, aligned, load_active, row_alignment, sm, unit_stride
+from grpo_jax.semantics.records import Batch, RowStats, Softmax, present
+from grpo_torch.kernels.triton.device import (
+    EXCLUDED,
+    LOWEST,
+    XP,
+    aligned,
+    load_active,
+    load_each,
+    row_alignment,
+    sm,
+    unit_stride,
+)
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.row_stats import empty_stats
 from grpo_torch.kernels.triton.scan import fixed_point, geometry, load_picked, scan_row
@@ -28,7 +38,7 @@ def tile_stats_kernel(
     actions: Value,
     mask: Value,
     out: Value,
-    inverse_temperature: Value,
+    inverse_temperatures: Value,
     softcap: Value,
     entropy: tl.int32,
     G: tl.constexpr,
@@ -39,6 +49,7 @@ def tile_stats_kernel(
     row = logits + (token // length).to(tl.int64) * stride_b + (token % length + offset).to(tl.int64) * stride_t
     start = first_column + tile * G.width
     column = tl.load(actions + token) - start
+    inverse_temperature = load_each(inverse_temperatures, token, token >= 0)
     top, total, picked, weighted = 0.0, 0.0, 0.0, 0.0
     if load_active(mask, token, token >= 0):
         source, limit = aligned(row + tile * G.width, ALIGNMENT), tl.minimum(G.vocab_size - start, G.width)
@@ -58,7 +69,7 @@ def merge_tiles_kernel(
     actions: Value,
     mask: Value,
     stats: Value,
-    inverse_temperature: Value,
+    inverse_temperatures: Value,
     softcap: Value,
     entropy: tl.int32,
     VOCAB: tl.constexpr,
@@ -70,6 +81,7 @@ def merge_tiles_kernel(
     """The sums are of integers, as in `scan`, so that their order changes no bit."""
     token, tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DEPTH)[:, None]
     inside, stride = token < tokens, (3 + entropy) * tokens
+    inverse_temperature = load_each(inverse_temperatures, token, inside)
     first = tiles + tile * stride + token[None, :]
     tops, picked = tl.full((DEPTH, BLOCK), LOWEST, tl.float32), tl.zeros((DEPTH, BLOCK), tl.float32)
     for start in tl.range(0, TILES, DEPTH, loop_unroll_factor=4):
@@ -84,7 +96,7 @@ def merge_tiles_kernel(
         fields, there = first + start * stride, inside[None, :] & (tile < TILES - start)
         tile_top, tile_total = tl.load(fields, there, LOWEST), tl.load(fields + tokens, there, 0.0)
         tile_weighted = tl.load(fields + 3 * tokens, there & (entropy != 0), 0.0)
-        share = sm.rebased(XP, tile_top, tile_total, tile_weighted, top[None, :], inverse_temperature)
+        share = sm.rebased(XP, tile_top, tile_total, tile_weighted, top[None, :], inverse_temperature[None, :])
         totals += (share[0] * SCALE).to(tl.int64)
         weighteds += (share[1] * SCALE).to(tl.int64)
     total = tl.where(top == -EXCLUDED, float("nan"), tl.sum(totals, 0).to(tl.float32) * (1.0 / SCALE))
@@ -112,9 +124,9 @@ def _merge_launcher(vocab_size: int, tiles: int) -> Launcher:
 
 
 def tile_stats(
-    logits: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax, first_column: Tensor | int, tiles: int
+    logits: Tensor, batch: Batch[Tensor], softmax: Softmax, first_column: Tensor | int, tiles: int
 ) -> Tensor:
-    logits, width = unit_stride(logits), logits.shape[2] // tiles
+    logits, actions, width = unit_stride(logits), present(batch.actions), logits.shape[2] // tiles
     out = actions.new_empty((tiles, 3 + softmax.entropy, *actions.shape), dtype=torch.float32)
     _tile_launcher(width, softmax.vocab_size, row_alignment(logits, width)).launch(
         actions.numel() * tiles,
@@ -126,16 +138,17 @@ def tile_stats(
         int(first_column),
         tiles,
         actions,
-        mask,
+        batch.mask,
         out,
-        1 / softmax.temperature,
+        batch.inverse_temperature,
         softmax.softcap,
         int(softmax.entropy),
     )
     return out
 
 
-def merge_tiles(tiles: Tensor, actions: Tensor, mask: Tensor | None, softmax: Softmax) -> RowStats[Tensor]:
+def merge_tiles(tiles: Tensor, batch: Batch[Tensor], softmax: Softmax) -> RowStats[Tensor]:
+    actions = present(batch.actions)
     stats = empty_stats(actions)
     _merge_launcher(softmax.vocab_size, tiles.shape[0]).launch(
         -(-actions.numel() // MERGE_TOKENS),
@@ -143,9 +156,9 @@ def merge_tiles(tiles: Tensor, actions: Tensor, mask: Tensor | None, softmax: So
         tiles,
         actions.numel(),
         actions,
-        mask,
+        batch.mask,
         stats,
-        1 / softmax.temperature,
+        batch.inverse_temperature,
         softmax.softcap,
         int(softmax.entropy),
     )

@@ -1,0 +1,165 @@
+"""Sources for tokens that were sampled from a support: only the listed logits are read, or computed."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from math import prod
+from typing import Generic
+
+from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.namespace import A
+from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.portable.support import SupportKernels, Terms
+from grpo_jax.semantics.records import (
+    Batch,
+    Carried,
+    Coefficients,
+    Entries,
+    Gradients,
+    Inputs,
+    RowStats,
+    Slopes,
+    Softmax,
+    present,
+)
+from grpo_jax.semantics.sources import Scored, has_slope, map_gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class Truncated(ABC, Generic[A]):
+    """The softmax over each token's entries. A subclass gives their logits, and takes their gradient further."""
+
+    kernels: SupportKernels[A]
+    wanted: Inputs[bool]
+    carries: bool  # otherwise the backward pass finds the entries and their logits again
+
+    skips_tokens = False
+
+    @abstractmethod
+    def _logits(self, inputs: Inputs[A], entries: Entries[A], shape: tuple[int, ...], offset: int) -> A:
+        """In float32, for tokens of this shape."""
+
+    @abstractmethod
+    def _pulled_back(
+        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, broken: A, softmax: Softmax
+    ) -> Gradients[A]:
+        """`broken` says which tokens' gradients are NaN."""
+
+    def _find(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> tuple[Entries[A], A]:
+        width = _width(inputs)
+        entries = self.kernels.entries(batch, softmax, axes.first_column(width), width, axes.tiles or 1)
+        return entries, self._logits(inputs, entries, present(batch.actions).shape, softmax.offset)
+
+    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
+        xp, actions, support = self.kernels.xp, present(batch.actions), present(batch.support)
+        carried, tiles = None, axes.tiles or 1
+        if prod(actions.shape):
+            entries, logits = self._find(axes, inputs, batch, softmax)
+            longest = min(support.ids.shape[-1] + 1, _width(inputs) // tiles)
+            own = self.kernels.entry_stats(logits, entries, _local(axes, inputs, batch), softmax, longest)
+            carried = Carried(entries=entries, entry_logits=logits) if self.carries and any(self.wanted) else None
+        else:
+            own = xp.broadcast_to(xp.float32(actions), (tiles, 3 + softmax.entropy, *actions.shape))
+        return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], batch, softmax), carried
+
+    def single_pass(
+        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> Scored[A]:
+        raise TypeError("A support's gradient is made in the backward pass.")
+
+    def gradient(
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        batch: Batch[A],
+        stats: RowStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        carried: Carried[A] | None,
+    ) -> Gradients[A]:
+        if not prod(stats.logps.shape):
+            return map_gradients(lambda _, x: self.kernels.xp.zeros_like(x), inputs, inputs)
+        moving = has_slope(slopes)
+        if carried is None:
+            entries, logits = self._find(axes, inputs, batch._replace(mask=moving), softmax)
+        else:
+            entries, logits = present(carried.entries), present(carried.entry_logits)
+        gradient = self.kernels.entry_gradient(logits, entries, _local(axes, inputs, batch), stats, slopes, softmax)
+        return self._pulled_back(axes, inputs, entries, gradient, moving & (stats.logps != stats.logps), softmax)
+
+
+def _width(inputs: Inputs[A]) -> int:
+    return inputs.scores.shape[2] if inputs.weight is None else inputs.weight.shape[0]
+
+
+def _local(axes: Axes[A], inputs: Inputs[A], batch: Batch[A]) -> Batch[A]:
+    if axes.degree("vocabulary") == 1:
+        return batch
+    return batch._replace(actions=present(batch.actions) - axes.first_column(_width(inputs)))
+
+
+@dataclasses.dataclass(frozen=True)
+class TruncatedLogits(Truncated[A]):
+    overwrite: bool = False
+
+    def _places(self, entries: Entries[A], shape: tuple[int, ...], offset: int) -> tuple[tuple[A, A, A], A]:
+        tokens, used = self.kernels.tokens_of(entries, prod(shape))
+        return (tokens // shape[1], tokens % shape[1] + offset, entries.columns), used
+
+    def _logits(self, inputs: Inputs[A], entries: Entries[A], shape: tuple[int, ...], offset: int) -> A:
+        return self.kernels.xp.float32(inputs.scores[self._places(entries, shape, offset)[0]])
+
+    def _pulled_back(
+        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, broken: A, softmax: Softmax
+    ) -> Gradients[A]:
+        xp, (at, used) = self.kernels.xp, self._places(entries, broken.shape, softmax.offset)
+        target = self.kernels.filled(inputs.scores, xp.where(broken, float("nan"), 0.0), softmax, self.overwrite)
+        return Inputs(self.kernels.scattered(target, at, xp.cast_like(gradient, target), used))
+
+
+@dataclasses.dataclass(frozen=True)
+class TruncatedHead(Truncated[A]):
+    """A dot product for each entry, and two sums of rows for the gradients. Nothing is as wide as the vocabulary."""
+
+    float32_logits: bool = False
+
+    def _operands(self, inputs: Inputs[A], shape: tuple[int, ...], offset: int) -> tuple[A, A]:
+        """The tokens' hidden states, and the weight in their dtype."""
+        states = inputs.scores[:, offset : offset + shape[1]].reshape((prod(shape), inputs.scores.shape[2]))
+        return states, self.kernels.xp.cast_like(present(inputs.weight), states)
+
+    def _logits(self, inputs: Inputs[A], entries: Entries[A], shape: tuple[int, ...], offset: int) -> A:
+        xp, (states, weight) = self.kernels.xp, self._operands(inputs, shape, offset)
+
+        def rounded(x: A) -> A:
+            return xp.float32(x if self.float32_logits else xp.materialize(xp.cast_like(x, states)))
+
+        logits = self.kernels.dots(states, weight, entries)
+        return rounded(logits if inputs.bias is None else logits + rounded(inputs.bias[entries.columns]))
+
+    def _pulled_back(
+        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, broken: A, softmax: Softmax
+    ) -> Gradients[A]:
+        kernels, xp, tiles = self.kernels, self.kernels.xp, axes.tiles or 1
+        states, weight = self._operands(inputs, broken.shape, softmax.offset)
+        tokens = entries.segments if tiles == 1 else entries.segments // tiles
+        of_hidden = of_weight = of_bias = None
+        if self.wanted.scores:
+            by_token = Terms(tokens, entries.columns, gradient, entries.offsets[::tiles])
+            rows = kernels.weighted_sums(weight, by_token, states).reshape((*broken.shape, states.shape[1]))
+            of_hidden = xp.pad_rows(rows, softmax.offset, inputs.scores.shape[1])
+        if not (self.wanted.weight or self.wanted.bias):
+            return Inputs(of_hidden)
+
+        def summed(table: A, terms: Terms[A], parameter: A) -> A:
+            sums = kernels.weighted_sums(table, terms, gradient if axes.sums_parameters else parameter)
+            return xp.cast_like(axes.over_tokens(sums), parameter)
+
+        # Sorted by column, each row of the weight's gradient is one sum, so nothing needs an atomic addition.
+        width, positions = weight.shape[0], xp.arange(gradient.shape[0], gradient)
+        columns, order = xp.sort_by(xp.where(gradient != 0, entries.columns, width), positions)
+        by_column = Terms(columns, tokens[order], gradient[order], kernels.offsets_of(columns, width))
+        if self.wanted.weight:
+            of_weight = summed(states, by_column, present(inputs.weight))
+        if self.wanted.bias and inputs.bias is not None:
+            of_bias = summed(xp.zeros_like(xp.float32(broken)).reshape((-1, 1)) + 1.0, by_column, inputs.bias)[:, 0]
+        return Inputs(of_hidden, of_weight, of_bias)

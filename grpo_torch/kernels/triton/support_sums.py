@@ -1,0 +1,143 @@
+"""A linear head over supports: a dot product for each entry, and weighted sums of rows for the gradients."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from grpo_jax.semantics.portable.support import RUN, Terms
+from grpo_jax.semantics.records import Entries
+from grpo_torch import arrays
+from grpo_torch.kernels.triton.device import aligned
+from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
+
+RUN_TERMS = tl.constexpr(RUN)
+DOT_ENTRIES, DOT_COLUMNS, DOT_THREADS = 4, 256, 128  # a warp for each entry
+SUM_COLUMNS, SUM_DEPTH, SUM_THREADS = 512, 4, 64
+
+
+@kernel("states", "weight")
+def dots_kernel(
+    states: Value,
+    states_stride: tl.int64,
+    weight: Value,
+    weight_stride: tl.int64,
+    entries: Value,
+    segments: tl.int32,
+    tiles: tl.int32,
+    out: Value,
+    HIDDEN: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    first, count = tl.program_id(0).to(tl.int64) * ENTRIES, tl.load(entries.offsets + segments)
+    if first < count:
+        at = tl.minimum(first + tl.arange(0, ENTRIES), count - 1)
+        state = aligned(states, 16) + tl.load(entries.segments + at) // tiles * (states_stride // 8) * 8
+        row = aligned(weight, 16) + tl.load(entries.columns + at) * (weight_stride // 8) * 8
+        products = tl.zeros((ENTRIES, BLOCK), tl.float32)
+        for start in tl.static_range(0, HIDDEN, BLOCK):
+            column = start + tl.arange(0, BLOCK)[None, :]
+            own = tl.load(state[:, None] + column, column < HIDDEN, 0.0).to(tl.float32)
+            products = tl.fma(own, tl.load(row[:, None] + column, column < HIDDEN, 0.0).to(tl.float32), products)
+        tl.store(out + at, tl.sum(products, 1))
+
+
+@triton.jit
+def _add_terms(
+    total: Value, table: Value, terms: Value, start: Value, end: Value, inside: Value, DEPTH: tl.constexpr
+) -> Value:
+    """In order. Each step's loads are in flight together."""
+    first_row, stride, column = table
+    while start < end:
+        for step in tl.static_range(DEPTH):
+            factor = tl.load(terms.factors + start + step, start + step < end, 0.0)
+            row = aligned(first_row + tl.load(terms.rows + start + step, start + step < end, 0) * stride, 16)
+            total += factor * tl.load(row + column, inside & (factor != 0), 0.0).to(tl.float32)
+        start += DEPTH
+    return total
+
+
+@triton.jit
+def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Value:
+    """This program's sum or run, and its columns."""
+    parts: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    return (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * BLOCK + tl.arange(0, BLOCK)
+
+
+@kernel("table")
+def run_sums_kernel(
+    table: Value,
+    stride: tl.int64,
+    terms: Value,
+    sums: tl.int32,
+    runs: Value,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    run, column = _place(WIDTH, BLOCK)
+    start, end = run * RUN_TERMS, (run + 1) * RUN_TERMS
+    own = tl.load(terms.sums + start)
+    if (own < sums) & (own == tl.load(terms.sums + end - 1)):
+        total = tl.zeros((BLOCK,), tl.float32)
+        total = _add_terms(total, (table, stride, column), terms, start, end, column < WIDTH, 4 * DEPTH)
+        tl.store(runs + run * WIDTH + column, total, column < WIDTH)
+
+
+@kernel("table")
+def weighted_sums_kernel(
+    table: Value,
+    stride: tl.int64,
+    terms: Value,
+    runs: Value,
+    out: Value,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    index, column = _place(WIDTH, BLOCK)
+    start, end, inside = tl.load(terms.offsets + index), tl.load(terms.offsets + index + 1), column < WIDTH
+    total, run = tl.zeros((BLOCK,), tl.float32), tl.cdiv(start, RUN_TERMS)
+    if (run + 1) * RUN_TERMS <= end:
+        total = _add_terms(total, (table, stride, column), terms, start, run * RUN_TERMS, inside, DEPTH)
+        while (run + 1) * RUN_TERMS <= end:
+            for step in tl.static_range(DEPTH):
+                whole = (run + step + 1) * RUN_TERMS <= end
+                total += tl.load(runs + (run + step) * WIDTH + column, inside & whole, 0.0)
+            run += DEPTH
+        start = end // RUN_TERMS * RUN_TERMS
+    total = _add_terms(total, (table, stride, column), terms, start, end, inside, DEPTH)
+    tl.store(out + index * WIDTH + column, total, inside, eviction_policy="evict_first")
+
+
+@functools.cache
+def _dots_launcher(hidden_size: int) -> Launcher:
+    return dots_kernel.configured(DOT_THREADS, HIDDEN=hidden_size, ENTRIES=DOT_ENTRIES, BLOCK=DOT_COLUMNS)
+
+
+@functools.cache
+def _sum_launchers(width: int) -> tuple[Launcher, ...]:
+    shape = {"WIDTH": width, "BLOCK": SUM_COLUMNS, "DEPTH": SUM_DEPTH}
+    return tuple(each.configured(SUM_THREADS, **shape) for each in (run_sums_kernel, weighted_sums_kernel))
+
+
+def dots(states: Tensor, weight: Tensor, entries: Entries[Tensor]) -> Tensor:
+    states, weight, segments = arrays.aligned(states), arrays.aligned(weight), len(entries.offsets) - 1
+    out = torch.empty_like(entries.columns, dtype=torch.float32)
+    rows = states, states.stride(0), weight, weight.stride(0)
+    _dots_launcher(states.shape[1]).launch(
+        -(-len(out) // DOT_ENTRIES), out, *rows, entries, segments, segments // len(states), out
+    )
+    return out
+
+
+def weighted_sums(table: Tensor, terms: Terms[Tensor], like: Tensor) -> Tensor:
+    table, width, sums = arrays.aligned(table), table.shape[1], len(terms.offsets) - 1
+    runs, out = terms.factors.new_empty((len(terms.factors) // RUN, width)), like.new_empty((sums, width))
+    (of_runs, of_sums), parts = _sum_launchers(width), -(-width // SUM_COLUMNS)
+    of_runs.launch(len(runs) * parts, out, table, table.stride(0), terms, sums, runs)
+    of_sums.launch(sums * parts, out, table, table.stride(0), terms, runs, out)
+    return out

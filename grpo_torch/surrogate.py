@@ -1,0 +1,39 @@
+"""The caller's surrogate, mapped over tokens and differentiated. Under vmap it cannot see another token."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from grpo_jax.semantics.custom import CALLING_RULE, Custom
+from grpo_jax.semantics.records import CustomTerms
+from grpo_torch.arrays import xp
+
+
+def eager_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
+    """On a small graph of its own, which `torch.func.grad` cannot build inside an operator or a checkpoint."""
+    if not len(arguments[0]):
+        return CustomTerms(arguments[0], arguments[0])
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),  # in place of a checkpoint's
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        logps, *constants = (x.clone() for x in arguments)  # the function may write to them
+        try:
+            loss = torch.vmap(functools.partial(custom.loss, xp))(logps.requires_grad_(), *constants)
+        except Exception as error:
+            error.add_note(CALLING_RULE)
+            raise
+        if not loss.requires_grad:
+            return CustomTerms(loss, torch.zeros_like(loss))
+        (slope,) = torch.autograd.grad(loss, logps, torch.ones_like(loss), materialize_grads=True)
+    return CustomTerms(loss.detach(), slope)
+
+
+def traced_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
+    """As torch.compile can trace it."""
+    slope, loss = torch.vmap(torch.func.grad_and_value(lambda *scalars: custom.loss(xp, *scalars)))(*arguments)
+    return CustomTerms(loss.detach(), slope.detach())

@@ -1,0 +1,13 @@
+"""Surrogate functions that run on NumPy's, PyTorch's and JAX's arrays alike."""
+
+import math
+
+
+def damped(logp, old_logp, advantage, pull=0.3):
+    """It has a slope where the advantage is 0, and on-policy too."""
+    log_ratio = logp - old_logp
+    return -advantage * math.e**log_ratio + pull * (log_ratio + 0.5) ** 2
+
+
+def gated(logp, old_logp, advantage, keep, weight, power):
+    return -advantage * logp * keep * weight**power
