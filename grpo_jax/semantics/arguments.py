@@ -12,6 +12,7 @@ from grpo_jax.semantics.namespace import A, Framework
 from grpo_jax.semantics.operands import HeadOptions, Operands, head_options
 from grpo_jax.semantics.options import OPTION_NAMES, SOFTMAX_OPTIONS, Objective, checked_softmax
 from grpo_jax.semantics.records import Batch, Coefficients, Inputs, Softmax, SourceName
+from grpo_jax.semantics.support_checks import with_supports
 from grpo_jax.semantics.tokens import Tokens
 from grpo_jax.semantics.validators import flag, integer
 
@@ -95,16 +96,15 @@ def _softmax(softcap: float | None, logit_scale: float, vocab_size: int, offset:
 def _with_sampling(
     tokens: Tokens[A], batch: Batch[A], ids: A, given: Mapping[str, object], vocab_size: int, read: bool
 ) -> Batch[A]:
-    """Adds the temperature and the supports. A token with a bad support gets an invalid action."""
+    """Adds the actions, and the temperature and supports that they were sampled with."""
     xp, active = tokens.xp, None
     if read:
         active = checks.active(xp, batch.mask, batch.cu_seqlens, tokens.shape[-1])
         checks.check_actions(xp, ids, active, vocab_size)
     actions = xp.index(ids) if ids.ndim == 2 else xp.index(ids)[None]
     temperature = tokens.temperature(given.get("temperature", 1.0), batch.cu_seqlens, active, read)
-    if (found := tokens.support(given, vocab_size, active, read)) is None:
-        return batch._replace(actions=actions, temperature=temperature)
-    return batch._replace(actions=xp.where(found[1], actions, -1), temperature=temperature, support=found[0])
+    batch = batch._replace(actions=actions, temperature=temperature)
+    return with_supports(tokens, batch, given, vocab_size, active, read)
 
 
 def parse_scoring(

@@ -88,20 +88,6 @@ def check_temperature(xp: Framework[A], temperature: A, mask: A | None) -> None:
         )
 
 
-def check_supports(
-    xp: Framework[A], listed: A, outside: A, mask: A | None, shape: tuple[int, ...], vocab_size: int
-) -> None:
-    """`listed` and `outside` count each token's ids."""
-    is_active = True if mask is None else xp.to_numpy(mask) != 0
-    faults = {
-        f"an id outside the vocabulary [0, {vocab_size}). Pad with -1": xp.to_numpy(outside) > 0,
-        "no id. List the ids that it was drawn from": xp.to_numpy(listed) == 0,
-    }
-    for fault, flags in faults.items():
-        if len(wrong := np.argwhere((flags & is_active).reshape(shape))):
-            raise ValueError(f"For the token at {wrong[0].tolist()}, support_ids has {fault}, or mask that token.")
-
-
 def offsets(xp: Framework[A], name: str, value: object, like: A, read: bool) -> list[int] | A:
     """Offsets as a list where their values can be had, else as the array that they came in."""
     if not is_framework_array(value):

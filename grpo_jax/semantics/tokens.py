@@ -1,14 +1,10 @@
-"""Checks on the arguments that have a value, or a list of ids, for each token."""
+"""Checks on the arguments that have a value for each token."""
 
 from collections.abc import Mapping
-from math import prod
 from typing import Generic
-
-import numpy as np
 
 from grpo_jax.semantics import checks
 from grpo_jax.semantics.namespace import A, Framework
-from grpo_jax.semantics.records import Support
 from grpo_jax.semantics.validators import has_values, number
 
 
@@ -95,51 +91,3 @@ class Tokens(Generic[A]):
                 values = xp.asarray(self._constants(name, value, sequences))
                 found[key] = xp.float32(values) if "float" in xp.dtype_name(values) else values
         return found
-
-    def support(
-        self, given: Mapping[str, object], vocab_size: int, active: A | None, read: bool
-    ) -> tuple[Support[A], A] | None:
-        """The supports, and which of them have an id and none outside the vocabulary."""
-        xp, offsets = self.xp, given.get("support_offsets")
-        if given.get("support_ids") is None:
-            if offsets is not None:
-                raise ValueError("support_offsets cuts support_ids into tokens, but there are none. Pass both.")
-            return None
-        ids = xp.index(checks.array(xp, "support_ids", given["support_ids"], "integer", self.like))
-        listed, outside = ids >= 0, (ids < -1) | (ids >= vocab_size)
-        if offsets is None:
-            if ids.ndim < 2 or not self.fits(ids.shape[:-1]):
-                raise ValueError(
-                    f"support_ids must have shape [{', '.join(map(str, self.shape))}, K] (some ids for each token, "
-                    f"padded with -1), got {list(ids.shape)}. Flat ids need support_offsets."
-                )
-            support = Support(ids if ids.ndim == 3 else ids[None])
-            counts = [flags.sum(-1).reshape(support.ids.shape[:2]) for flags in (listed, outside)]
-        else:
-            if ids.ndim != 1:
-                raise ValueError(f"With support_offsets, support_ids must be flat, got shape {list(ids.shape)}.")
-            bounds, shape = self._support_offsets(offsets, ids, read), (1, *self.shape)[-2:]
-            support = Support(ids, bounds[:-1].reshape(shape), bounds[1:].reshape(shape))
-            before = [
-                xp.pad_rows(flags[None, :, None], 1, ids.shape[0] + 1).reshape((-1,)) for flags in (listed, outside)
-            ]
-            counts = [(x[1:] - x[:-1]).reshape(shape) for x in [flags.cumsum(0)[bounds] for flags in before]]
-        if read:
-            checks.check_supports(xp, counts[0], counts[1], active, self.shape, vocab_size)
-        return support, (counts[0] > 0) & (counts[1] == 0)
-
-    def _support_offsets(self, given: object, ids: A, read: bool) -> A:
-        """Offsets that are safe to index with. If unread ones turn out wrong, every support is empty."""
-        xp, size, tokens = self.xp, ids.shape[0], prod(self.shape)
-        offsets = checks.offsets(xp, "support_offsets", given, self.like, read)
-        if (count := len(offsets) if isinstance(offsets, list) else offsets.shape[0]) != tokens + 1:
-            raise ValueError(f"support_offsets must have {tokens + 1} entries, one more than the tokens, got {count}.")
-        if isinstance(offsets, list):
-            if offsets[0] < 0 or offsets[-1] > size or offsets != sorted(offsets):
-                raise ValueError(
-                    f"support_offsets must never fall, and lie between 0 and the {size} ids in support_ids; got "
-                    f"{np.array2string(np.array(offsets), threshold=24)}."
-                )
-            return xp.upload(offsets, self.like)
-        values = xp.index(offsets)
-        return xp.where((values[1:] >= values[:-1]).all() & (values[0] >= 0) & (values[-1] <= size), values, 0)

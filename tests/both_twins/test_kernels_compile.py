@@ -22,13 +22,14 @@ def test_triton(target):
         for name in (
             *("row_stats", "row_gradient", "single_pass", "tile_stats", "merge_tiles", "group_norm"),
             *("sequence_terms", "summarize", "count", "ratio_kl", "ratio_kl_slope", "scale", "delimit"),
+            *("dots", "entry_stats", "entry_gradient", "run_sums", "weighted_sums"),
             *(("fused_matmul", "guess", "finish", "lone_slopes", "scale_rows") if target == "sm90" else ()),
         )
     }
     assert report["most_threads"] <= 1024
     if target == "sm90":
         assert (report["narrow"], report["compiled_by_a_schedule"]) == ([], 0)
-        assert report["serialised"] == [False, False]
+        assert report["serialised"] == [False] * 3
         assert report["shortcuts_of_a_new_shape"] == 2 * 6  # every launch of two steps with reference logits
 
 
@@ -61,8 +62,15 @@ def test_mosaic_gpu_lowers(vocab, options, monkeypatch):
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 2
 
 
-@pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "entropy_coef": 0.1, "logits_dtype": jnp.float32}])
-def test_the_fused_matmul_lowers(options, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "kernels"),
+    [
+        ({}, 2),
+        ({"softcap": 30.0, "entropy_coef": 0.1, "logits_dtype": jnp.float32}, 3),
+        ({"support_ids": np.zeros((2, 300, 2), np.int32)}, 8),
+    ],
+)
+def test_the_head_s_kernels_lower(options, kernels, monkeypatch):
     require("pallas")
     pretend_a_gpu(monkeypatch)
 
@@ -72,4 +80,4 @@ def test_the_fused_matmul_lowers(options, monkeypatch):
 
     shapes = (((2, 300, 100), jnp.bfloat16), ((50257, 100), jnp.bfloat16), ((2, 300), jnp.int32))
     traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 2 + bool(options)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == kernels

@@ -133,9 +133,9 @@ def with_bad_supports(case):
 @pytest.mark.parametrize("layout", [dict, flat_supports], ids=["padded", "flat"])
 def test_an_unread_bad_support_is_an_invalid_action(twin, layout):
     result = twin.loss(**layout(with_bad_supports(supported_case())), check=False)
-    broken = np.isnan(result.grad).all(-1)
+    broken = np.isnan(result.grad[..., :35])
     assert result.invalid_actions == 3 and np.isnan(result.loss)
-    assert broken[:3, 0].all() and np.isnan(result.grad).sum() == 3 * 37
+    assert broken[:3, 0].all() and broken.sum() == 3 * 35
 
 
 def test_an_unread_bad_support_reaches_the_head_s_gradients(portable):

@@ -91,11 +91,18 @@ def main(target):
         for more in ({}, {"logits_dtype": torch.float32, "entropy_coef": 0.1, "bias": weight[:, 0]}):
             given = {"action_ids": ids, "advantages": ids + 1, **options, **more}
             grpo_torch.linear_grpo_loss(states.requires_grad_(), weight, **given).loss.backward()
+        grpo_torch.linear_token_logps(states.detach(), weight, ids, ids == 0, temperature=ids + 1, backend="triton")
+    states, weight = (torch.zeros(*shape, 1536, dtype=torch.bfloat16, requires_grad=True) for shape in ((2, 2), (9,)))
+    given = {**options, "support_ids": ids[..., None].expand(2, 2, 64), "surrogate": lambda logp, *_: logp}
+    grpo_torch.linear_grpo_loss(states, weight, action_ids=ids, advantages=ids, **given).loss.backward()
+    gathers = [kernel for kernel in compiled.values() if kernel.name.startswith(("dots", "run_sums", "weighted_sums"))]
+    narrow += [kernel.name for kernel in gathers if "ld.global.b16" in kernel.asm.get("ptx", "")]
 
     counts = []
     for sequences, length, x in ((2, 3, 0.0), (16, 1, 1.0), (3, 32, 0.37)) if target == "sm90" else ():
         for single_pass in (False, True):
             schedule = {"beta": x, "clip_eps": x, "entropy_coef": x, "denominator": 1 + sequences * length}
+            schedule["temperature"] = 1 + x
             step(grpo_torch.grpo_loss, (sequences, length, 37), torch.float32, single_pass=single_pass, **schedule)
         counts.append((len(compiled), len(shortcuts)))
     kernels = [kernel for kernel in compiled.values() if kernel.kernel]

@@ -9,12 +9,15 @@ from batches import (
     assert_same_bits,
     batch,
     expected,
+    flat_supports,
     packed,
+    random_supports,
     relative_error,
     with_ref_logps,
     without,
 )
-from heads import logits_of, make_case, make_head
+from heads import HEAD, chain, logits_of, make_case, make_head
+from surrogates import damped
 from twins import DEVICE, Twin, numpy, step, tensor
 
 import grpo_torch
@@ -37,7 +40,7 @@ def test_compile_gives_the_eager_bits_for_new_shapes_and_coefficients(torch_twin
     function = compiled(grpo_torch.grpo_loss)
     for index, (sequences, length, beta) in enumerate([(4, 3, 0.1), (6, 5, 0.2), (8, 7, 0.3)]):
         case = layout(
-            batch((sequences, length, 37), beta=beta, entropy_coef=beta, temperature=0.7, clip_eps=(0.2, 0.3))
+            batch((sequences, length, 37), beta=beta, entropy_coef=beta, temperature=beta, clip_eps=(0.2, 0.3))
         )
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_same_bits(step(torch_twin, torch_twin.convert(case), function), torch_twin.loss(**case))
@@ -87,6 +90,7 @@ EVERY_OPTION = [
     {"surrogate": "sapo", "sapo_tau": (0.7, 2.0), "ratio_level": "sequence", "kl_times_ratio": True},
     {"surrogate": "cispo", "clip_eps": (0.1, 0.3), "kl_estimator": "k1+", "normalizer": "per_sequence_then_mean"},
     {"denominator": 3.5, "return_entropy": True, "token_weights": np.float32([1, 2, 3, 4])},
+    {"support_ids": random_supports((4, 3), 37), "temperature": np.float32([1, 2, 3, 4]), "logit_scale": 0.5},
 ]
 
 
@@ -94,6 +98,25 @@ EVERY_OPTION = [
 def test_compile_drops_no_option(compiled, options):
     twin, case = Twin("native"), batch(**options)
     assert_matches(step(twin, twin.convert(case), compiled(grpo_torch.grpo_loss)), expected(case))
+
+
+def test_compile_runs_a_module_s_function_between_the_matmuls_and_traces_any_other(compiled):
+    twin, head = Twin("native"), {name: x.astype(np.float32) for name, x in make_head(hidden_size=8, vocab=37).items()}
+    function, pull = compiled(grpo_torch.linear_grpo_loss), np.float32([1, 2, 3, 4])
+    closures = [lambda *token, pull=x: damped(*token, pull) for x in (0.1, 0.2, 0.3)]  # of one code object
+    supports = flat_supports({"support_ids": random_supports((4, 3), 37)})
+    for matmuls, options in [
+        (3, {"surrogate": damped, "extras": {"pull": pull}}),
+        (0, {"surrogate": damped, **supports}),
+        *[(4, {"surrogate": closure}) for closure in closures],
+    ]:
+        case = {**make_case(logits_of(head, False), chunk_tokens=8), **options}
+        leaves = [tensor(head[name]).requires_grad_() for name in HEAD]
+        result = function(*leaves[:2], bias=leaves[2], **twin.convert(case), backend="native")
+        wanted = expected({**case, "policy_logits": logits_of(head, False)})
+        assert result.provenance["matmuls"] == matmuls and result.loss.item() == pytest.approx(wanted.loss, rel=1e-4)
+        for actual, exact in zip(torch.autograd.grad(result.loss, leaves), chain(head, wanted.grad), strict=True):
+            assert relative_error(numpy(actual), exact) < 2e-5
 
 
 def test_compile_drops_no_option_of_the_scoring_functions(compiled):

@@ -58,7 +58,7 @@ def weighted_sums(table: Array, terms: Terms[Array], dtype: jnp.dtype, interpret
     padded, sums, runs = _padded(table), len(terms.offsets) - 1, len(terms.factors) // RUN
     blocks = _blocks(padded.shape[1])
     own_blocks = next(n for n in range(SUM_BLOCKS, 0, -1) if blocks.width % (n * blocks.size) == 0)
-    parts, zero = blocks.width // (own_blocks * blocks.size), jnp.int32(0)
+    parts = blocks.width // (own_blocks * blocks.size)
 
     def place() -> tuple[Array, list[Array]]:
         """This program's sum or run, and the starts of its blocks."""
@@ -76,7 +76,7 @@ def weighted_sums(table: Array, terms: Terms[Array], dtype: jnp.dtype, interpret
             return totals
 
         steps = lax.div(end - start, jnp.int32(SUM_DEPTH))
-        totals = lax.fori_loop(zero, steps, lambda i, own: add(own, start + i * SUM_DEPTH, SUM_DEPTH), totals)
+        totals = lax.fori_loop(jnp.int32(0), steps, lambda i, own: add(own, start + i * SUM_DEPTH, SUM_DEPTH), totals)
         return lax.fori_loop(start + steps * SUM_DEPTH, end, lambda i, own: add(own, i, 1), totals)
 
     def store(out_ref: Ref, totals: list[Array]) -> None:

@@ -120,11 +120,8 @@ def load_scalar(number_or_pointer: Value) -> Value:
 @triton.jit
 def load_each(number_or_pointer: Value, token: Value, inside: Value) -> Value:
     """One number for all tokens, or each token's own; shaped like `token`."""
-    if number_or_pointer.dtype.is_ptr():
-        value = tl.load(number_or_pointer + token, inside, 1.0)
-    else:
-        value = tl.broadcast_to(number_or_pointer, token.shape)
-    return value
+    value = number_or_pointer
+    return tl.load(value + token, inside, 1.0) if value.dtype.is_ptr() else tl.where(inside, value, value)
 
 
 @triton.jit

@@ -47,7 +47,7 @@ def dots_kernel(
 
 @triton.jit
 def _add_terms(
-    total: Value, table: Value, terms: Value, start: Value, end: Value, inside: Value, DEPTH: tl.constexpr
+    total: Value, table: Value, terms: Value, start: Value, end: Value, WIDTH: tl.constexpr, DEPTH: tl.constexpr
 ) -> Value:
     """In order. Each step's loads are in flight together."""
     first_row, stride, column = table
@@ -55,7 +55,7 @@ def _add_terms(
         for step in tl.static_range(DEPTH):
             factor = tl.load(terms.factors + start + step, start + step < end, 0.0)
             row = aligned(first_row + tl.load(terms.rows + start + step, start + step < end, 0) * stride, 16)
-            total += factor * tl.load(row + column, inside & (factor != 0), 0.0).to(tl.float32)
+            total += factor * tl.load(row + column, column < tl.where(factor != 0, WIDTH, 0), 0.0).to(tl.float32)
         start += DEPTH
     return total
 
@@ -83,7 +83,7 @@ def run_sums_kernel(
     own = tl.load(terms.sums + start)
     if (own < sums) & (own == tl.load(terms.sums + end - 1)):
         total = tl.zeros((BLOCK,), tl.float32)
-        total = _add_terms(total, (table, stride, column), terms, start, end, column < WIDTH, 4 * DEPTH)
+        total = _add_terms(total, (table, stride, column), terms, start, end, WIDTH, 4 * DEPTH)
         tl.store(runs + run * WIDTH + column, total, column < WIDTH)
 
 
@@ -102,14 +102,14 @@ def weighted_sums_kernel(
     start, end, inside = tl.load(terms.offsets + index), tl.load(terms.offsets + index + 1), column < WIDTH
     total, run = tl.zeros((BLOCK,), tl.float32), tl.cdiv(start, RUN_TERMS)
     if (run + 1) * RUN_TERMS <= end:
-        total = _add_terms(total, (table, stride, column), terms, start, run * RUN_TERMS, inside, DEPTH)
+        total = _add_terms(total, (table, stride, column), terms, start, run * RUN_TERMS, WIDTH, DEPTH)
         while (run + 1) * RUN_TERMS <= end:
             for step in tl.static_range(DEPTH):
                 whole = (run + step + 1) * RUN_TERMS <= end
                 total += tl.load(runs + (run + step) * WIDTH + column, inside & whole, 0.0)
             run += DEPTH
         start = end // RUN_TERMS * RUN_TERMS
-    total = _add_terms(total, (table, stride, column), terms, start, end, inside, DEPTH)
+    total = _add_terms(total, (table, stride, column), terms, start, end, WIDTH, DEPTH)
     tl.store(out + index * WIDTH + column, total, inside, eviction_policy="evict_first")
 
 
