@@ -228,7 +228,9 @@ def _gradient_shapes(
     stats: RowStats[Tensor],
     slopes: Slopes[Tensor],
     softmax: Softmax,
-    carried: Carried[Tensor] | None,
+    directions: Tensor | None,
+    held: Held[Tensor] | None,
+    held_tokens: Tensor | None,
 ) -> Inputs[Tensor | None]:
     return _empty_gradients(inputs, conditions.wanted)
 
@@ -242,10 +244,14 @@ def gradient(
     stats: RowStats[Tensor],
     slopes: Slopes[Tensor],
     softmax: Softmax,
-    carried: Carried[Tensor] | None,
+    directions: Tensor | None,
+    held: Held[Tensor] | None,
+    held_tokens: Tensor | None,
 ) -> Inputs[Tensor | None]:
-    if carried is not None and carried.held is not None and carried.held.norms is None:
-        carried = carried._replace(held=Held(carried.held.matrix.clone()))  # the gradient goes over these logits
+    """It takes only these fields of `Carried`, as an operator can have no more than 64 arguments."""
+    carried = None if directions is None and held is None else Carried(None, None, directions, held, held_tokens)
+    if held is not None and held.norms is None:  # the gradient goes over these logits
+        carried = Carried(held=Held(held.matrix.clone()), held_tokens=held_tokens)
     elif carried is not None and _is_only_logged(present(conditions.head), slopes.entropy):
         slopes = slopes._replace(entropy=None)
     gradients = pipeline_for(source, conditions, inputs.scores.device).gradient(
@@ -297,6 +303,8 @@ class OpaquePipeline(Pipeline[Tensor]):
         softmax: Softmax,
         carried: Carried[Tensor] | None,
     ) -> Gradients[Tensor]:
-        if carried is None or carried.unit_gradients is None:
-            return gradient(self.name, self.conditions, inputs, batch, stats, slopes, softmax, carried)
+        carried = carried or Carried()
+        if carried.unit_gradients is None:
+            kept = carried.directions, carried.held, carried.held_tokens
+            return gradient(self.name, self.conditions, inputs, batch, stats, slopes, softmax, *kept)
         return map_gradients(lambda g, x: (g * present(slopes.upstream)).to(x.dtype), carried.unit_gradients, inputs)
