@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from grpo_jax.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
     from grpo_jax.logps import ratio_kl, token_logps, token_logps_and_entropy
     from grpo_jax.loss import grpo_loss
+    from grpo_jax.metrics import combine_metrics
     from grpo_jax.objective import grpo_loss_from_logps
     from grpo_jax.registry import kernel_registry
+    from grpo_jax.rollouts import rollout_weights
     from grpo_jax.semantics.contracts import (
         GRPOLossContract,
         LogprobContract,
@@ -31,6 +33,7 @@ __all__ = [
     "Objective",
     "ShardingSpec",
     "TokenNormalizer",
+    "combine_metrics",
     "distributed_grpo_loss",
     "distributed_token_logps",
     "group_advantages",
@@ -41,13 +44,14 @@ __all__ = [
     "linear_token_logps",
     "linear_token_logps_and_entropy",
     "ratio_kl",
+    "rollout_weights",
     "token_logps",
     "token_logps_and_entropy",
 ]
 
 _MODULES = (
     *("semantics.contracts", "semantics.options", "semantics.result"),
-    *("advantages", "logps", "loss", "objective", "linear", "distributed", "registry"),
+    *("advantages", "logps", "loss", "objective", "linear", "distributed", "registry", "rollouts", "metrics"),
 )
 
 

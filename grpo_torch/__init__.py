@@ -11,8 +11,10 @@ from grpo_torch.distributed import distributed_grpo_loss, distributed_token_logp
 from grpo_torch.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
 from grpo_torch.logps import ratio_kl, token_logps, token_logps_and_entropy
 from grpo_torch.loss import grpo_loss
+from grpo_torch.metrics import combine_metrics
 from grpo_torch.objective import grpo_loss_from_logps
 from grpo_torch.registry import kernel_registry
+from grpo_torch.rollouts import rollout_weights
 
 __all__ = [
     "GRPOLossContract",
@@ -22,6 +24,7 @@ __all__ = [
     "Objective",
     "ShardingSpec",
     "TokenNormalizer",
+    "combine_metrics",
     "distributed_grpo_loss",
     "distributed_token_logps",
     "group_advantages",
@@ -32,6 +35,7 @@ __all__ = [
     "linear_token_logps",
     "linear_token_logps_and_entropy",
     "ratio_kl",
+    "rollout_weights",
     "token_logps",
     "token_logps_and_entropy",
 ]
