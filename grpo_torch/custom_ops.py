@@ -34,6 +34,7 @@ from grpo_jax.semantics.records import (
     Totals,
     present,
 )
+from grpo_jax.semantics.rollouts import Rollout, weigh
 from grpo_jax.semantics.sources import GivenLogps, Scored, map_gradients
 from grpo_torch import kernels
 from grpo_torch.arrays import is_capturing, xp
@@ -89,6 +90,12 @@ def _advantages_shapes(rewards: Tensor, size: int, boundaries: Tensor | None, sc
 def advantages(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: Scaling) -> Tensor:
     """Traced, the sums' loops would compile anew for each batch size."""
     return kernels.select(None, rewards).advantages(rewards, size, boundaries, scaling)
+
+
+@operator(lambda rollout, level, mode: rollout.logps.new_empty(rollout.logps.shape))
+def weigh_rollout(rollout: Rollout[Tensor], level: str, mode: str) -> Tensor:
+    """And these for each length."""
+    return weigh(xp, rollout, level, mode)
 
 
 class _Scored(NamedTuple):

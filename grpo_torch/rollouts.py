@@ -7,17 +7,12 @@ from torch import Tensor
 
 from grpo_jax.semantics import rollouts as shared
 from grpo_torch.arrays import xp
-from grpo_torch.operators import operator
-
-
-@operator(lambda rollout, level, mode: rollout.logps.new_empty(rollout.logps.shape))
-def weigh_rollout(rollout: shared.Rollout[Tensor], level: str, mode: str) -> Tensor:
-    """Traced, the sums' loops would compile anew for each length."""
-    return shared.weigh(xp, rollout, level, mode)
 
 
 def _compute(rollout: shared.Rollout[Tensor], level: str, mode: str) -> Tensor:
     if torch.compiler.is_compiling():
+        from grpo_torch.custom_ops import weigh_rollout
+
         return weigh_rollout(rollout, level, mode)
     return shared.weigh(xp, rollout, level, mode)
 

@@ -1,7 +1,9 @@
 """The caller's surrogate, mapped over tokens and differentiated. Under vmap it cannot see another token."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from grpo_torch.arrays import xp
 
 
 def eager_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
-    """On a small graph of its own, which `torch.func.grad` cannot build inside an operator or a checkpoint."""
+    """On a small graph of its own, because `torch.func.grad` refuses to run inside a checkpoint."""
     if not len(arguments[0]):
         return CustomTerms(arguments[0], arguments[0])
     with (
@@ -31,6 +33,19 @@ def eager_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tens
             return CustomTerms(loss, torch.zeros_like(loss))
         (slope,) = torch.autograd.grad(loss, logps, torch.ones_like(loss), materialize_grads=True)
     return CustomTerms(loss.detach(), slope)
+
+
+def terms_in_an_operator(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
+    """On a thread of its own, because the dispatcher turns vmap off on the thread that runs an operator."""
+    like = arguments[0]
+    stream = contextlib.nullcontext() if like.is_cpu else torch.accelerator.current_stream(like.device)
+
+    def run() -> CustomTerms[Tensor]:
+        with stream:
+            return eager_terms(custom, arguments)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
 
 
 def traced_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:

@@ -166,17 +166,6 @@ def _check_combination(
         )
 
 
-def _packing(xp: Framework[A], cu_seqlens: object, like: A, tokens: int, read: bool) -> A:
-    """The offsets, checked if they can be read. Otherwise the pipeline checks them on the device."""
-    values = checks.offsets(xp, "cu_seqlens", cu_seqlens, like, read)
-    if (len(values) if isinstance(values, list) else values.shape[0]) < 2 and tokens:
-        raise ValueError("cu_seqlens must hold at least one sequence: [0, end of the first, ...].")
-    if isinstance(values, list):
-        checks.check_offsets("cu_seqlens", values, tokens, partition=False)
-        return xp.upload(values, like)
-    return values
-
-
 def _refuse_division_by_zero(xp: Framework[A], mask: A | None, tokens: int, check: object) -> None:
     """A denominator of 0 is rare, and comes from a count on the host, so this read is worth its sync."""
     readable = mask is not None and (check is None or check) and not xp.is_traced([mask])
@@ -206,7 +195,7 @@ def parse_loss(
     mask = tokens.mask("completion_mask", given.get("completion_mask"), read)
     sequences, cu_seqlens = tokens.shape[0], None
     if packed:
-        cu_seqlens = _packing(xp, given["cu_seqlens"], like, tokens.shape[-1], read)
+        cu_seqlens = checks.packing(xp, given["cu_seqlens"], like, tokens.shape[-1], read)
         sequences = cu_seqlens.shape[0] - 1
 
     advantages = tokens.per_token_or_sequence("advantages", given.get("advantages"), sequences)

@@ -114,6 +114,17 @@ def check_offsets(name: str, values: Sequence[int], size: int, *, partition: boo
         raise ValueError(f"{name} must start at 0, {rule}; got {np.array2string(np.array(values), threshold=24)}.")
 
 
+def packing(xp: Framework[A], cu_seqlens: object, like: A, tokens: int, read: bool) -> A:
+    """The offsets, checked if they can be read. Otherwise the pipeline checks them on the device."""
+    values = offsets(xp, "cu_seqlens", cu_seqlens, like, read)
+    if (len(values) if isinstance(values, list) else values.shape[0]) < 2 and tokens:
+        raise ValueError("cu_seqlens must hold at least one sequence: [0, end of the first, ...].")
+    if isinstance(values, list):
+        check_offsets("cu_seqlens", values, tokens, partition=False)
+        return xp.upload(values, like)
+    return values
+
+
 def safe_offsets(xp: Ops[A], values: A, size: int, *, partition: bool) -> tuple[A, A]:
     """`check_offsets` without a sync: offsets that are safe to index with, and whether the given ones were."""
     values = xp.index(values)

@@ -78,16 +78,6 @@ def _as_rows(name: str, value: A, logps: A, packed: bool) -> A:
     return value if value.ndim == 2 else value[None]
 
 
-def _offsets(xp: Framework[A], cu_seqlens: object, logps: A, read: bool) -> A:
-    offsets = checks.offsets(xp, "cu_seqlens", cu_seqlens, logps, read)
-    if logps.shape[-1] and (len(offsets) if isinstance(offsets, list) else offsets.shape[0]) < 2:
-        raise ValueError("cu_seqlens must hold at least one sequence: [0, end of the first, ...].")
-    if not isinstance(offsets, list):
-        return xp.index(offsets)
-    checks.check_offsets("cu_seqlens", offsets, logps.shape[-1], partition=False)
-    return xp.upload(offsets, logps)
-
-
 def rollout_weights(
     xp: Framework[A],
     compute: Callable[[Rollout[A], str, str], A],
@@ -116,7 +106,7 @@ def rollout_weights(
         logps=_as_rows("logps", xp.float32(xp.constant(ours)), ours, packed),
         sampler_logps=_as_rows("sampler_logps", xp.float32(xp.constant(theirs)), ours, packed),
         mask=active,
-        cu_seqlens=_offsets(xp, cu_seqlens, ours, read) if packed else None,
+        cu_seqlens=checks.packing(xp, cu_seqlens, ours, ours.shape[-1], read) if packed else None,
         low=low,
         high=high,
     )

@@ -16,7 +16,7 @@ from grpo_jax.semantics.supports import TruncatedHead, TruncatedLogits
 from grpo_torch.arrays import xp
 from grpo_torch.kernels import BACKENDS
 from grpo_torch.sources import chunks
-from grpo_torch.surrogate import eager_terms
+from grpo_torch.surrogate import eager_terms, terms_in_an_operator
 
 ONE_DEVICE = Axes[Tensor]()
 
@@ -29,7 +29,8 @@ def pipeline_for(
     custom: Custom | None = None,
 ) -> Pipeline[Tensor]:
     kernels, head, wanted = BACKENDS.load(conditions.backend, device), conditions.head, conditions.wanted
-    surrogate, carries = custom and functools.partial(eager_terms, custom), not conditions.compiled
+    surrogate = custom and functools.partial(terms_in_an_operator if conditions.compiled else eager_terms, custom)
+    carries = not conditions.compiled
     chosen: Source[Tensor]
     if source == "logps":
         chosen = GivenLogps(xp)

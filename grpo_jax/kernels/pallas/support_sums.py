@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import WARPGROUP, Blocks, Ref, launch
 from grpo_jax.semantics.portable.support import RUN, Terms
+from grpo_jax.semantics.terms import chained
 
 DOT_ENTRIES = 4  # for each program
 SUM_BLOCKS, SUM_DEPTH = 3, 4  # a program's blocks of each row, and the rows that it has in flight together
@@ -72,7 +74,8 @@ def weighted_sums(table: Array, terms: Terms[Array], dtype: jnp.dtype, interpret
         def add(totals: list[Array], first: Array, depth: int) -> list[Array]:
             for row, factor in [term(first + i) for i in range(depth)]:
                 loaded = [blocks.load(row, at).astype(jnp.float32) for at in place()[1]]
-                totals = [t + jnp.where(factor == 0, 0.0, factor * x) for t, x in zip(totals, loaded, strict=True)]
+                products = [chained(xp, blocks.full(1.0) * factor, x) for x in loaded]
+                totals = [total + product for total, product in zip(totals, products, strict=True)]
             return totals
 
         steps = lax.div(end - start, jnp.int32(SUM_DEPTH))
