@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from grpo_jax import arrays
 from grpo_jax.semantics.advantages import integer_addends
-from grpo_jax.semantics.namespace import Framework, Function
+from grpo_jax.semantics.namespace import Framework
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -154,10 +154,6 @@ def scalar(value: Array | float, like: Array) -> Array:
 
 def coefficient(value: object, like: Array) -> Array:
     return float32(constant(require_array("A coefficient that is not a Python number", value, None)))
-
-
-def as_one_program(function: Function, static: int) -> Function:
-    return cast(Function, jax.jit(function, static_argnums=range(static)))
 
 
 def schedulable(value: float, like: Array) -> Array:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from grpo_jax.semantics.advantages import integer_addends
-from grpo_jax.semantics.namespace import Framework, Function
+from grpo_jax.semantics.namespace import Framework
 from grpo_jax.semantics.softmax import LN2
 from grpo_torch import arrays
 
@@ -144,10 +144,6 @@ def coefficient(value: object, like: Tensor) -> Tensor | float:
     if number.is_cpu and not like.is_cpu and not torch.compiler.is_compiling():
         return float(number)
     return number.to(like.device, torch.float32)
-
-
-def as_one_program(function: Function, static: int) -> Function:
-    return function
 
 
 def schedulable(value: float, like: Tensor) -> Tensor | float:

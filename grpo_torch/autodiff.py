@@ -105,7 +105,7 @@ class _Forward(NamedTuple):
 
 def _save(ctx: Context, done: _Forward, *own: Tensor | None) -> None:
     """What a source carries goes through autograd, so that checkpointing and offloading reach it."""
-    batch, carried, (logps, *stats) = done.scoring.batch, done.carried or Carried(), done.stats
+    batch, carried = done.scoring.batch, done.carried or Carried()
     ctx.steps, ctx.softmax, ctx.overwrite, ctx.unspent = done.steps, done.scoring.softmax, done.overwrite, True
     ctx.of_single_pass = None if carried.unit_gradients is None else carried
     ctx.temperature, temperature = (
@@ -116,8 +116,7 @@ def _save(ctx: Context, done: _Forward, *own: Tensor | None) -> None:
         batch.actions,
         temperature,
         *(batch.support or [None] * 3),
-        logps.clone(),  # the caller may change the log-probabilities in place
-        *stats,
+        *done.stats,  # of which the caller gets only copies, and may change those in place
         carried.directions,
         carried.held_tokens,
         *(carried.held or [None] * 2),
@@ -178,7 +177,7 @@ class _Logps(torch.autograd.Function):
         _save(ctx, done, movable, mask if has_entropy else None)
         if has_entropy and not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # entropy that is only logged then costs nothing
-        return (_fresh(stats.logps), stats.entropy.clone()) if has_entropy else (_fresh(stats.logps),)
+        return (stats.logps.clone(), stats.entropy.clone()) if has_entropy else (stats.logps.clone(),)
 
     @staticmethod
     @first_order
@@ -252,11 +251,11 @@ def differentiable_loss(
 
     plan, provenance = plan_loss(xp, request, conditions, axes, fits_on_chip)
     done = steps.evaluate(_constants(scoring.inputs), scoring.ref_logits, scoring.batch, request.coefficients, plan)
-    summary = done.summary
+    summary, logps = done.summary, done.stats.logps
     if any(conditions.wanted):
         forward = _Forward(steps, scoring, overwrite, done.stats, done.carried)
-        summary = summary._replace(loss=_Loss.apply((forward, done), *scoring.inputs))
-    return make_result(request, summary, done.advantages, done.stats.logps, {**provenance, **notes})
+        summary, logps = summary._replace(loss=_Loss.apply((forward, done), *scoring.inputs)), logps.clone()
+    return make_result(request, summary, done.advantages, logps, {**provenance, **notes})
 
 
 def _score(steps: Steps[Tensor], conditions: Conditions, scoring: Scoring[Tensor]) -> tuple[Tensor, ...]:

@@ -283,6 +283,8 @@ class OpaquePipeline(Pipeline[Tensor]):
     def stats(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> Scored[Tensor]:
         return stats(self.name, self.conditions, inputs, batch, softmax)
 
+    scored = stats
+
     def conclude(
         self, stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan
     ) -> tuple[Summary[Tensor], Slopes[Tensor]]:

@@ -68,7 +68,8 @@ def _support_sums(support: Support[Tensor]) -> Tensor:
     if support.starts is None:
         return mixed.sum(-1)
     before = torch.nn.functional.pad(mixed.cumsum(0), (1, 0))
-    return before[support.ends] - before[support.starts]
+    starts, ends = (present(x).clamp(0, len(mixed)) for x in support[1:])
+    return before[ends] - before[starts]
 
 
 def _batch_report(scoring: Scoring[Tensor], extras: Sequence[str] = ()) -> Report:

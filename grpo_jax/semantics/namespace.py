@@ -1,6 +1,6 @@
 """What the shared code needs from a framework, as protocols. Each twin's `arrays` module implements them all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import EllipsisType
 from typing import Literal, Protocol, Self, TypeAlias, TypeGuard, TypeVar, overload
 
@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 T = TypeVar("T")
-Function = TypeVar("Function", bound=Callable[..., object])
 Index: TypeAlias = T | int | slice | EllipsisType | None
 
 
@@ -131,9 +130,6 @@ class Framework(Ops[A], Protocol[A]):
 
     def coefficient(self, value: object, like: A, /) -> A | float:
         """A scalar array as a kernel on the device of `like` can read it."""
-
-    def as_one_program(self, function: Function, static: int, /) -> Function:
-        """Where an eager call would compile each operation apart. The first `static` arguments are not arrays."""
 
     def schedulable(self, value: float, like: A, /) -> A | float:
         """A number in the form in which a new value compiles nothing."""

@@ -73,6 +73,10 @@ class Pipeline(Generic[A]):
     surrogate: TokenFunction[A] | None = None  # the caller's own, as part of the objective
 
     def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
+        return self.scored(inputs, self._vetted(batch, softmax), softmax)
+
+    def scored(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
+        """`stats` of a batch whose supports are safe to index with."""
         tokens = with_inverse_temperature(self.objective.xp, batch.for_scoring(), softmax)
         stats, carried = self.source.stats(
             self.axes, inputs, *self.axes.to_rows(tokens, inputs.scores.shape[1], softmax)
@@ -83,11 +87,11 @@ class Pipeline(Generic[A]):
         self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
     ) -> Evaluation[A]:
         """The forward pass of a loss. Devices that share the batch repeat the same sums on the same values."""
-        objective = self.objective
+        objective, batch = self.objective, self._vetted(batch, plan.softmax)
         if batch.cu_seqlens is not None:
             batch = objective.delimit(batch, (inputs.scores if batch.actions is None else batch.actions).shape[1])
         if ref_logits is not None:
-            reference, _ = self.stats(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
+            reference, _ = self.scored(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
             batch = batch._replace(ref_logps=reference.logps)
         if self.source.skips_tokens:
             batch = self._with_advantages(batch, plan)
@@ -96,7 +100,7 @@ class Pipeline(Generic[A]):
             batch = self._with_advantages(batch, plan)
             stats, carried = self._single_pass(inputs, batch, c, plan)
         else:  # the long kernel goes first, so that the device works while the host queues the rest
-            stats, carried = self.stats(inputs, batch, plan.softmax)
+            stats, carried = self.scored(inputs, batch, plan.softmax)
             batch = self._with_advantages(batch, plan)
         batch = with_custom_terms(objective.xp, self.surrogate, stats.logps, batch)
         summary, slopes = self.conclude(stats, batch, c, plan)
@@ -120,9 +124,12 @@ class Pipeline(Generic[A]):
         carried: Carried[A] | None,
     ) -> Gradients[A]:
         """The backward pass, of a loss or of `stats`."""
-        batch = with_inverse_temperature(self.objective.xp, batch, softmax)
+        batch = with_inverse_temperature(self.objective.xp, batch if carried else self._vetted(batch, softmax), softmax)
         rows, on_rows = self.axes.to_rows((batch, stats, slopes), inputs.scores.shape[1], softmax)
         return self.source.gradient(self.axes, inputs, *rows, on_rows, carried)
+
+    def _vetted(self, batch: Batch[A], softmax: Softmax) -> Batch[A]:
+        return batch if batch.support is None else self.objective.vet_supports(batch, softmax.vocab_size)
 
     def _with_advantages(self, batch: Batch[A], plan: Plan) -> Batch[A]:
         if batch.rewards is None:

@@ -40,9 +40,16 @@ class Truncated(ABC, Generic[A]):
 
     @abstractmethod
     def _pulled_back(
-        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, broken: A, softmax: Softmax
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        entries: Entries[A],
+        gradient: A,
+        stats: RowStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
     ) -> Gradients[A]:
-        """`broken` says which tokens' gradients are NaN."""
+        """From the gradient of each entry's logit."""
 
     def _find(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> tuple[Entries[A], A]:
         width = _width(inputs)
@@ -78,13 +85,12 @@ class Truncated(ABC, Generic[A]):
     ) -> Gradients[A]:
         if not prod(stats.logps.shape):
             return map_gradients(lambda _, x: self.kernels.xp.zeros_like(x), inputs, inputs)
-        moving = has_slope(slopes)
         if carried is None:
-            entries, logits = self._find(axes, inputs, batch._replace(mask=moving), softmax)
+            entries, logits = self._find(axes, inputs, batch._replace(mask=has_slope(slopes)), softmax)
         else:
             entries, logits = present(carried.entries), present(carried.entry_logits)
         gradient = self.kernels.entry_gradient(logits, entries, _local(axes, inputs, batch), stats, slopes, softmax)
-        return self._pulled_back(axes, inputs, entries, gradient, moving & (stats.logps != stats.logps), softmax)
+        return self._pulled_back(axes, inputs, entries, gradient, stats, slopes, softmax)
 
 
 def _width(inputs: Inputs[A]) -> int:
@@ -109,9 +115,17 @@ class TruncatedLogits(Truncated[A]):
         return self.kernels.xp.float32(inputs.scores[self._places(entries, shape, offset)[0]])
 
     def _pulled_back(
-        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, broken: A, softmax: Softmax
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        entries: Entries[A],
+        gradient: A,
+        stats: RowStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
     ) -> Gradients[A]:
-        xp, (at, used) = self.kernels.xp, self._places(entries, broken.shape, softmax.offset)
+        xp, (at, used) = self.kernels.xp, self._places(entries, stats.logps.shape, softmax.offset)
+        broken = has_slope(slopes) & (stats.logps != stats.logps)  # as over the whole vocabulary, its row is NaN
         target = self.kernels.filled(inputs.scores, xp.where(broken, float("nan"), 0.0), softmax, self.overwrite)
         return Inputs(self.kernels.scattered(target, at, xp.cast_like(gradient, target), used))
 
@@ -124,7 +138,8 @@ class TruncatedHead(Truncated[A]):
 
     def _operands(self, inputs: Inputs[A], shape: tuple[int, ...], offset: int) -> tuple[A, A]:
         """The tokens' hidden states, and the weight in their dtype."""
-        states = inputs.scores[:, offset : offset + shape[1]].reshape((prod(shape), inputs.scores.shape[2]))
+        rows = inputs.scores if inputs.scores.shape[1] == shape[1] else inputs.scores[:, offset : offset + shape[1]]
+        states = rows.reshape((prod(shape), rows.shape[2]))
         return states, self.kernels.xp.cast_like(present(inputs.weight), states)
 
     def _logits(self, inputs: Inputs[A], entries: Entries[A], shape: tuple[int, ...], offset: int) -> A:
@@ -137,15 +152,22 @@ class TruncatedHead(Truncated[A]):
         return rounded(logits if inputs.bias is None else logits + rounded(inputs.bias[entries.columns]))
 
     def _pulled_back(
-        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, broken: A, softmax: Softmax
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        entries: Entries[A],
+        gradient: A,
+        stats: RowStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
     ) -> Gradients[A]:
         kernels, xp, tiles = self.kernels, self.kernels.xp, axes.tiles or 1
-        states, weight = self._operands(inputs, broken.shape, softmax.offset)
+        states, weight = self._operands(inputs, stats.logps.shape, softmax.offset)
         tokens = entries.segments if tiles == 1 else entries.segments // tiles
         of_hidden = of_weight = of_bias = None
         if self.wanted.scores:
             by_token = Terms(tokens, entries.columns, gradient, entries.offsets[::tiles])
-            rows = kernels.weighted_sums(weight, by_token, states).reshape((*broken.shape, states.shape[1]))
+            rows = kernels.weighted_sums(weight, by_token, states).reshape((*stats.logps.shape, states.shape[1]))
             of_hidden = xp.pad_rows(rows, softmax.offset, inputs.scores.shape[1])
         if not (self.wanted.weight or self.wanted.bias):
             return Inputs(of_hidden)
@@ -155,11 +177,10 @@ class TruncatedHead(Truncated[A]):
             return xp.cast_like(axes.over_tokens(sums), parameter)
 
         # Sorted by column, each row of the weight's gradient is one sum, so nothing needs an atomic addition.
-        width, positions = weight.shape[0], xp.arange(gradient.shape[0], gradient)
-        columns, order = xp.sort_by(xp.where(gradient != 0, entries.columns, width), positions)
-        by_column = Terms(columns, tokens[order], gradient[order], kernels.offsets_of(columns, width))
+        width = weight.shape[0]
+        by_column = Terms(*kernels.grouped(xp.where(gradient != 0, entries.columns, width), width, tokens, gradient))
         if self.wanted.weight:
             of_weight = summed(states, by_column, present(inputs.weight))
         if self.wanted.bias and inputs.bias is not None:
-            of_bias = summed(xp.zeros_like(xp.float32(broken)).reshape((-1, 1)) + 1.0, by_column, inputs.bias)[:, 0]
+            of_bias = summed(xp.zeros_like(stats.logps).reshape((-1, 1)) + 1.0, by_column, inputs.bias)[:, 0]
         return Inputs(of_hidden, of_weight, of_bias)

@@ -125,7 +125,7 @@ def _run(kernels: VocabularyKernels[Array], tour: Tour[Array], flat: Chunk[Array
             lambda x: take(x)[None] if x.ndim else x, (flat.batch, flat.stats, flat.slopes)
         )
         # The rows that fill a chunk must stay finite, or the fused matmul would stop to clear them.
-        batch = batch._replace(inverse_temperature=jnp.where(batch.mask, batch.inverse_temperature, 1.0))
+        batch = batch._replace(inverse_temperature=jnp.where(tokens < size, batch.inverse_temperature, 1.0))
         visited = tour.visit(Chunk(head, batch, stats, slopes, jax.tree.map(own, flat.held)))
         stats, gradients, held = totals
         if stats is not None:

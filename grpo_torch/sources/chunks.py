@@ -86,11 +86,13 @@ class _Order:
         return map_arrays(lambda x: x[self.index[: x.ndim]][None], record)
 
     def unpack(self, parts: list[RowStats[Tensor]]) -> RowStats[Tensor]:
-        fields = [self.flat.new_zeros(self.shape, dtype=torch.float32) for _ in RowStats._fields]
-        for field, pieces in zip(fields, zip(*parts, strict=True), strict=False):
-            values = torch.cat(pieces, 1)[0]
-            field.view(-1)[self.flat[: len(values)]] = values
-        return RowStats(*fields)
+        fields = self.flat.new_zeros((len(RowStats._fields), *self.shape), dtype=torch.float32)
+        if parts:
+            values = torch.cat([piece for pieces in zip(*parts, strict=True) for piece in pieces], 1).view(
+                len(fields), -1
+            )
+            fields.flatten(1).index_copy_(1, self.flat[: values.shape[1]], values)
+        return RowStats(*fields.unbind())
 
 
 class _Sums:

@@ -93,7 +93,8 @@ def main(target):
             grpo_torch.linear_grpo_loss(states.requires_grad_(), weight, **given).loss.backward()
         grpo_torch.linear_token_logps(states.detach(), weight, ids, ids == 0, temperature=ids + 1, backend="triton")
     states, weight = (torch.zeros(*shape, 1536, dtype=torch.bfloat16, requires_grad=True) for shape in ((2, 2), (9,)))
-    given = {**options, "support_ids": ids[..., None].expand(2, 2, 64), "surrogate": lambda logp, *_: logp}
+    given = {**options, "support_ids": ids.new_zeros(256), "support_offsets": range(5), "check": False}
+    given = {**given, "surrogate": lambda logp, *_: logp}
     grpo_torch.linear_grpo_loss(states, weight, action_ids=ids, advantages=ids, **given).loss.backward()
     gathers = [kernel for kernel in compiled.values() if kernel.name.startswith(("dots", "run_sums", "weighted_sums"))]
     narrow += [kernel.name for kernel in gathers if "ld.global.b16" in kernel.asm.get("ptx", "")]

@@ -8,7 +8,7 @@ from grpo_jax.semantics.advantages import Scaling, normalize
 from grpo_jax.semantics.custom import TokenFunction
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Batch, Coefficients, CustomTerms, Slopes, Summary, Totals, present
+from grpo_jax.semantics.records import Batch, Coefficients, CustomTerms, Slopes, Summary, Support, Totals, present
 from grpo_jax.semantics.sums import Ragged, Rows, Segments, fold
 
 
@@ -52,6 +52,23 @@ class ObjectiveKernels(Generic[A]):
         offsets, valid = checks.safe_offsets(xp, present(batch.cu_seqlens), tokens, partition=False)
         mask, values = checks.active(xp, batch.mask, offsets, tokens), getattr(batch, field)
         return batch._replace(cu_seqlens=offsets, mask=mask, **{field: checks.nan_unless(xp, valid, values)})
+
+    def vet_supports(self, batch: Batch[A], vocab_size: int) -> Batch[A]:
+        """Gives a token an invalid action if its support is empty, or has an id outside the vocabulary.
+
+        If any stretch of flat ids runs backwards or leaves them, all become empty.
+        """
+        xp, (ids, starts, ends) = self.xp, present(batch.support)
+        flags = ids >= 0, (ids < -1) | (ids >= vocab_size)
+        if starts is None or ends is None:
+            listed, outside = [x.sum(-1) for x in flags]
+        else:
+            sound = ((starts >= 0) & (starts <= ends) & (ends <= ids.shape[0])).all()
+            starts, ends = xp.where(sound, starts, 0), xp.where(sound, ends, 0)
+            before = [xp.concatenate([sound[None], x]).cumsum(0) for x in flags]  # the first entry cancels
+            listed, outside = [x[ends] - x[starts] for x in before]
+        actions = xp.where((listed > 0) & (outside == 0), present(batch.actions), -1)
+        return batch._replace(actions=actions, support=Support(ids, starts, ends))
 
     def advantages(self, rewards: A, size: int, boundaries: A | None, scaling: Scaling) -> A:
         return normalize(self.xp, rewards, size, boundaries, scaling)

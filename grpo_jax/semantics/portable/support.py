@@ -60,12 +60,15 @@ class SupportKernels(VocabularyKernels[A], ABC):
         last = (columns[:-1] != columns[1:]) | (tokens[:-1] != tokens[1:])
         kept = xp.concatenate([last, columns[-1:] >= 0]) & (columns < width)
         segments = tokens if tiles == 1 else tokens * tiles + columns // (width // tiles)
-        segments, columns = xp.sort_by(xp.where(kept, segments, count * tiles), xp.where(kept, columns, 0))
-        return Entries(segments, columns, self.offsets_of(segments, count * tiles))
+        keys, columns = xp.where(kept, segments, count * tiles), xp.where(kept, columns, 0)
+        return Entries(*self.grouped(keys, count * tiles, columns))
 
-    def offsets_of(self, ascending: A, count: int) -> A:
-        """Where each value up to `count` begins."""
-        return self.xp.searchsorted(ascending, self.xp.int32(self.xp.arange(count + 1, ascending)), "left")
+    def grouped(self, keys: A, count: int, *values: A) -> tuple[A, ...]:
+        """The keys and values in the stable order of the keys, then where each key up to `count` begins."""
+        xp = self.xp
+        ascending, order = xp.sort_by(keys, xp.arange(keys.shape[0], keys))
+        offsets = xp.searchsorted(ascending, xp.int32(xp.arange(count + 1, keys)), "left")
+        return ascending, *[x[order] for x in values], offsets
 
     def tokens_of(self, entries: Entries[A], count: int) -> tuple[A, A]:
         """Each entry's token among `count`, and whether it is in use. A spare entry gets token 0."""

@@ -22,6 +22,7 @@ from grpo_torch.kernels.triton import (
     row_stats,
     scale,
     single_pass,
+    support_entries,
     support_softmax,
     support_sums,
     tile_stats,
@@ -37,6 +38,9 @@ class TritonKernels(NativeKernels):
     lone_slopes = staticmethod(lone_slopes.lone_slopes)
     scaled = staticmethod(scale.scaled)
     scaled_rows = staticmethod(scale.scaled_rows)
+    vet_supports = staticmethod(support_entries.vet_supports)
+    entries = staticmethod(support_entries.entries)
+    grouped = staticmethod(support_entries.grouped)
     entry_stats = staticmethod(support_softmax.entry_stats)
     entry_gradient = staticmethod(support_softmax.entry_gradient)
     dots = staticmethod(support_sums.dots)

@@ -14,8 +14,8 @@ from grpo_torch.kernels.triton.device import aligned
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 RUN_TERMS = tl.constexpr(RUN)
-DOT_ENTRIES, DOT_COLUMNS, DOT_THREADS = 4, 256, 128  # a warp for each entry
-SUM_COLUMNS, SUM_DEPTH, SUM_THREADS = 512, 4, 64
+DOT_ENTRIES, DOT_COLUMNS, DOT_THREADS, DOT_PROGRAMS = 8, 256, 128, 1 << 15
+SUM_COLUMNS, SUM_DEPTH, SUM_THREADS = 512, 4, 32
 
 
 @kernel("states", "weight")
@@ -33,7 +33,7 @@ def dots_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     first, count = tl.program_id(0).to(tl.int64) * ENTRIES, tl.load(entries.offsets + segments)
-    if first < count:
+    while first < count:  # there may be far more spare entries than these, so they get no programs
         at = tl.minimum(first + tl.arange(0, ENTRIES), count - 1)
         state = aligned(states, 16) + tl.load(entries.segments + at) // tiles * (states_stride // 8) * 8
         row = aligned(weight, 16) + tl.load(entries.columns + at) * (weight_stride // 8) * 8
@@ -43,6 +43,7 @@ def dots_kernel(
             own = tl.load(state[:, None] + column, column < HIDDEN, 0.0).to(tl.float32)
             products = tl.fma(own, tl.load(row[:, None] + column, column < HIDDEN, 0.0).to(tl.float32), products)
         tl.store(out + at, tl.sum(products, 1))
+        first += tl.num_programs(0) * ENTRIES
 
 
 @triton.jit
@@ -129,7 +130,7 @@ def dots(states: Tensor, weight: Tensor, entries: Entries[Tensor]) -> Tensor:
     out = torch.empty_like(entries.columns, dtype=torch.float32)
     rows = states, states.stride(0), weight, weight.stride(0)
     _dots_launcher(states.shape[1]).launch(
-        -(-len(out) // DOT_ENTRIES), out, *rows, entries, segments, segments // len(states), out
+        min(-(-len(out) // DOT_ENTRIES), DOT_PROGRAMS), out, *rows, entries, segments, segments // len(states), out
     )
     return out
 
