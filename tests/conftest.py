@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import triton_interpreter
+from xla_options import QUICK_FLAGS
 
 GIB = 1 << 30
 GIB_FOR_EACH_WORKER = 4  # two CUDA contexts, a test's tensors, and the scripts that it starts
@@ -13,19 +14,26 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    # Compiling takes most of the time. The tests of bits across meshes turn the optimiser back on.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("XLA_FLAGS", QUICK_FLAGS)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which already have a core each
 triton_interpreter.patch_once_per_launch()
 # The workers share one GPU, so none may keep memory that it is not using.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 
 import jax  # noqa: E402
+import pallas_interpreter  # noqa: E402
 from twins import BACKENDS, JAX_BACKENDS, TORCH_BACKENDS, Twin, require  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 torch.set_num_threads(1)
+if not HAS_GPU:
+    pallas_interpreter.keep_operands_on_the_host()
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # only profiles and dumps of HLO show them
+    # Tracing makes millions of objects that stay cached, and the collector would walk them again and again.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_collection_modifyitems(items):

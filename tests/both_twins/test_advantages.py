@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from twins import numpy
+from xla_options import fully_optimised
 
 import grpo_jax
 from grpo_jax.semantics import reference
@@ -74,8 +75,7 @@ def test_boundaries_that_are_not_read_give_nan_if_they_are_wrong(twin, boundarie
 def test_xla_does_not_overwrite_a_group_that_it_is_still_summing():
     """With constant boundaries, its CPU compiler would fuse the scan into the subtraction, in place."""
     rewards, groups = np.random.default_rng(0).standard_normal(8, np.float32), {"group_boundaries": (0, 3, 8)}
-    optimised = {"xla_backend_optimization_level": 3}
-    actual = jax.jit(lambda x: grpo_jax.group_advantages(x, **groups), compiler_options=optimised)(rewards)
+    actual = jax.jit(lambda x: grpo_jax.group_advantages(x, **groups), compiler_options=fully_optimised())(rewards)
     np.testing.assert_allclose(actual, reference.group_advantages(rewards, **groups), atol=1e-6)
 
 

@@ -8,6 +8,7 @@ import torch
 from batches import assert_same_bits, batch, check, expected, packed, relative_error, without
 from torch.utils._python_dispatch import TorchDispatchMode
 from twins import Twin
+from xla_options import usual_emitters
 
 import grpo_jax
 import grpo_torch
@@ -50,7 +51,7 @@ def test_xla_temporaries_stay_under_half_of_the_scored_logits(shape, scored, dty
         return grpo_jax.grpo_loss(logits, ref_logits, ids, advantages=jnp.ones(len(ids)), **options).loss
 
     logits, ids = jax.ShapeDtypeStruct((*shape, 32000), dtype), jax.ShapeDtypeStruct((shape[0], scored), jnp.int32)
-    step = jax.jit(jax.grad(loss)).lower(logits, logits, ids).compile()
+    step = jax.jit(jax.grad(loss)).lower(logits, logits, ids).compile(usual_emitters())
     assert step.memory_analysis().temp_size_in_bytes <= ids.size * 32000 * logits.dtype.itemsize / 2
 
 

@@ -1,5 +1,6 @@
 """Makes Triton's interpreter several times faster on kernels that call many small functions."""
 
+import dataclasses
 import importlib.util
 import os
 
@@ -22,3 +23,20 @@ def patch_once_per_launch():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh
+    _skip_unused_work(interpreter)
+
+
+def _skip_unused_work(interpreter):
+    # Each integer operation is repeated in 64 bits, for an assertion that is dropped unless `debug` is set.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # The table of dtypes is built anew at every operation.
+    known, look_up = {}, interpreter._get_np_dtype
+
+    def numpy_dtype(dtype):
+        if (name := dtype.scalar.name) not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = numpy_dtype

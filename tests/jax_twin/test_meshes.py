@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import eight_devices, mesh_of
 from processes import HELPERS, run_all
 from twins import fields, require
+from xla_options import fully_optimised
 
 import grpo_jax
 
@@ -21,7 +22,7 @@ SPEC = P("dp", "sp", "tp")
 GROUPS = {"samples_per_prompt": None, "group_boundaries": (0, 3, 8)}  # the second straddles every DP split
 
 
-def compiled_step(case, mesh, spec=SPEC, variants=({},), plain=False):
+def compiled_step(case, mesh, spec=SPEC, variants=({},), plain=False, quick=False):
     """A program that gives (gradient, result) for each variant, and its arguments, sharded like the logits."""
     arrays = {k: v for k, v in case.items() if isinstance(v, np.ndarray)}
     rows = case["policy_logits"].shape[:-1]
@@ -43,7 +44,7 @@ def compiled_step(case, mesh, spec=SPEC, variants=({},), plain=False):
 
     placed = {name: place(name, x) for name, x in arrays.items()}
     with jax.set_mesh(mesh):
-        return jax.jit(step).lower(placed).compile({"xla_backend_optimization_level": 3}), placed
+        return jax.jit(step).lower(placed).compile({} if quick else fully_optimised()), placed
 
 
 def run(*arguments, **keywords):
@@ -136,7 +137,7 @@ def test_the_identity_is_exact_across_meshes():
 @pytest.mark.parametrize("plain", [False, True], ids=["distributed", "plain"])
 def test_only_small_arrays_cross_devices_and_only_by_gathering(kind, plain):
     case = batch((4, 4, 4096), single_pass=True)
-    program, placed = compiled_step(case, mesh_of(2, 2, 2, kind), plain=plain)
+    program, placed = compiled_step(case, mesh_of(2, 2, 2, kind), plain=plain, quick=True)  # no bits are compared
     ((grad, result),), found = program(placed), collectives(program)
     assert {operation for operation, _, _ in found} == {"all-gather"} and max(size for _, _, size in found) < 2048
     assert grad.sharding.is_equivalent_to(placed["policy_logits"].sharding, 3)

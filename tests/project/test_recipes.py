@@ -1,5 +1,6 @@
 """The architecture page's recipes, applied as they are written to a copy of the packages."""
 
+import os
 import re
 import shutil
 
@@ -29,7 +30,7 @@ def runnable(backend):
 
 
 def run_on_the_copy(folder, *arguments):
-    (output,) = run_all([[HELPERS / "extended_packages.py", folder, *arguments]])
+    (output,) = run_all([[HELPERS / "extended_packages.py", folder, *arguments]], XLA_FLAGS=os.environ.get("XLA_FLAGS"))
     assert "the recipe works" in output
 
 
