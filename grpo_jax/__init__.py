@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from grpo_jax.advantages import group_advantages
-    from grpo_jax.distributed import distributed_grpo_loss, distributed_token_logps
+    from grpo_jax.distributed import distributed_grpo_loss, distributed_token_logps, distributed_token_logps_and_entropy
     from grpo_jax.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
     from grpo_jax.logps import ratio_kl, token_logps, token_logps_and_entropy
     from grpo_jax.loss import grpo_loss
@@ -36,6 +36,7 @@ __all__ = [
     "combine_metrics",
     "distributed_grpo_loss",
     "distributed_token_logps",
+    "distributed_token_logps_and_entropy",
     "group_advantages",
     "grpo_loss",
     "grpo_loss_from_logps",

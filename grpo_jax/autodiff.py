@@ -191,8 +191,9 @@ def _prepare(scoring: Scoring[Array], axes: MeshAxes | None) -> tuple[ShardedPip
     if scoring.head is not None:
         (sequences, rows, hidden_size), known = scoring.inputs.scores.shape, axes or MeshAxes()
         tokens = sequences * rows // (known.degree("batch") * known.degree("token"))
-        head = plan_head(xp, scoring, tokens, default_chunk_tokens(hidden_size), loaded.fused_matmul is not None)
-    return ShardedPipeline(scoring.source, loaded, axes, head, scoring.batch.support is not None), backend
+        head = plan_head(xp, scoring, known, tokens, default_chunk_tokens(hidden_size), loaded.fused_matmul is not None)
+    tiles = None if scoring.head is None else scoring.head.num_vocab_tiles
+    return ShardedPipeline(scoring.source, loaded, axes, head, scoring.batch.support is not None, tiles), backend
 
 
 def differentiable_loss(

@@ -51,6 +51,19 @@ class MeshAxes(Axes[Array]):
             return None
         return cls.of(sharding.mesh, letters, sharding.spec)
 
+    def for_head(self, tokens: int, vocab: int) -> "MeshAxes":
+        """Settles any mesh axis that splits both the hidden states and the weight's vocabulary.
+
+        Under sequence parallelism the rows are gathered. Under FSDP it is whichever of the two operands is smaller.
+        """
+        split, shared = dict(self.split), set(self.names("b")) & set(self.names("v"))
+        others = math.prod(present(self.mesh).shape[name] for name in set(self.names("bt")) - set(self.names("v")))
+        if tokens > vocab * others:
+            split["v"] = tuple(name for name in self.names("v") if name not in shared)
+        columns = split.get("v", ())
+        settled = {k: tuple(name for name in names if k == "v" or name not in columns) for k, names in split.items()}
+        return dataclasses.replace(self, split=tuple(settled.items()))
+
     def names(self, letters: str) -> Names:
         return tuple(name for letter, names in self.split if letter in letters for name in names)
 
@@ -90,6 +103,17 @@ class MeshAxes(Axes[Array]):
 
     def over_tokens(self, gradient: Array) -> Array:
         return self.sum_over(gradient, "bt")
+
+    @property
+    def sums_hidden(self) -> bool:
+        return self.degree("vocabulary") > 1
+
+    def over_columns(self, gradient: Array) -> Array:
+        return self.sum_over(gradient, "v")
+
+    @property
+    def fixed_tiles(self) -> bool:
+        return self.num_vocab_tiles is not None
 
     def sum_over(self, tree: Tree, letters: str) -> Tree:
         return lax.psum(tree, self.names(letters)) if self.names(letters) else tree

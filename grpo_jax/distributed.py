@@ -107,6 +107,25 @@ class Placement(NamedTuple):
 
         return ParsedLoss(request, axes, identity), report
 
+    def scores(
+        self,
+        logits: ArrayLike,
+        action_ids: ArrayLike,
+        mask: ArrayLike | None,
+        keywords: Mapping[str, object],
+        entropy: bool,
+        preflight: bool,
+    ) -> tuple[Array, Array]:
+        def parse() -> tuple[tuple[Scoring[Array], MeshAxes], Callable[[], Report]]:
+            given = operands.from_logits(xp, "logits", logits)
+            scoring = parse_scoring(xp, given, action_ids, mask, keywords, entropy=entropy)
+            axes, identity = self.axes(logits, scoring)
+            identity.update(scoring_identity(scoring), logits_offset=scoring.softmax.offset, mask=mask is not None)
+            tokens = {"mask": mask, "action_ids": action_ids, **keywords}
+            return (scoring, axes), lambda: {**identity, **own_values(present(axes.mesh), tokens, "mask")}
+
+        return differentiable_logps(*agreed(parse, preflight))
+
 
 def distributed_grpo_loss(
     policy_logits: ArrayLike,
@@ -154,12 +173,19 @@ def distributed_token_logps(
     **keywords: Unpack[ScoringKeywords],
 ) -> Array:
     """`token_logps` of global arrays, with the bits of `distributed_grpo_loss` on any mesh."""
+    return Placement(mesh, logits_spec, num_vocab_tiles).scores(logits, action_ids, mask, keywords, False, preflight)[0]
 
-    def parse() -> tuple[tuple[Scoring[Array], MeshAxes], Callable[[], Report]]:
-        scoring = parse_scoring(xp, operands.from_logits(xp, "logits", logits), action_ids, mask, keywords)
-        axes, identity = Placement(mesh, logits_spec, num_vocab_tiles).axes(logits, scoring)
-        identity.update(scoring.softmax._asdict(), **scoring_identity(scoring), mask=mask is not None)
-        tokens = {"mask": mask, "action_ids": action_ids, **keywords}
-        return (scoring, axes), lambda: {**identity, **own_values(present(axes.mesh), tokens, "mask")}
 
-    return differentiable_logps(*agreed(parse, preflight))[0]
+def distributed_token_logps_and_entropy(
+    logits: ArrayLike,
+    action_ids: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    mesh: Mesh | AbstractMesh,
+    logits_spec: PartitionSpec,
+    num_vocab_tiles: int = 16,
+    preflight: bool = True,
+    **keywords: Unpack[ScoringKeywords],
+) -> tuple[Array, Array]:
+    """`distributed_token_logps` and each row's entropy, both differentiable, from one read and one all-gather."""
+    return Placement(mesh, logits_spec, num_vocab_tiles).scores(logits, action_ids, mask, keywords, True, preflight)

@@ -31,12 +31,14 @@ def linear_grpo_loss(
     Args:
         hidden: `[B, T, H]`, or `[N, H]` with `cu_seqlens`. The matmuls run in its dtype. It may be sharded along its
             token axes.
-        weight: `[V, H]`, and `bias` is `[V]`.
+        weight: `[V, H]`, and `bias` is `[V]`. They may be sharded along the vocabulary, and then stay so.
         **keywords: Those of `grpo_loss`, with the reference as `ref_logps`, and these:
 
             logits_dtype: None rounds the logits to the matmuls' dtype, as `hidden @ weight.T` does. `jnp.float32`
                 keeps the matmul's accumulators.
             chunk_tokens: How many tokens' logits are held at once. More is faster and takes more memory.
+            num_vocab_tiles: Equal tiles that the weight's rows are cut into; a shard holds whole tiles. On the fused
+                matmul, the log-probabilities and the loss then have the same bits at every degree.
             single_pass: On by default, and then the forward pass computes the gradients. Without it, with float16,
                 or with a sequence-level ratio, the backward pass multiplies out the logits again, unless the head
                 is frozen or the batch is one chunk.
@@ -61,7 +63,7 @@ def linear_token_logps(
     bias: ArrayLike | None = None,
     **keywords: Unpack[LinearScoringKeywords],
 ) -> Array:
-    """`token_logps` of `hidden @ weight.T + bias`, with `linear_grpo_loss`'s `logits_dtype` and `chunk_tokens`.
+    """`token_logps` of `hidden @ weight.T + bias`, with the head's keywords from `linear_grpo_loss`.
 
     The backward pass multiplies out the logits again, unless the head is frozen or the batch is one chunk.
     """

@@ -7,7 +7,7 @@ The first operand's sharding decides how the work is split. `dims` give each arr
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import jax
 from jax import Array, ShapeDtypeStruct
@@ -23,9 +23,11 @@ Shardings: TypeAlias = tuple[NamedSharding, ...]
 
 
 def _letters(dims: object, tree: object) -> list[str]:
-    """One string for each leaf. `dims` is a prefix of `tree`, and a leaf takes as many letters as it has axes."""
-    each = jax.tree.map(lambda letters, part: [letters[: x.ndim] for x in jax.tree.leaves(part)], dims, tree)
-    return jax.tree.leaves(each)
+    """One string for each leaf. `dims` follows the tuples in `tree`, and a leaf takes a letter for each axis."""
+    if isinstance(dims, str):
+        return [dims[: x.ndim] for x in jax.tree.leaves(tree)]
+    pairs = () if tree is None else zip(cast(Sequence[object], dims), cast(Sequence[object], tree), strict=True)
+    return [letters for pair in pairs for letters in _letters(*pair)]
 
 
 Flat = Callable[..., Sequence[Array]]
@@ -64,7 +66,8 @@ def _chosen_axes(mesh: Mesh, ins: list[str], operands: Sequence[ShapeDtypeStruct
                     stacklevel=2,
                 )
                 split[letter] = ()
-    return MeshAxes(mesh, tuple(split.items()))
+    axes = MeshAxes(mesh, tuple(split.items()))
+    return axes.for_head(math.prod(operands[0].shape[-3:-1]), operands[1].shape[-2]) if ins[0].endswith("bt_") else axes
 
 
 def _sharding_rule(letters: Sequence[str], shapes: Sequence[Array], inputs: int) -> str:

@@ -7,7 +7,7 @@ from grpo_jax.semantics.contracts import GRPOLossContract, LogprobContract, Loss
 from grpo_jax.semantics.options import Objective, TokenNormalizer
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.advantages import group_advantages
-from grpo_torch.distributed import distributed_grpo_loss, distributed_token_logps
+from grpo_torch.distributed import distributed_grpo_loss, distributed_token_logps, distributed_token_logps_and_entropy
 from grpo_torch.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
 from grpo_torch.logps import ratio_kl, token_logps, token_logps_and_entropy
 from grpo_torch.loss import grpo_loss
@@ -27,6 +27,7 @@ __all__ = [
     "combine_metrics",
     "distributed_grpo_loss",
     "distributed_token_logps",
+    "distributed_token_logps_and_entropy",
     "group_advantages",
     "grpo_loss",
     "grpo_loss_from_logps",

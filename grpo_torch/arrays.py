@@ -32,10 +32,15 @@ zeros_like = torch.zeros_like
 _DTYPE_NAMES = {x: str(x).removeprefix("torch.") for x in vars(torch).values() if isinstance(x, torch.dtype)}
 _WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
 
-_WEIGHT_ADVICE = (
+WEIGHT_ADVICE = (
     "Gather it with {name}.full_tensor(grad_placements=[...]), which takes one entry for each dimension of its mesh: "
     "Partial('avg') where the ranks hold different tokens, as under FSDP, and Replicate() where they hold the same "
     "tokens, as under tensor parallelism. Without grad_placements, FSDP's ranks would lose each other's gradients."
+)
+_HEAD_ADVICE = "If tensor parallelism splits its vocabulary, pass tp_group. Otherwise: " + WEIGHT_ADVICE
+_HIDDEN_ADVICE = (
+    "If it is split by sequence, pass {name}.to_local() with dp_group or a denominator for the global batch. The ranks "
+    "of a tp_group must all pass the same tokens: there, pass {name}.full_tensor()."
 )
 _TOKENS_ADVICE = (
     "If it is split by sequence or not at all, pass {name}.to_local() and a denominator for the global batch. If it "
@@ -162,11 +167,15 @@ def upload(values: Sequence[int], like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu").to(like.device, non_blocking=like.is_cuda)
 
 
+def is_distributed(value: object) -> bool:
+    return type(value) is not Tensor and hasattr(value, "placements")
+
+
 def require_local_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}. Use torch.as_tensor.")
-    if type(value) is not Tensor and hasattr(value, "placements"):
-        advice = _WEIGHT_ADVICE if name in ("weight", "bias") else _TOKENS_ADVICE
+    if is_distributed(value):
+        advice = _HEAD_ADVICE if name in ("weight", "bias") else _HIDDEN_ADVICE if name == "hidden" else _TOKENS_ADVICE
         raise TypeError(f"{name} is a DTensor. {advice.format(name=name)}")
     return value
 

@@ -224,7 +224,7 @@ def _prepare(
             default_chunk_tokens(scoring.inputs.scores.shape[2]),
         )
         head = plan_head(
-            xp, scoring, tokens, chunk_tokens, (custom_ops.can_fuse if compiled else can_fuse)(backend, device)
+            xp, scoring, axes, tokens, chunk_tokens, (custom_ops.can_fuse if compiled else can_fuse)(backend, device)
         )
         # An operator's shapes may not depend on how many chunks there turn out to be.
         head = head._replace(may_postpone=head.fused and not compiled)

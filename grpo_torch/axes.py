@@ -1,4 +1,4 @@
-"""The axes of a TP × DP grid of ranks. Only all-gathers cross ranks, and they only move bytes."""
+"""The axes of a TP × DP grid of ranks. Apart from a sharded head's hidden gradient, only all-gathers cross ranks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -19,9 +19,13 @@ class Group(NamedTuple):
     rank: int = 0
     size: int = 1
 
+    @property
+    def alone(self) -> bool:
+        return self.size == 1
+
     def gather_objects(self, value: T) -> list[T]:
         values = [value] * self.size
-        if self.size > 1:
+        if not self.alone:
             dist.all_gather_object(values, value, group=self.handle)
         return values
 
@@ -52,8 +56,16 @@ class Split(NamedTuple):
 class RankAxes(Axes[Tensor]):
     """The batch split over DP ranks and the vocabulary's tiles over TP ranks, either of them unevenly."""
 
-    def __init__(self, batch: Split, vocabulary: Split, device: torch.device) -> None:
-        self.device = device
+    def __init__(
+        self,
+        batch: Split,
+        vocabulary: Split,
+        first: int,
+        device: torch.device,
+        fixed_tiles: bool = True,
+        reduce_hidden_grad: bool = True,
+    ) -> None:
+        self.first, self.device, self._fixed_tiles, self._reduces = first, device, fixed_tiles, reduce_hidden_grad
         self.splits: dict[Axis, Split] = {"batch": batch, "token": Split(), "vocabulary": vocabulary}
 
     @property
@@ -65,11 +77,24 @@ class RankAxes(Axes[Tensor]):
         return self.splits[axis].group.size
 
     def first_column(self, columns: int) -> int:
-        return self.splits["vocabulary"].start * (columns // max(self.tiles, 1))
+        return self.first
+
+    @property
+    def fixed_tiles(self) -> bool:
+        return self._fixed_tiles
+
+    @property
+    def sums_hidden(self) -> bool:
+        return self._reduces and not self.splits["vocabulary"].group.alone
+
+    def over_columns(self, gradient: Tensor) -> Tensor:
+        if self.sums_hidden and gradient.numel():
+            dist.all_reduce(gradient, group=self.splits["vocabulary"].group.handle)
+        return gradient
 
     def gather(self, arrays: Sequence[Tensor], axis: Axis, dim: int) -> Sequence[Tensor]:
         group, sizes = self.splits[axis]
-        if group.size == 1:
+        if group.alone:
             return arrays
         if len(arrays) == 1:
             return [group.concatenate(arrays[0].movedim(dim, 0), sizes).movedim(0, dim)]
@@ -83,6 +108,6 @@ class RankAxes(Axes[Tensor]):
 
     def total(self, count: Tensor | float, axis: Axis) -> Tensor | float:
         group = self.splits[axis].group
-        if group.size == 1:
+        if group.alone:
             return count
         return group.concatenate(torch.as_tensor(count, device=self.device).long()[None], [1] * group.size).sum()

@@ -1,6 +1,7 @@
 """The loss and log-probabilities from hidden states and the head's weight, without the full logits."""
 
-from typing import Unpack
+from collections.abc import Mapping
+from typing import NamedTuple, Unpack
 
 import torch
 from torch import Tensor
@@ -8,16 +9,76 @@ from torch import Tensor
 from grpo_jax.semantics import operands
 from grpo_jax.semantics.arguments import parse_loss, parse_scoring
 from grpo_jax.semantics.result import GRPOLossResult
+from grpo_jax.semantics.validators import flag
 from grpo_torch.arrays import xp
-from grpo_torch.autodiff import differentiable_logps, differentiable_loss
+from grpo_torch.autodiff import breaks_the_graph, differentiable_logps, differentiable_loss
+from grpo_torch.head_shards import declared_bounds, own_rows
 from grpo_torch.keywords import LinearLossKeywords, LinearScoringKeywords
+from grpo_torch.preflight import Preflight
+from grpo_torch.ranks import ProcessGroup, RankCall
 
 
-def _head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> operands.Operands[Tensor]:
-    head = operands.from_head(xp, hidden, weight, bias)
-    if not torch.is_autocast_enabled(hidden.device.type):
-        return head
-    return head._replace(inputs=head.inputs._replace(scores=hidden.to(torch.get_autocast_dtype(hidden.device.type))))
+class _Call(NamedTuple):
+    """The arguments that all three functions take by name."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    tp_group: ProcessGroup
+    dp_group: ProcessGroup
+    reduce_hidden_grad: bool
+    preflight: bool
+
+    def _operands(self, weight: Tensor, bias: Tensor | None) -> operands.Operands[Tensor]:
+        head = operands.from_head(xp, self.hidden, weight, bias)
+        if not torch.is_autocast_enabled(device := self.hidden.device.type):
+            return head
+        return head._replace(inputs=head.inputs._replace(scores=self.hidden.to(torch.get_autocast_dtype(device))))
+
+    def _is_plain(self, keywords: Mapping[str, object]) -> bool:
+        if self.tp_group is not None or self.dp_group is not None or keywords.get("num_vocab_tiles") is not None:
+            return False
+        flag("preflight", self.preflight)
+        flag("reduce_hidden_grad", self.reduce_hidden_grad)
+        return True
+
+    def on_ranks(self, keywords: Mapping[str, object]) -> RankCall:
+        ranks = Preflight(self.tp_group, self.dp_group, self.preflight, self.hidden, self.weight)
+
+        def own_operands() -> operands.Operands[Tensor]:
+            bias = None if self.bias is None else own_rows("bias", self.bias, ranks.tp)
+            return self._operands(own_rows("weight", self.weight, ranks.tp), bias)
+
+        layout = ranks.layout(own_operands, keywords.get("cu_seqlens"))
+        layout = layout._replace(vocabulary=declared_bounds(self.weight, ranks.tp) or layout.vocabulary)
+        return RankCall(ranks, layout, reduce_hidden_grad=self.reduce_hidden_grad)
+
+    def loss(self, given: Mapping[str, object]) -> GRPOLossResult[Tensor]:
+        if self._is_plain(given):
+            return differentiable_loss(parse_loss(xp, self._operands(self.weight, self.bias), given))
+        return _loss_on_ranks(self, given)
+
+    def scores(
+        self, ids: Tensor, mask: Tensor | None, keywords: Mapping[str, object], entropy: bool, bonus: bool
+    ) -> list[Tensor]:
+        if self._is_plain(keywords):
+            head = self._operands(self.weight, self.bias)
+            return differentiable_logps(
+                parse_scoring(xp, head, ids, mask, keywords, entropy=entropy, entropy_bonus=bonus)
+            )
+        return _scores_on_ranks(self, ids, mask, keywords, entropy, bonus)
+
+
+@breaks_the_graph
+def _loss_on_ranks(call: _Call, given: Mapping[str, object]) -> GRPOLossResult[Tensor]:
+    return call.on_ranks(given).loss(None, given)
+
+
+@breaks_the_graph
+def _scores_on_ranks(
+    call: _Call, ids: Tensor, mask: Tensor | None, keywords: Mapping[str, object], entropy: bool, bonus: bool
+) -> list[Tensor]:
+    return call.on_ranks(keywords).scores(ids, mask, keywords, entropy, bonus)
 
 
 def linear_grpo_loss(
@@ -29,6 +90,10 @@ def linear_grpo_loss(
     old_logps: Tensor | None = None,
     rewards: Tensor | None = None,
     completion_mask: Tensor | None = None,
+    tp_group: ProcessGroup = None,
+    dp_group: ProcessGroup = None,
+    reduce_hidden_grad: bool = True,
+    preflight: bool = True,
     **keywords: Unpack[LinearLossKeywords],
 ) -> GRPOLossResult[Tensor]:
     """`grpo_loss` of `hidden @ weight.T + bias`, without ever holding all the logits.
@@ -39,11 +104,21 @@ def linear_grpo_loss(
     Args:
         hidden: `[B, T, H]`, or `[N, H]` with `cu_seqlens`. The matmuls run in its dtype, or autocast's.
         weight: `[V, H]`, and `bias` is `[V]`.
+        tp_group: The ranks that share these tokens, in vocabulary order. `weight` and `bias` are then this rank's
+            rows, as plain tensors or as DTensors over that group, and ids and `vocab_size` are global.
+        dp_group: The ranks that share these rows, in sequence order. The loss is then the global batch's, and its
+            gradients must be summed over them: under DDP or FSDP, multiply the loss by their number.
+        reduce_hidden_grad: False leaves this rank's part of the gradient of `hidden`, for a caller whose
+            sequence-parallel gather sums it.
+        preflight: Exchange sizes, settings and checksums first, so that all ranks raise if one would. Without it,
+            plain shards must be equal.
         **keywords: Those of `grpo_loss`, with the reference as `ref_logps`, and these:
 
             logits_dtype: None rounds the logits to the matmuls' dtype, as `hidden @ weight.T` does. `torch.float32`
                 keeps the matmul's accumulators.
             chunk_tokens: How many tokens' logits are held at once. More is faster and takes more memory.
+            num_vocab_tiles: Equal tiles that the weight's rows are cut into; a shard holds whole tiles. On the fused
+                matmul, the log-probabilities and the loss then have the same bits at every degree.
             single_pass: On by default, and then the forward pass computes the gradients. Without it, with float16,
                 or with a sequence-level ratio, the backward pass multiplies out the logits again, unless the head
                 is frozen or the batch is one chunk.
@@ -56,7 +131,7 @@ def linear_grpo_loss(
         "single_pass": True,
         **keywords,
     }
-    return differentiable_loss(parse_loss(xp, _head(hidden, weight, bias), given))
+    return _Call(hidden, weight, bias, tp_group, dp_group, reduce_hidden_grad, preflight).loss(given)
 
 
 def linear_token_logps(
@@ -66,13 +141,18 @@ def linear_token_logps(
     mask: Tensor | None = None,
     *,
     bias: Tensor | None = None,
+    tp_group: ProcessGroup = None,
+    dp_group: ProcessGroup = None,
+    reduce_hidden_grad: bool = True,
+    preflight: bool = True,
     **keywords: Unpack[LinearScoringKeywords],
 ) -> Tensor:
-    """`token_logps` of `hidden @ weight.T + bias`, with `linear_grpo_loss`'s `logits_dtype` and `chunk_tokens`.
+    """`token_logps` of `hidden @ weight.T + bias`, with the head's keywords from `linear_grpo_loss`.
 
     The backward pass multiplies out the logits again, unless the head is frozen or the batch is one chunk.
     """
-    return differentiable_logps(parse_scoring(xp, _head(hidden, weight, bias), action_ids, mask, keywords))[0]
+    call = _Call(hidden, weight, bias, tp_group, dp_group, reduce_hidden_grad, preflight)
+    return call.scores(action_ids, mask, keywords, False, False)[0]
 
 
 def linear_token_logps_and_entropy(
@@ -83,6 +163,10 @@ def linear_token_logps_and_entropy(
     *,
     bias: Tensor | None = None,
     entropy_bonus: bool = False,
+    tp_group: ProcessGroup = None,
+    dp_group: ProcessGroup = None,
+    reduce_hidden_grad: bool = True,
+    preflight: bool = True,
     **keywords: Unpack[LinearScoringKeywords],
 ) -> tuple[Tensor, Tensor]:
     """`linear_token_logps` and each row's entropy, both differentiable.
@@ -90,8 +174,6 @@ def linear_token_logps_and_entropy(
     `entropy_bonus=True` says that the entropy will get a gradient. It changes no result. Without it, a frozen head's
     forward pass prepares a gradient for the log-probabilities alone, and that matmul would be wasted.
     """
-    scoring = parse_scoring(
-        xp, _head(hidden, weight, bias), action_ids, mask, keywords, entropy=True, entropy_bonus=entropy_bonus
-    )
-    logps, entropy = differentiable_logps(scoring)
+    call = _Call(hidden, weight, bias, tp_group, dp_group, reduce_hidden_grad, preflight)
+    logps, entropy = call.scores(action_ids, mask, keywords, True, entropy_bonus)
     return logps, entropy

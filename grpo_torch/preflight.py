@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from grpo_jax.semantics import operands
 from grpo_jax.semantics.contracts import Bounds, LossContractError, bounds_of
+from grpo_jax.semantics.operands import Operands
 from grpo_jax.semantics.preflight import Report, require_agreement, run_and_exchange
 from grpo_jax.semantics.validators import flag
-from grpo_torch.arrays import xp
 from grpo_torch.axes import Group
 
 T = TypeVar("T")
@@ -24,6 +23,14 @@ class Rank(NamedTuple):
 
     def __str__(self) -> str:
         return f"DP rank {self.dp}, TP rank {self.tp}"
+
+
+class Layout(NamedTuple):
+    """This rank's operands, every TP rank's columns, and every DP rank's sequences."""
+
+    operands: Operands[Tensor]
+    vocabulary: Bounds
+    sequences: Bounds
 
 
 class Claims(NamedTuple, Generic[T]):
@@ -48,7 +55,7 @@ class Preflight:
         self._given_groups, self._given_flag = {"tp_group": tp_group, "dp_group": dp_group}, preflight
         self.tp, self.dp = _group(tp_group), _group(dp_group)
         turned_off = isinstance(preflight, (bool, np.bool_)) and not preflight
-        self.enabled = not turned_off and self.tp.size * self.dp.size > 1
+        self.enabled = not turned_off and not (self.tp.alone and self.dp.alone)
         self._device = next((x.device.index for x in like if isinstance(x, Tensor) and not x.is_cpu), None)
 
     def _check_own_arguments(self) -> None:
@@ -78,22 +85,24 @@ class Preflight:
         for dp in range(self.dp.size):
             require_agreement({rank: report for rank, report in reports.items() if rank.dp == dp})
 
-    def layout(self, name: str, logits: Tensor, cu_seqlens: object) -> tuple[Bounds, Bounds]:
-        """Every TP rank's columns, and every DP rank's sequences."""
+    def layout(self, parse: Callable[[], Operands[Tensor]], cu_seqlens: object) -> Layout:
+        """`parse` checks this rank's operands."""
 
-        def sizes() -> tuple[None, Report]:
-            columns = operands.from_logits(xp, name, logits).columns
-            sequences = len(logits) if cu_seqlens is None else len(cast(Tensor, cu_seqlens)) - 1
-            return None, {"columns": columns, "sequences": sequences}
+        def sizes() -> tuple[Operands[Tensor], Report]:
+            own = parse()
+            sequences = len(own.inputs.scores) if cu_seqlens is None else len(cast(Tensor, cu_seqlens)) - 1
+            return own, {"columns": own.columns, "sequences": sequences}
 
-        reports = cast(dict[Rank, dict[str, int]], self._share(sizes)[1])
+        operands, shared = self._share(sizes)
+        reports = cast(dict[Rank, dict[str, int]], shared)
         columns = [
             [report["columns"] for rank, report in reports.items() if rank.dp == dp] for dp in range(self.dp.size)
         ]
         if self.enabled:
             require_agreement({f"DP rank {dp}": {"vocabulary shards": row} for dp, row in enumerate(columns)})
             self._require_within_tp({rank: {"sequences": report["sequences"]} for rank, report in reports.items()})
-        return bounds_of(columns[0]), bounds_of([reports[Rank(dp, 0)]["sequences"] for dp in range(self.dp.size)])
+        sequences = bounds_of([reports[Rank(dp, 0)]["sequences"] for dp in range(self.dp.size)])
+        return Layout(operands, bounds_of(columns[0]), sequences)
 
     def agree(self, step: Callable[[], Claims[T]]) -> T:
         """`step`'s value. If it raises on one rank, or the ranks' claims differ, all of them raise."""

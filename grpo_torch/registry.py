@@ -4,15 +4,16 @@ from torch import Tensor
 
 from grpo_jax.semantics.contract_calls import ContractCall, contract_call, contract_result, require_contract
 from grpo_jax.semantics.contracts import GRPOLossContract, LossContractError
+from grpo_jax.semantics.operands import from_logits
 from grpo_jax.semantics.registry import KernelRegistry
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import xp
 from grpo_torch.autodiff import breaks_the_graph
-from grpo_torch.distributed import ProcessGroup, Shard, loss_of_shard
 from grpo_torch.kernels import BACKENDS
 from grpo_torch.logps import ratio_kl
 from grpo_torch.loss import grpo_loss
-from grpo_torch.preflight import Claims, Preflight
+from grpo_torch.preflight import Claims, Layout, Preflight
+from grpo_torch.ranks import ProcessGroup, RankCall
 
 
 class ContractOp:
@@ -64,8 +65,10 @@ class ContractOp:
         logits, ref_logits, given = ranks.agree(conform)
         sharding = contract.logprob.sharding
         layout = sharding.vocab_shard_bounds, contract.sequence_shard_bounds
-        shard = Shard("policy_local_logits", logits, *layout, sharding.num_vocab_tiles, inplace_backward=False)
-        result = loss_of_shard(ranks, shard, ref_logits, {**given, "backend": self.backend})
+        call = RankCall(
+            ranks, Layout(from_logits(xp, "policy_local_logits", logits), *layout), sharding.num_vocab_tiles
+        )
+        result = call.loss(ref_logits, {**given, "backend": self.backend})
         return contract_result(result, contract, action_ids)
 
 

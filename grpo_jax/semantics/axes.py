@@ -42,6 +42,20 @@ class Axes(Generic[A]):
         """A parameter's float32 gradient, summed over the devices that hold other tokens."""
         return gradient
 
+    @property
+    def sums_hidden(self) -> bool:
+        """Whether `over_columns` adds anything."""
+        return False
+
+    def over_columns(self, gradient: A) -> A:
+        """The hidden states' float32 gradient, which it may use up, summed over the devices that hold other columns."""
+        return gradient
+
+    @property
+    def fixed_tiles(self) -> bool:
+        """Whether the caller chose the tiles, and so expects the same bits at every degree."""
+        return False
+
     def first_column(self, columns: int) -> A | int:
         """Where this device's `columns` begin in the vocabulary."""
         return 0

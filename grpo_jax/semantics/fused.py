@@ -53,7 +53,7 @@ def rescaled(xp: Elementwise[A], stored: A, tile_top: A, guess: A, base: A, inve
 
 def finish_row(
     xp: Elementwise[A],
-    picked: A,
+    picked: A | None,
     stats: tuple[A, A, A, A],
     guess: A,
     inverse_temperature: A | float,
@@ -67,7 +67,7 @@ def finish_row(
     base = base_of(xp, top, guess, inverse_temperature)
     log2_sum = exponents(xp, top, base, inverse_temperature) + log2_total
     at_action = -complement(xp, logp) * xp.exp2(log2_sum)
-    if softcap is not None:
+    if softcap is not None and picked is not None:
         at_action = at_action * tanh_and_slope(xp, picked * (1.0 / softcap))[1]
     sound = log2_sum == log2_sum
     return xp.where(sound, base, float("nan")), xp.exp2(-log2_sum), xp.where(sound, at_action, 0.0)

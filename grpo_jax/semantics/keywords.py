@@ -50,6 +50,7 @@ class HeadKeywords(TypedDict, Generic[DTypeT], total=False):
 
     logits_dtype: DTypeT | None
     chunk_tokens: int | None
+    num_vocab_tiles: int | None
 
 
 class LinearScoringKeywords(ScoringKeywords[ArrayT, BackendT], HeadKeywords[DTypeT], total=False):
@@ -76,6 +77,8 @@ KNOWN_TO_LOSS = {
 _MISPLACED = {
     "inplace_backward": "Only PyTorch's functions that take logits have it; in JAX, XLA manages the buffers.",
     **dict.fromkeys(_HEAD, "Only the linear functions, which compute the logits themselves, have it."),
+    "num_vocab_tiles": "Only the linear and the distributed functions have it.",
+    **dict.fromkeys(("tp_group", "dp_group"), "Only PyTorch's linear and distributed functions have it."),
     "ref_logits": "Pass the reference as ref_logps.",
     "group_ids": "Pass advantages=group_advantages(rewards, group_ids=...).",
 }

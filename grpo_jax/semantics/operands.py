@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Generic, NamedTuple
 
 from grpo_jax.semantics import checks
+from grpo_jax.semantics.contracts import LossContractError
 from grpo_jax.semantics.namespace import A, Framework
 from grpo_jax.semantics.records import EntropySlope, Inputs, SourceName
 from grpo_jax.semantics.validators import integer
@@ -44,6 +45,7 @@ class HeadOptions(NamedTuple):
     float32_logits: bool
     chunk_tokens: int | None
     entropy_slope: EntropySlope
+    num_vocab_tiles: int | None
 
 
 def head_options(
@@ -59,7 +61,13 @@ def head_options(
             f"dtype, got {dtype!r}."
         )
     chunk = None if chunk_tokens is None else integer("chunk_tokens", chunk_tokens, 1)
-    return HeadOptions(name == "float32", chunk, entropy_slope)
+    tiles = None if (given := keywords.get("num_vocab_tiles")) is None else integer("num_vocab_tiles", given, 1)
+    if tiles is not None and operands.columns % tiles:
+        raise LossContractError(
+            f"num_vocab_tiles={tiles} must divide the weight's {operands.columns} rows. Pad them to "
+            f"{-(-operands.columns // tiles) * tiles}, and pass the real size as vocab_size."
+        )
+    return HeadOptions(name == "float32", chunk, entropy_slope, tiles)
 
 
 def from_logps(xp: Framework[A], logps: object, entropy: object) -> Operands[A]:

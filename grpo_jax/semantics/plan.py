@@ -11,6 +11,7 @@ from grpo_jax.semantics.records import EntropySlope, Inputs, Softmax, Variant, p
 Hold: TypeAlias = Literal["nothing", "exponentials", "logits"]
 """What a head's first matmul leaves of a chunk, beside its statistics."""
 
+MAX_CHUNK_GROWTH = 4  # beyond this, the float32 gradient of a chunk's hidden states would outgrow what a shard saves
 FUSED_SCORING_TOKENS = 4096  # it holds no logits, but a few numbers for each tile of them
 
 
@@ -40,7 +41,7 @@ class HeadPlan(NamedTuple):
 
     def chunk_for(self, hold: Hold) -> int:
         if self.fused and hold != "logits":
-            return FUSED_SCORING_TOKENS if hold == "nothing" else self.chunk_tokens
+            return max(FUSED_SCORING_TOKENS, self.chunk_tokens) if hold == "nothing" else self.chunk_tokens
         return self.logit_chunk_tokens
 
     def carry(self, wanted: Inputs[bool]) -> Literal["nothing", "directions", "chunk"]:
@@ -51,10 +52,12 @@ class HeadPlan(NamedTuple):
         return "directions" if frozen and self.entropy_slope != "always" else "nothing"
 
 
-def plan_head(xp: Ops[A], scoring: Scoring[A], tokens: int, default_chunk_tokens: int, can_fuse: bool) -> HeadPlan:
-    """`tokens` are one device's, and `can_fuse` is its backend's."""
+def plan_head(
+    xp: Ops[A], scoring: Scoring[A], axes: Axes[A], tokens: int, default_chunk_tokens: int, can_fuse: bool
+) -> HeadPlan:
+    """`tokens` are one device's, and `can_fuse` is its backend's. A narrower shard takes more tokens at a time."""
     options, dtype = present(scoring.head), xp.dtype_name(scoring.inputs.scores)
-    chunk_tokens = options.chunk_tokens or default_chunk_tokens
+    chunk_tokens = options.chunk_tokens or default_chunk_tokens * min(axes.degree("vocabulary"), MAX_CHUNK_GROWTH)
     halved = options.chunk_tokens is None and options.float32_logits and dtype != "float32"
     plan = HeadPlan(
         can_fuse and dtype == "bfloat16" and scoring.inputs.scores.shape[2] > 0,
@@ -95,7 +98,7 @@ def _obstacle(
         return "under torch.compile, only a function from the top level of a module can run between the matmuls"
     if request.objective.ratio_level != "token":
         return "a sequence-level ratio needs every token of the sequence first"
-    if axes.tiles:
+    if axes.tiles and source == "logits":
         return "the vocabulary is reduced by tiles, which must be merged first"
     if source == "head" and xp.dtype_name(scores) == "float16":
         return "a float16 gradient needs the loss scale before it is rounded, and only the backward pass has that"
@@ -140,7 +143,7 @@ def plan_loss(
 
 
 def plan_on(axes: Axes[A], plan: Plan) -> Plan:
-    """The plan on axes that a compiler chose after it was made."""
+    """A plan for logits, on axes that a compiler chose after it was made."""
     return plan._replace(single_pass=False) if axes.tiles else plan
 
 

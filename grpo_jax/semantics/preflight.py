@@ -71,6 +71,7 @@ def scoring_identity(scoring: Scoring[A]) -> Report:
         "temperature": float(temperature) if isinstance(temperature, (float, np.floating)) else "an array",
         "logit_scale": softmax.logit_scale,
         "softcap": softmax.softcap,
+        "entropy": softmax.entropy,
         "support_ids": scoring.batch.support is not None,
     }
 

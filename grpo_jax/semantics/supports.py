@@ -167,7 +167,8 @@ class TruncatedHead(Truncated[A]):
         of_hidden = of_weight = of_bias = None
         if self.wanted.scores:
             by_token = Terms(tokens, entries.columns, gradient, entries.offsets[::tiles])
-            rows = kernels.weighted_sums(weight, by_token, states).reshape((*stats.logps.shape, states.shape[1]))
+            rows = axes.over_columns(kernels.weighted_sums(weight, by_token, gradient if axes.sums_hidden else states))
+            rows = xp.cast_like(rows, states).reshape((*stats.logps.shape, states.shape[1]))
             of_hidden = xp.pad_rows(rows, softmax.offset, inputs.scores.shape[1])
         if not (self.wanted.weight or self.wanted.bias):
             return Inputs(of_hidden)

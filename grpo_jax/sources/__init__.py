@@ -11,6 +11,7 @@ from jax import Array
 from grpo_jax import arrays, spmd
 from grpo_jax.arrays import xp
 from grpo_jax.axes import MeshAxes
+from grpo_jax.semantics.contracts import LossContractError
 from grpo_jax.semantics.head import Head
 from grpo_jax.semantics.pipeline import Pipeline
 from grpo_jax.semantics.plan import HeadPlan, Plan, plan_on
@@ -21,12 +22,14 @@ from grpo_jax.semantics.records import (
     Coefficients,
     Evaluation,
     Gradients,
+    Held,
     Inputs,
     RowStats,
     Slopes,
     Softmax,
     SourceName,
     Support,
+    present,
 )
 from grpo_jax.semantics.sources import GivenLogps, Logits, Scored, Source
 from grpo_jax.semantics.supports import TruncatedHead, TruncatedLogits
@@ -37,7 +40,6 @@ R = TypeVar("R")
 
 # Each array's axes, in the letters of `grpo_jax.axes`. Per-token arrays hold whole sequences.
 _INPUT_DIMS = {"logits": Inputs("btv"), "head": Inputs("bt_", "v_", "v"), "logps": Inputs("b_", entropy="b_")}
-_GRADIENT_DIMS = {**_INPUT_DIMS, "head": Inputs("bt_", "__", "_")}
 _TOKENS = "b_"
 _BATCH_DIMS = Batch[str]._make([_TOKENS] * len(Batch._fields))._replace(cu_seqlens="_", boundaries="_")
 
@@ -45,20 +47,27 @@ EVERY_INPUT, NO_INPUT = Inputs(True, True, True, True), Inputs(False, False, Fal
 
 
 def _batch_dims(batch: Batch[Array]) -> Batch[str]:
-    if batch.support is None:
-        return _BATCH_DIMS
-    return _BATCH_DIMS._replace(support=Support("b__" if batch.support.starts is None else "_", _TOKENS, _TOKENS))
+    is_flat = batch.support is not None and batch.support.starts is not None
+    return _BATCH_DIMS._replace(support=Support("_" if is_flat else "b__", _TOKENS, _TOKENS))
 
 
 def visible_axes(source: SourceName, inputs: Inputs[Array]) -> MeshAxes | None:
     """How the inputs are split, or None if only the compiler knows."""
     axes = MeshAxes.visible_in(inputs.scores, _INPUT_DIMS[source].scores.rstrip("_"))
-    if inputs.weight is not None and (of_weight := MeshAxes.visible_in(inputs.weight, "v")) is not None:
-        if of_weight.degree("vocabulary") > 1:
-            raise ValueError(chunks.SHARDED_HEAD)
-        if axes is None and of_weight.mesh is not None and of_weight.mesh.explicit_axes:
-            return MeshAxes(of_weight.mesh)
-    return axes
+    if inputs.weight is None:
+        return axes
+    of_weight = MeshAxes.visible_in(inputs.weight, "v")
+    if of_weight is None:
+        return None if _only_the_compiler_knows(inputs.weight, axes) else axes
+    if axes is None and _only_the_compiler_knows(inputs.scores, of_weight):
+        return None
+    both = MeshAxes((axes or of_weight).mesh, (*(axes.split if axes else ()), *of_weight.split))
+    return both.for_head(inputs.scores.shape[0] * inputs.scores.shape[1], len(inputs.weight))
+
+
+def _only_the_compiler_knows(x: Array, others: MeshAxes | None) -> bool:
+    """Of an operand that shows no split, beside one that does."""
+    return not arrays.is_concrete(x) and not (others and present(others.mesh).explicit_axes)
 
 
 @jax.tree_util.register_static
@@ -71,17 +80,23 @@ class ShardedPipeline:
     axes: MeshAxes | None
     head: HeadPlan | None
     truncated: bool  # the tokens have supports
+    num_vocab_tiles: int | None  # a head's
     surrogate: TracedSurrogate | None = None
     wanted: Inputs[bool] = NO_INPUT  # which inputs get a gradient
 
     def _on(self, axes: MeshAxes) -> Pipeline[Array]:
+        if self.num_vocab_tiles is not None:
+            if self.num_vocab_tiles % (degree := axes.degree("vocabulary")):
+                raise LossContractError(
+                    f"weight is split {degree} ways along the vocabulary, and each shard must hold whole tiles. Make "
+                    f"num_vocab_tiles={self.num_vocab_tiles} a multiple of {degree}."
+                )
+            axes = dataclasses.replace(axes, num_vocab_tiles=self.num_vocab_tiles)
         source: Source[Array]
         # A shard's entries have no global shape to be carried in. Where it can, XLA finds them once for both passes.
         if self.source == "logps":
             source = GivenLogps(xp)
         elif self.head is not None and self.truncated:
-            if axes.degree("vocabulary") > 1:
-                raise ValueError(chunks.SHARDED_HEAD)
             source = TruncatedHead(self.kernels, self.wanted, False, self.head.float32_logits)
         elif self.head is not None:
             source = Head(self.kernels, chunks, self.head, self.wanted, self.surrogate)
@@ -89,10 +104,8 @@ class ShardedPipeline:
             source = TruncatedLogits(self.kernels, self.wanted, False) if self.truncated else Logits(self.kernels)
         return Pipeline(source, axes, self.kernels, self.surrogate)
 
-    def _carried_dims(self, single_pass: bool) -> Carried[str] | str:
-        if single_pass:
-            return Carried(_GRADIENT_DIMS[self.source], *[""] * (len(Carried._fields) - 1))  # type: ignore[arg-type]
-        return "bt_"
+    def _carried_dims(self) -> Carried[str]:
+        return Carried(_INPUT_DIMS[self.source], directions="bt_", held=Held("btv", "bt"), held_tokens="bt")
 
     def _run(
         self, step: Callable[..., R], out_dims: object, inputs: Inputs[Array], *others: tuple[object, object]
@@ -109,7 +122,7 @@ class ShardedPipeline:
     def stats(self, inputs: Inputs[Array], batch: Batch[Array], softmax: Softmax) -> Scored[Array]:
         return self._run(
             lambda pipeline, *shards: pipeline.stats(*shards, softmax),
-            (_TOKENS, self._carried_dims(False)),
+            (_TOKENS, self._carried_dims()),
             inputs,
             (_batch_dims(batch), batch),
         )
@@ -129,7 +142,7 @@ class ShardedPipeline:
             batch: Batch[Array],
             c: Coefficients[Array | float],
         ) -> Evaluation[Array]:
-            done = pipeline.evaluate(inputs, ref_logits, batch, c, plan_on(pipeline.axes, plan))
+            done = pipeline.evaluate(inputs, ref_logits, batch, c, plan if self.head else plan_on(pipeline.axes, plan))
             if plan.single_pass and done.carried is None:  # a second pass makes what the plan promised
                 rows = batch.for_scoring(), done.stats, done.slopes._replace(upstream=jnp.float32(1))
                 return done._replace(carried=Carried(pipeline.gradient(inputs, *rows, plan.softmax, None)))
@@ -138,7 +151,7 @@ class ShardedPipeline:
         out_dims = {
             "summary": "__",
             **dict.fromkeys(("advantages", "stats", "slopes"), _TOKENS),
-            "carried": self._carried_dims(plan.single_pass),
+            "carried": self._carried_dims(),
         }
         others = ("btv", ref_logits), (_batch_dims(batch), batch), ("", c)
         return self._run(step, Evaluation(**out_dims), inputs, *others)  # type: ignore[arg-type]
@@ -160,6 +173,5 @@ class ShardedPipeline:
         ) -> Gradients[Array]:
             return pipeline.gradient(inputs, *rows, softmax, carried)
 
-        carried_dims = self._carried_dims(carried is not None and carried.unit_gradients is not None)
-        others = ((_batch_dims(batch), _TOKENS, _TOKENS), (batch, stats, slopes)), (carried_dims, carried)
-        return self._run(step, _GRADIENT_DIMS[self.source], inputs, *others)
+        others = ((_batch_dims(batch), _TOKENS, _TOKENS), (batch, stats, slopes)), (self._carried_dims(), carried)
+        return self._run(step, _INPUT_DIMS[self.source], inputs, *others)

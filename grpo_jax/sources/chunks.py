@@ -9,20 +9,16 @@ from jax import Array, lax
 
 from grpo_jax import arrays
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.chunks import Chunk, Swept, Tour, Visited, Wishes
 from grpo_jax.semantics.fused import padded_shape
-from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
 from grpo_jax.semantics.plan import HeadPlan
 from grpo_jax.semantics.portable import VocabularyKernels
 from grpo_jax.semantics.records import Factors, Gradients, Held, Inputs, RowStats, present
+from grpo_jax.semantics.shard import Shard
 from grpo_jax.semantics.sources import map_gradients
 
 ROW_MULTIPLE = 256  # the fused matmul pads a chunk to this
 SMALL_CHUNK_TOKENS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk
-
-SHARDED_HEAD = (
-    "weight is sharded along the vocabulary, which the linear head does not support. Gather it with "
-    "jax.lax.with_sharding_constraint or jax.sharding.reshard, or pass sharded logits to distributed_grpo_loss."
-)
 
 
 def default_chunk_tokens(hidden_size: int) -> int:
@@ -75,6 +71,24 @@ def _empty_totals(whole: Chunk[Array], weight: Array, size: int, plan: HeadPlan,
     return _Totals(None if wishes.final else RowStats(*[jnp.zeros(size, jnp.float32)] * 4), gradients, held)
 
 
+def _as_carried(shard: Shard[Array], matrix: Array) -> Array:
+    """A held chunk with the columns of the caller's weight, so that all shards' make up one global array."""
+    tiles = matrix[..., : shard.tiles * shard.padded_width].reshape(*matrix.shape[:2], shard.tiles, shard.padded_width)
+    return tiles[..., : shard.width].reshape(*matrix.shape[:2], shard.columns)
+
+
+def _as_multiplied(shard: Shard[Array], held: Held[Array], columns: int) -> Held[Array]:
+    """Undoes `_as_carried`."""
+
+    def padded(x: Array, width: int) -> Array:
+        padding = [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]
+        return jnp.pad(x, padding, constant_values=-jnp.inf if held.norms is None else 0)
+
+    shape = held.matrix.shape[:2]
+    tiles = padded(held.matrix.reshape(*shape, shard.tiles, shard.width), shard.padded_width)
+    return held._replace(matrix=padded(tiles.reshape(*shape, shard.tiles * shard.padded_width), columns))
+
+
 def _put(x: Array, tokens: Array, values: Array) -> Array:
     return x.at[tokens].set(values.astype(x.dtype), mode="drop", unique_indices=True)
 
@@ -104,10 +118,14 @@ def _added(
     return Inputs(of_hidden, of_weight, of_bias)
 
 
-def _run(kernels: VocabularyKernels[Array], tour: Tour[Array], flat: Chunk[Array], totals: _Totals) -> _Totals:
+def _run(
+    kernels: VocabularyKernels[Array], axes: Axes[Array], tour: Tour[Array], flat: Chunk[Array], totals: _Totals
+) -> _Totals:
     """`flat` has one row for each token."""
     needed, (hidden, weight, bias, _) = present(tour.tokens).reshape(-1), flat.head
     size, count = needed.size, needed.sum(dtype=jnp.int32)
+    if tour.sit_out is not None and axes.degree("vocabulary") > 1:  # so that all devices make the same collectives
+        count = axes.gather(axes.gather([count[None]], "token", 0), "batch", 0)[0].max()
     slots = jnp.arange(size, dtype=jnp.int32)
     nowhere = size + slots  # out of range: reads give 0 and writes are dropped
     order = _put(nowhere, jnp.where(needed, jnp.cumsum(needed, dtype=jnp.int32) - 1, nowhere), slots)
@@ -154,15 +172,17 @@ def sweep(
     kernels: VocabularyKernels[Array],
     axes: Axes[Array],
     whole: Chunk[Array],
+    shard: Shard[Array],
     offset: int,
     plan: HeadPlan,
     tours: Sequence[Tour[Array]],
     wishes: Wishes,
 ) -> Swept[Array]:
     """It is given one token for each row of hidden states, and so an offset of 0."""
-    if axes.degree("vocabulary") > 1:
-        raise ValueError(SHARDED_HEAD)
-    hidden, (weight, bias) = whole.head.scores, _operands(whole.head, plan)
+    own = shard.head(whole.head)
+    hidden, (weight, bias) = own.scores, _operands(own, plan)
+    if whole.held is not None:
+        whole = whole._replace(held=_as_multiplied(shard, whole.held, len(weight)))
     shape, size = hidden.shape[:2], hidden.shape[0] * hidden.shape[1]
 
     def flattened(x: Array) -> Array:
@@ -170,13 +190,17 @@ def sweep(
         return x.reshape(size, *x.shape[2:]) if x.ndim else x
 
     flat = Chunk(Inputs(flattened(hidden), weight, bias), *jax.tree.map(flattened, whole[1:]))
-    totals = _empty_totals(whole, weight, size, plan, wishes)
+    summed = wishes._replace(float32_hidden=wishes.float32_hidden or axes.sums_hidden)
+    totals = _empty_totals(whole, weight, size, plan, summed)
     totals = arrays.varying_like(totals, (whole, [tour.tokens for tour in tours]))
     for tour in tours if size else ():
-        totals = _run(kernels, tour, flat, totals)
+        totals = _run(kernels, axes, tour, flat, totals)
     stats, of_hidden, held = jax.tree.map(
         lambda x: x.reshape(*shape, *x.shape[1:]), (totals.stats, totals.gradients.scores, totals.held)
     )
-    of_head = jax.tree.map(axes.over_tokens, totals.gradients[1:3])
-    gradients = map_gradients(lambda g, x: g[tuple(map(slice, x.shape))], Inputs(of_hidden, *of_head), whole.head)
+    if of_hidden is not None:
+        of_hidden = axes.over_columns(of_hidden).astype(jnp.float32 if wishes.float32_hidden else hidden.dtype)
+    padded = map_gradients(lambda g, x: g[tuple(map(slice, x.shape))], totals.gradients._replace(scores=None), own)
+    gradients = jax.tree.map(axes.over_tokens, shard.gradients(padded))._replace(scores=of_hidden)
+    held = held and held._replace(matrix=_as_carried(shard, held.matrix))
     return Swept(stats, map_gradients(arrays.cast_like, gradients, whole.head) if wishes.final else gradients, held)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.head import Chunk, Swept, Tour, Visited, Wishes
+from grpo_jax.semantics.chunks import Chunk, Swept, Tour, Visited, Wishes
 from grpo_jax.semantics.plan import HeadPlan
 from grpo_jax.semantics.portable import VocabularyKernels
 from grpo_jax.semantics.records import Factors, Gradients, Held, Inputs, Record, RowStats, cut, map_arrays, present
+from grpo_jax.semantics.shard import Shard
 from grpo_jax.semantics.sources import map_gradients
 from grpo_torch import arrays
 
@@ -153,21 +154,26 @@ def sweep(
     kernels: VocabularyKernels[Tensor],
     axes: Axes[Tensor],
     whole: Chunk[Tensor],
+    shard: Shard[Tensor],
     offset: int,
     plan: HeadPlan,
     tours: Sequence[Tour[Tensor]],
     wishes: Wishes,
 ) -> Swept[Tensor]:
-    hidden, weight, bias = whole.head.scores, present(whole.head.weight), whole.head.bias
+    own = shard.head(whole.head)
+    hidden, weight, bias = own.scores, present(own.weight), own.bias
     weight = arrays.aligned(weight.to(hidden.dtype)) if plan.fused else weight.to(hidden.dtype)
     bias = None if bias is None else bias.to(torch.float32 if plan.float32_logits else hidden.dtype)
     skips = plan.fused and wishes == Wishes()  # it only scores
-    order, sums = _Order(tours, present(whole.batch.actions), skips), _Sums(kernels, whole.head, wishes)
+    order, sums = (
+        _Order(tours, present(whole.batch.actions), skips),
+        _Sums(kernels, own, wishes._replace(float32_hidden=wishes.float32_hidden or axes.sums_hidden)),
+    )
     batch = order.pack(whole.batch if order.takes_all else whole.batch._replace(mask=None))
     stats, slopes = whole.stats and order.pack(whole.stats), whole.slopes and order.pack(whole.slopes)
     positions, strays, parts = order.index[1] + offset, None if skips else order.strays(), []
 
-    def visit(tour: Tour[Tensor], at: slice, only_chunk: bool) -> Held[Tensor] | None:
+    def visit(tour: Tour[Tensor], at: slice, slots: int | None, only_chunk: bool) -> Held[Tensor] | None:
         """A function, so that each chunk's logits are freed before the next one's are allocated."""
         rows, run = (order.index[0][at], positions[at]), (slice(None), at)
         states = _words(hidden)[rows].view(hidden.dtype)
@@ -176,18 +182,29 @@ def sweep(
         head, held = Inputs(states, weight, bias), whole.held
         if held is not None:  # which may have been padded for a compiler
             held = Held(held.matrix[at, : len(weight)], None if held.norms is None else held.norms[at])
-        visited = tour.visit(Chunk(head, cut(batch, run), stats and cut(stats, run), slopes and cut(slopes, run), held))
+        tokens = cut(batch, run), stats and cut(stats, run), slopes and cut(slopes, run)
+        visited = tour.visit(Chunk(head, *tokens, held, slots))
         parts.append(present(visited.stats))
         if visited.gradient is not None:
             sums.add(head, visited, rows, only_chunk)
         return visited.held
 
-    start, held = 0, None
+    start, held, size = 0, None, len(order.flat)
     for tour, count in zip(tours, order.counts(), strict=False):
-        for first in range(start, start + count, tour.chunk_tokens):
-            at = slice(first, min(first + tour.chunk_tokens, start + count))
-            held = visit(tour, at, count <= tour.chunk_tokens) or held
+        # Ranks that share a vocabulary make the exchanges of a full batch, so that no data can leave one waiting.
+        sit_out = tour.sit_out if axes.degree("vocabulary") > 1 else None
+        for first in range(0, size if sit_out else count, tour.chunk_tokens):
+            at = slice(start + first, start + min(first + tour.chunk_tokens, count))
+            slots = min(tour.chunk_tokens, size - first)
+            if sit_out and first >= count:
+                sit_out(slots)
+            else:
+                held = visit(tour, at, slots if sit_out else None, count <= tour.chunk_tokens) or held
         start += count
+    gradients = shard.gradients(sums.gradients())
+    if gradients.scores is not None and axes.sums_hidden:
+        total = axes.over_columns(gradients.scores)
+        gradients = gradients._replace(scores=total if wishes.float32_hidden else total.to(hidden.dtype))
     if wishes.final:
-        return Swept(None, map_gradients(arrays.cast_like, sums.gradients(), whole.head), None)
-    return Swept(order.unpack(parts), sums.gradients(), held, sums.factors)
+        return Swept(None, map_gradients(arrays.cast_like, gradients, whole.head), None)
+    return Swept(order.unpack(parts), gradients, held, sums.factors)

@@ -3,19 +3,18 @@
 import jax
 from jax import Array
 
-from grpo_jax.arrays import varying_axes, xp
-from grpo_jax.kernels.pallas import exponentials, support_sums
-from grpo_jax.kernels.pallas.fused_matmul import PerToken, tiles_and_matrix
+from grpo_jax.arrays import varying_axes
+from grpo_jax.kernels.pallas import support_sums
+from grpo_jax.kernels.pallas.exponentials import PallasFusedMatmul
 from grpo_jax.kernels.pallas.row_gradient import row_gradient
 from grpo_jax.kernels.pallas.row_stats import row_stats
 from grpo_jax.kernels.pallas.single_pass import MAX_PADDING, single_pass
 from grpo_jax.kernels.pallas.tile_stats import tile_stats
 from grpo_jax.kernels.xla import XlaKernels
-from grpo_jax.semantics.plan import Hold, Plan, row_stays_on_chip
-from grpo_jax.semantics.portable.objective import masked
+from grpo_jax.semantics.plan import Plan, row_stays_on_chip
 from grpo_jax.semantics.portable.support import Terms
-from grpo_jax.semantics.portable.vocabulary import FusedMatmul, inverse_temperatures
-from grpo_jax.semantics.records import Batch, Coefficients, Entries, Held, Inputs, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.portable.vocabulary import FusedMatmul
+from grpo_jax.semantics.records import Batch, Coefficients, Entries, RowStats, Slopes, Softmax, present
 
 
 def _can_update(logits: Array) -> bool:
@@ -34,24 +33,7 @@ class PallasKernels(XlaKernels):
     def fused_matmul(self) -> FusedMatmul[Array] | None:
         """On a CPU, the kernels that run in the interpreter are Hopper's."""
         capability = getattr(jax.local_devices()[0], "compute_capability", "9.0")
-        return self._multiply if self.interpreted or capability.startswith("9.") else None
-
-    def _multiply(
-        self, head: Inputs[Array], batch: Batch[Array], softmax: Softmax, float32_logits: bool, hold: Hold
-    ) -> tuple[RowStats[Array], Held[Array] | None]:
-        programs = 2 if self.interpreted else getattr(jax.local_devices()[0], "core_count", 2)
-        actions, inverse_temperature = present(batch.actions)[0], inverse_temperatures(xp, batch)[0]
-        guesses = exponentials.guess(head, actions, softmax) if hold == "exponentials" else None
-        rows = PerToken(actions, inverse_temperature, guesses)
-        tiles, matrix = tiles_and_matrix(head, rows, softmax, float32_logits, hold, programs, self.interpreted)
-        whole = exponentials.as_one_tile(tiles, inverse_temperature, softmax)
-        stats = self.merge_tiles(whole[:, :, None], batch._replace(mask=None), softmax)
-        held = None if matrix is None else Held(matrix)
-        if matrix is not None and guesses is not None:  # a masked token's row must be made finite too
-            held = exponentials.finish(
-                matrix, tiles[:, 0], whole[0, 2], rows, RowStats(*(x[0] for x in stats)), softmax
-            )
-        return RowStats(*(masked(xp, batch.mask, x) for x in stats)), held
+        return PallasFusedMatmul(self.interpreted) if self.interpreted or capability.startswith("9.") else None
 
     def row_stats(self, logits: Array, batch: Batch[Array], softmax: Softmax) -> RowStats[Array]:
         if not logits.size:

@@ -18,13 +18,26 @@ def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
 
 
 class FusedMatmul(Protocol[A]):
-    def __call__(
-        self, head: Inputs[A], batch: Batch[A], softmax: Softmax, float32_logits: bool, hold: Hold
-    ) -> tuple[RowStats[A], Held[A] | None]:
-        """The `[1, n]` statistics of `[n, H]` hidden states times the weight, both in bfloat16, and what it holds.
+    """The steps of the method in `fused`, for `[n, H]` hidden states and a weight that are both bfloat16."""
+
+    def guess(self, head: Inputs[A], actions: A, softmax: Softmax) -> A:
+        """`[n]`, and -inf where the action is not one of these columns."""
+
+    def multiply(
+        self, head: Inputs[A], batch: Batch[A], guesses: A | None, softmax: Softmax, float32_logits: bool, hold: Hold
+    ) -> tuple[A, A | None]:
+        """The statistics of each of its own tiles, and the logits or unfinished exponentials.
 
         If it is to hold nothing, the active tokens must come first, and it may skip the rest.
         """
+
+    def combine(self, tiles: A, batch: Batch[A], softmax: Softmax, runs: int) -> A:
+        """Merges each of so many equal runs of tiles into one. With 0, any that suit `merge_tiles`."""
+
+    def finish(
+        self, matrix: A, tiles: A, batch: Batch[A], guesses: A, stats: RowStats[A], picked: A | None, softmax: Softmax
+    ) -> Held[A]:
+        """Completes the exponentials, which it uses up. `picked` are the actions' logits, given under a soft cap."""
 
 
 def inverse_temperatures(xp: Ops[A], batch: Batch[A]) -> A:

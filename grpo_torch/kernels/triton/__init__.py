@@ -60,7 +60,7 @@ class TritonKernels(NativeKernels):
         """On a CPU, the kernels that run in the interpreter are Hopper's."""
         is_cuda = self.device.type == "cuda"
         is_hopper = torch.version.hip is None and (not is_cuda or torch.cuda.get_device_capability(self.device)[0] == 9)
-        return fused_matmul.fused_matmul if is_hopper else None
+        return fused_matmul.TritonFusedMatmul() if is_hopper else None
 
     def advantages(self, rewards: Tensor, size: int, boundaries: Tensor | None, scaling: Scaling) -> Tensor:
         if scaling != DEFAULT_SCALING:

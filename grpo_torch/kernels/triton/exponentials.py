@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.fused import TILE_COLUMNS
-from grpo_jax.semantics.records import Batch, Inputs, RowStats, Softmax, present
-from grpo_torch.kernels.triton.device import XP, aligned, fused, load_each
+from grpo_jax.semantics.records import Batch, Held, Inputs, RowStats, Softmax, present
+from grpo_torch import arrays
+from grpo_torch.kernels.triton.device import EXCLUDED, XP, aligned, fused, load_each
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 COLUMNS, BLOCK = tl.constexpr(TILE_COLUMNS), tl.constexpr(1024)
@@ -29,7 +30,10 @@ def guess_kernel(
     VOCAB: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    action = tl.minimum(tl.maximum(tl.load(actions + token), 0), VOCAB - 1)
+    action = tl.load(actions + token)
+    if (action < 0) | (action >= VOCAB):
+        tl.store(guesses + token, EXCLUDED)
+        return
     state, row = aligned(states + token * states_stride, 16), aligned(weight + action * weight_stride, 16)
     products = tl.zeros((BLOCK,), tl.float32)
     for start in tl.static_range(0, HIDDEN, BLOCK):
@@ -52,16 +56,17 @@ def finish_kernel(
     actions: Value,
     guesses: Value,
     stats: Value,
+    picks: Value,
     norms: Value,
     inverse_temperatures: Value,
     softcap: Value,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> None:
-    token, tokens = tl.program_id(0), tl.num_programs(0)
+    token = tl.program_id(0)
     row, action, guess = aligned(matrix + token * stride, 16), tl.load(actions + token), tl.load(guesses + token)
     valid, inverse_temperature = (action >= 0) & (action < VOCAB), load_each(inverse_temperatures, token, token >= 0)
-    picked = tl.load(tiles + action // COLUMNS * tile_stride + 2 * tokens + token, valid, 0.0)
+    picked = None if picks is None else tl.load(picks + token)
     own = tl.load(stats.logps + token), 0.0, tl.load(stats.top + token), tl.load(stats.log2_total + token)
     base, norm, at_action = fused.finish_row(XP, picked, own, guess, inverse_temperature, softcap)
     if base != guess:
@@ -87,7 +92,7 @@ def _finish_launcher(width: int, vocab_size: int) -> Launcher:
 
 
 def guess(head: Inputs[Tensor], actions: Tensor, softmax: Softmax) -> Tensor:
-    states, weight = head.scores, present(head.weight)
+    states, weight = arrays.aligned(head.scores), present(head.weight)
     guesses = states.new_empty(len(states), dtype=torch.float32)
     _guess_launcher(weight.shape[1], softmax.vocab_size).launch(
         len(states),
@@ -105,9 +110,14 @@ def guess(head: Inputs[Tensor], actions: Tensor, softmax: Softmax) -> Tensor:
 
 
 def finish(
-    matrix: Tensor, tiles: Tensor, batch: Batch[Tensor], guesses: Tensor, stats: RowStats[Tensor], softmax: Softmax
-) -> Tensor:
-    """Completes `matrix` in place, and gives its rows' norms."""
+    matrix: Tensor,
+    tiles: Tensor,
+    batch: Batch[Tensor],
+    guesses: Tensor,
+    stats: RowStats[Tensor],
+    picked: Tensor | None,
+    softmax: Softmax,
+) -> Held[Tensor]:
     norms = torch.empty_like(guesses)
     _finish_launcher(matrix.shape[1], softmax.vocab_size).launch(
         len(matrix),
@@ -119,8 +129,9 @@ def finish(
         batch.actions,
         guesses,
         stats,
+        picked,
         norms,
         batch.inverse_temperature,
         softmax.softcap,
     )
-    return norms
+    return Held(matrix, norms)

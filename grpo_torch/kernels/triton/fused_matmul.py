@@ -11,14 +11,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from grpo_jax.semantics.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS, band_tiles
 from grpo_jax.semantics.plan import Hold
-from grpo_jax.semantics.portable.objective import masked
-from grpo_jax.semantics.records import Batch, Held, Inputs, RowStats, Softmax, present
+from grpo_jax.semantics.records import Batch, Inputs, Softmax, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton import exponentials
 from grpo_torch.kernels.triton.count import count_tokens
 from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, fused, load_each, multiprocessors, sm
 from grpo_torch.kernels.triton.launch import INTERPRETED, Launcher, Value, kernel
-from grpo_torch.kernels.triton.tile_stats import merge_tiles
+from grpo_torch.kernels.triton.tile_stats import combine_tiles
 
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (TILE_ROWS, TILE_COLUMNS, TILE_DEPTH))
 IN_INTERPRETER = tl.constexpr(INTERPRETED)
@@ -185,9 +184,14 @@ def _launcher(product: Product) -> Launcher:
     return fused_matmul_kernel.configured(threads=256, stages=STAGES, P=product)
 
 
-def fused_matmul(
-    head: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax, float32_logits: bool, hold: Hold
-) -> tuple[RowStats[Tensor], Held[Tensor] | None]:
+def multiply(
+    head: Inputs[Tensor],
+    batch: Batch[Tensor],
+    guesses: Tensor | None,
+    softmax: Softmax,
+    float32_logits: bool,
+    hold: Hold,
+) -> tuple[Tensor, Tensor | None]:
     states, weight, actions = arrays.aligned(head.scores), present(head.weight), present(batch.actions)
     tokens, (width, hidden_size) = len(states), weight.shape
     product = Product(hidden_size, width, softmax.vocab_size, not float32_logits, softmax.entropy, hold)
@@ -196,7 +200,6 @@ def fused_matmul(
         dtype = torch.float32 if hold == "logits" and float32_logits else torch.bfloat16
         matrix = arrays.empty_aligned(states, tokens, width, dtype)
         out = TensorDescriptor.from_tensor(matrix, [TILE_ROWS, PART_COLUMNS.value])
-    guesses = exponentials.guess(head._replace(scores=states), actions, softmax) if hold == "exponentials" else None
     tiles = states.new_empty((product.tiles, 3 + softmax.entropy, 1, tokens), dtype=torch.float32)
     programs = -(-tokens // TILE_ROWS) * product.tiles
     _launcher(product).launch(
@@ -215,8 +218,11 @@ def fused_matmul(
         batch.inverse_temperature,
         softmax.softcap,
     )
-    if matrix is None or guesses is None:
-        return merge_tiles(tiles, batch, softmax), None if matrix is None else Held(matrix)
-    stats = merge_tiles(tiles, batch._replace(mask=None), softmax)  # a masked token's row must be made finite too
-    held = Held(matrix, exponentials.finish(matrix, tiles, batch, guesses, stats, softmax))
-    return RowStats(*(masked(arrays.xp, batch.mask, x) for x in stats)), held
+    return tiles, matrix
+
+
+class TritonFusedMatmul:
+    guess = staticmethod(exponentials.guess)
+    multiply = staticmethod(multiply)
+    combine = staticmethod(combine_tiles)
+    finish = staticmethod(exponentials.finish)

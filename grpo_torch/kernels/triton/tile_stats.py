@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from grpo_jax.semantics.fused import TILE_COLUMNS
 from grpo_jax.semantics.records import Batch, RowStats, Softmax, present
 from grpo_torch.kernels.triton.device import (
     EXCLUDED,
@@ -62,26 +63,20 @@ def tile_stats_kernel(
     tl.store(fields + 3 * tokens, weighted, entropy != 0)
 
 
-@kernel()
-def merge_tiles_kernel(
+@triton.jit
+def _merged(
     tiles: Value,
-    tokens: tl.int64,
-    actions: Value,
-    mask: Value,
-    stats: Value,
-    inverse_temperatures: Value,
-    softcap: Value,
-    entropy: tl.int32,
-    VOCAB: tl.constexpr,
+    tokens: Value,
+    token: Value,
+    inverse_temperature: Value,
+    entropy: Value,
     TILES: tl.constexpr,
     DEPTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALE: tl.constexpr,
-) -> None:
-    """The sums are of integers, as in `scan`, so that their order changes no bit."""
-    token, tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DEPTH)[:, None]
-    inside, stride = token < tokens, (3 + entropy) * tokens
-    inverse_temperature = load_each(inverse_temperatures, token, inside)
+) -> Value:
+    """The fields of one tile. The sums are of integers, as in `scan`, so that their order changes no bit."""
+    tile, inside, stride = tl.arange(0, DEPTH)[:, None], token < tokens, (3 + entropy) * tokens
     first = tiles + tile * stride + token[None, :]
     tops, picked = tl.full((DEPTH, BLOCK), LOWEST, tl.float32), tl.zeros((DEPTH, BLOCK), tl.float32)
     for start in tl.range(0, TILES, DEPTH, loop_unroll_factor=4):
@@ -100,10 +95,57 @@ def merge_tiles_kernel(
         totals += (share[0] * SCALE).to(tl.int64)
         weighteds += (share[1] * SCALE).to(tl.int64)
     total = tl.where(top == -EXCLUDED, float("nan"), tl.sum(totals, 0).to(tl.float32) * (1.0 / SCALE))
-    others = top, total, tl.sum(weighteds, 0).to(tl.float32) * (1.0 / SCALE)
+    return top, total, tl.sum(picked, 0), tl.sum(weighteds, 0).to(tl.float32) * (1.0 / SCALE)
+
+
+@kernel()
+def combine_tiles_kernel(
+    tiles: Value,
+    tokens: tl.int64,
+    runs: tl.int32,
+    out: Value,
+    inverse_temperatures: Value,
+    entropy: tl.int32,
+    TILES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> None:
+    token, start = (
+        tl.program_id(0) // runs * BLOCK + tl.arange(0, BLOCK),
+        tl.program_id(0) % runs * (3 + entropy) * tokens,
+    )
+    inverse_temperature = load_each(inverse_temperatures, token, token < tokens)
+    fields = _merged(tiles + start * TILES, tokens, token, inverse_temperature, entropy, TILES, DEPTH, BLOCK, SCALE)
+    for field in tl.static_range(4):
+        tl.store(out + start + field * tokens + token, fields[field], token < tl.where(field < 3 + entropy, tokens, 0))
+
+
+@kernel()
+def merge_tiles_kernel(
+    tiles: Value,
+    tokens: tl.int64,
+    actions: Value,
+    mask: Value,
+    stats: Value,
+    inverse_temperatures: Value,
+    softcap: Value,
+    entropy: tl.int32,
+    VOCAB: tl.constexpr,
+    TILES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = token < tokens
+    inverse_temperature = load_each(inverse_temperatures, token, inside)
+    top, total, picked, weighted = _merged(
+        tiles, tokens, token, inverse_temperature, entropy, TILES, DEPTH, BLOCK, SCALE
+    )
     action, active = tl.load(actions + token, inside, 0), load_active(mask, token, inside)
     valid = (action >= 0) & (action < VOCAB)
-    values = sm.token_stats(XP, tl.sum(picked, 0), valid, others, inverse_temperature, softcap)
+    values = sm.token_stats(XP, picked, valid, (top, total, weighted), inverse_temperature, softcap)
     for field in tl.static_range(4):
         kept = active & (entropy != 0) if field == 1 else active
         tl.store(stats[field] + token, tl.where(kept, values[field], 0.0), inside)
@@ -117,10 +159,17 @@ def _tile_launcher(width: int, vocab_size: int, alignment: int) -> Launcher:
 
 @functools.cache
 def _merge_launcher(vocab_size: int, tiles: int) -> Launcher:
+    return merge_tiles_kernel.configured(MERGE_THREADS, VOCAB=vocab_size, **_merging(tiles, vocab_size))
+
+
+@functools.cache
+def _combine_launcher(tiles: int) -> Launcher:
+    return combine_tiles_kernel.configured(MERGE_THREADS, **_merging(tiles, tiles * TILE_COLUMNS))
+
+
+def _merging(tiles: int, columns: int) -> dict[str, float]:
     depth = min(triton.next_power_of_2(tiles), MERGE_TILES)
-    return merge_tiles_kernel.configured(
-        MERGE_THREADS, VOCAB=vocab_size, TILES=tiles, DEPTH=depth, BLOCK=MERGE_TOKENS, SCALE=fixed_point(vocab_size)
-    )
+    return {"TILES": tiles, "DEPTH": depth, "BLOCK": MERGE_TOKENS, "SCALE": fixed_point(columns)}
 
 
 def tile_stats(
@@ -142,6 +191,23 @@ def tile_stats(
         out,
         batch.inverse_temperature,
         softmax.softcap,
+        int(softmax.entropy),
+    )
+    return out
+
+
+def combine_tiles(tiles: Tensor, batch: Batch[Tensor], softmax: Softmax, runs: int) -> Tensor:
+    if not runs:
+        return tiles
+    out, tokens = tiles.new_empty((runs, *tiles.shape[1:])), tiles.shape[-1]
+    _combine_launcher(len(tiles) // runs).launch(
+        -(-tokens // MERGE_TOKENS) * runs,
+        tiles,
+        tiles,
+        tokens,
+        runs,
+        out,
+        batch.inverse_temperature,
         int(softmax.entropy),
     )
     return out
