@@ -17,10 +17,11 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.cases import Case, Selection, select_cases
+from benchmarks.cases import Case, Selection
 from benchmarks.lengths import NewLengths
 from benchmarks.measure import blank_row, measure, rehearse
 from benchmarks.report import Results
+from benchmarks.suites import select_cases
 
 ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 from benchmarks import chart, contenders
-from benchmarks.cases import OURS, SUITES, Call, Entry, Selection, Shape, select_cases
+from benchmarks.cases import OURS, SUITES, Call, Entry, Selection, Shape
 from benchmarks.lengths import NewLengths, longest
 from benchmarks.measure import blank_row, measure, rehearse
 from benchmarks.report import Results, render
+from benchmarks.suites import select_cases
 from benchmarks.workers import share_out
 from benchmarks.workload import Workload, uneven_lengths
 
