@@ -31,13 +31,19 @@ class Program(Protocol):
     def seconds_per_call(self, calls: int) -> float:
         """Queues calls back to back, as a training loop does, and waits for the last."""
 
+    def seconds_after_lead_in(self, calls: int) -> float:
+        """The same after untimed calls, so that the device is already busy with this program."""
+
 
 @runtime_checkable
 class EagerProgram(Program, Protocol):
     """One that can take any length without compiling."""
 
-    def seconds_at_lengths(self, laps: Sequence[Sequence[int]]) -> list[float]:
-        """Queues one call for each length, each with a new `beta`, and gives each lap's time for a call."""
+    def prepare(self, laps: Sequence[Sequence[int]]) -> Callable[[slice], list[float]]:
+        """Makes the arguments of one call for each length, each with a new `beta`.
+
+        The result queues a lead-in and then the chosen laps, and gives each lap's time for a call.
+        """
 
 
 class Framework(Protocol):

@@ -37,7 +37,7 @@ def linear(selection: Selection) -> Iterator[Case]:
         entries += [
             *([larger_chunks] if shape.hidden < 4096 else []),  # from there on, it is the default
             Entry("entropy bonus", Call(entropy_coef=0.01)),
-            Entry("half masked", Call(), (Target("ms", 0.65, (shape.title, OURS)),), half_masked=True),
+            Entry("half masked", Call(), (Target("relative", 0.65, (shape.title, OURS)),), half_masked=True),
             Entry("full logits", Call("full_logits")),
             *(peer(method, Call(backward=False)) for method in ("trl_head", "verl_head")),
             *(peer(method, Call()) for method in ("trl_head", "verl_head", "liger_head", "chunked")),

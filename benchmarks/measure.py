@@ -2,12 +2,11 @@
 
 import contextlib
 import gc
-import math
-import statistics
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeAlias, cast
 
+from benchmarks import timing
 from benchmarks.cases import MIB, Case, Entry, Shape
 from benchmarks.framework import EagerProgram, Framework, Program, Unavailable
 from benchmarks.lengths import NewLengths
@@ -15,9 +14,6 @@ from benchmarks.workload import Workload
 
 Row: TypeAlias = dict[str, Any]
 """One entry's figures, as saved. Its `status` is "ok", "skipped", "failed" or "not run"."""
-
-BATCHES = 5
-HEAD_LAPS = 3
 
 
 def blank_row(framework: str, case: Case, entry: Entry) -> Row:
@@ -53,43 +49,6 @@ def _checked(workload: Workload, entry: Entry) -> tuple[Program, dict[str, float
     return program, errors
 
 
-def _time(program: Program, seconds: float) -> Row:
-    """The median of several batches that take about `seconds` in all, or one batch of slow calls."""
-    once = program.seconds_per_call(1)
-    batches = BATCHES if once < seconds / 4 else 3 if once < seconds / 2 else 1
-    calls = math.ceil(seconds / BATCHES / once)
-    times = [1e3 * program.seconds_per_call(calls) for _ in range(batches)]
-    return {"ms": statistics.median(times), "batch_ms": times, "calls_per_batch": calls, "lengths": "fixed"}
-
-
-def _time_new_lengths(program: EagerProgram, shape: Shape, lengths: NewLengths, seconds: float) -> Row:
-    """The median of several laps that take at most about `seconds` in all."""
-    once = program.seconds_per_call(1)
-    program.seconds_per_call(math.ceil(seconds / BATCHES / once))  # until the clocks have settled
-    pairs = lengths.deal(shape, math.ceil(seconds / 2 / once))
-    laps = [[length for pair in pairs[lap::BATCHES] for length in pair] for lap in range(min(BATCHES, len(pairs)))]
-    times = [1e3 * each for each in program.seconds_at_lengths(laps)]
-    kind = "new" if lengths.are_enough(shape) else "shared"
-    return {"ms": statistics.median(times), "batch_ms": times, "steps": 2 * len(pairs), "lengths": kind}
-
-
-def _time_beside(unit: Program, program: Program, pairs: Sequence[tuple[int, int]] | None, seconds: float) -> Row:
-    """In laps that alternate with the unit's, as a card's clock follows its power and warmth under matmuls.
-
-    Each lap of the program takes one of `pairs` of new lengths, if they are given.
-    """
-    once, laps = program.seconds_per_call(1), []
-    for lap in range(HEAD_LAPS if once < seconds else 1):
-        unit_seconds = unit.seconds_per_call(3)
-        if pairs is not None and isinstance(program, EagerProgram):
-            laps.append((unit_seconds, *program.seconds_at_lengths([pairs[lap % len(pairs)]])))
-        else:
-            laps.append((unit_seconds, program.seconds_per_call(3 if once < seconds else 1)))
-    times = [1e3 * own for _, own in laps]
-    relative = statistics.median(own / of_unit for of_unit, own in laps)
-    return {"ms": statistics.median(times), "batch_ms": times, "relative": relative, "lengths": "fixed"}
-
-
 def _tolerances(shape: Shape) -> dict[str, float]:
     # A head may or may not round its logits. That moves each ratio by about 1%, which the loss averages.
     loss, gradient = (2 / shape.rows**0.5, 3e-2) if shape.hidden else (1e-3, 1e-2)
@@ -106,22 +65,17 @@ def _figures(workload: Workload, entry: Entry, lengths: NewLengths, seconds: flo
     resized = isinstance(program, EagerProgram) and call.takes_new_lengths
     if shape.hidden and entry.role == "unit":
         units[call.backward] = program
-    if entry.role != "unit" and call.backward in units:
-        timing = _time_beside(
-            units[call.backward], program, lengths.deal(shape, HEAD_LAPS) if resized else None, seconds
-        )
-        timing |= {"lengths": "new" if lengths.are_enough(shape) else "shared"} if resized else {}
+    if call.inplace:  # it destroys the logits, so a second step would not do the same work
+        times = {}
+    elif entry.role != "unit" and call.backward in units:
+        times = timing.beside(units[call.backward], program, entry, shape, lengths if resized else None, seconds)
     elif resized:
-        timing = _time_new_lengths(cast(EagerProgram, program), shape, lengths, seconds)
-    else:  # a step in place destroys the logits, so a second one would not do the same work
-        timing = {} if entry.call.inplace else _time(program, seconds)
-    return {
-        "status": "ok",
-        **errors,
-        "mib": None if extra is None else extra / MIB,
-        **timing,
-        **program.notes,
-    }
+        times = timing.at_new_lengths(cast(EagerProgram, program), shape, lengths, seconds)
+    else:
+        times = timing.alone(program, seconds)
+    if times:
+        times["lengths"] = "fixed" if not resized else "new" if lengths.are_enough(shape) else "shared"
+    return {"status": "ok", **errors, "mib": None if extra is None else extra / MIB, **times, **program.notes}
 
 
 def _free(framework: Framework) -> None:

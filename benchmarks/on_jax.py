@@ -159,6 +159,11 @@ class Program:
         jax.block_until_ready(in_flight[-1])
         return (time.perf_counter() - start) / calls
 
+    def seconds_after_lead_in(self, calls: int) -> float:
+        # The lead-in is waited for: a call with a loop holds the host, so no later moment marks where it ended.
+        self.seconds_per_call(1)
+        return self.seconds_per_call(calls)
+
 
 class Framework:
     def __init__(self) -> None:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -74,7 +74,8 @@ class _Resized:
         layout = self.shape.sequences, length + self.call.spare_row
         cut = {name: x[: layout[0] * layout[1]].unflatten(0, layout) for name, x in self.rows.items()}
         tokens = {name: cut.pop(name)[:, :length].contiguous() for name in _PER_TOKEN if name in cut}
-        active = torch.arange(length, device=cut["scores"].device) < self.active * length
+        # A half rounds to even, so a pair of lengths has as many active tokens as two of their mean.
+        active = torch.arange(length, device=cut["scores"].device) < round(self.active * length)
         tokens["mask"] = active.to(self.arrays["mask"].dtype).repeat(layout[0], 1)
         if self.call.packed:
             tokens = {name: x.flatten() for name, x in tokens.items()}
@@ -143,17 +144,22 @@ class Program:
         self.notes["host_ms"] = 1e3 * statistics.median(np.diff(clock[:10]).tolist())
         return seconds
 
-    def seconds_at_lengths(self, laps: Sequence[Sequence[int]]) -> list[float]:
+    def seconds_after_lead_in(self, calls: int) -> float:
+        return self._time([[(self.inputs, self.arrays)] * calls])[0]
+
+    def prepare(self, laps: Sequence[Sequence[int]]) -> Callable[[slice], list[float]]:
         resized = _Resized(self.shape, self.call, self.inputs, self.arrays)
         arguments = [[resized.at(length) for length in lap] for lap in laps]
-        lead_in = 1 if self.shape.hidden else LEAD_IN_CALLS  # a head's call is long, and its memory hardly grows
-        if not self.shape.hidden:
-            self.step(*resized.at(longest(self.shape)))  # or the allocator's growth would be timed
+        self.step(*resized.at(longest(self.shape)))  # or the allocator's growth would be timed
+        return lambda chosen: self._time(arguments[chosen])
+
+    def _time(self, laps: Sequence[Sequence[tuple[Arrays, dict[str, Any]]]]) -> list[float]:
+        lead_in = 1 if self.shape.hidden else LEAD_IN_CALLS  # a head's call is long
         self._wait()
         # Events mark the laps, because waiting between them would drain the queue that a training loop keeps full.
         events = [torch.cuda.Event(enable_timing=True) for _ in range(len(laps) + 1)] if self.on_gpu else []
         clock, ends = [], []
-        for index, lap in enumerate([[(self.inputs, self.arrays)] * lead_in, *arguments]):
+        for index, lap in enumerate([[(self.inputs, self.arrays)] * lead_in, *laps]):
             for inputs, arrays in lap:
                 self.step(inputs, arrays)
                 clock.append(time.perf_counter())

@@ -1,5 +1,6 @@
 """The benchmark runs, notices a wrong answer and judges its targets. Nothing here depends on a time."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import chart, contenders
+from benchmarks import chart, contenders, timing
 from benchmarks.cases import OURS, SUITES, Call, Entry, Selection, Shape
 from benchmarks.lengths import NewLengths, longest
 from benchmarks.measure import blank_row, measure, rehearse
@@ -102,6 +103,12 @@ def test_a_wrong_answer_is_not_timed(monkeypatch, one_thread, spoil):
     _, *rows = results.rows.values()
     assert all("disagrees" in row["reason"] and "ms" not in row for row in rows)
     assert results.failed()
+
+
+def test_alternating_laps_cancel_a_steady_drift():
+    slowdown = itertools.count(1.0, 0.01)
+    _, ratios = timing.alternate([lambda: 2 * next(slowdown)] * 8, [lambda: next(slowdown)] * 8)
+    assert np.median(ratios) == pytest.approx(2, rel=1e-3)
 
 
 def test_every_target_finds_its_figures():
