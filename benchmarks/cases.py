@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 MIB = 2**20
 OURS = "ours"
-SUITES = ("loss", "rollouts", "options", "single_pass", "shards", "linear")
+SUITES = ("loss", "rollouts", "options", "single_pass", "shards", "linear", "head_options", "supports")
 
 UNITS = ("copy", "matmuls")
+
+Spread: TypeAlias = Literal["even", "skewed", "one id in all"]
+"""How ids are shared among the supports."""
 
 
 class Shape(NamedTuple):
@@ -70,6 +73,11 @@ class Call(NamedTuple):
     chunk_tokens: int | None = None
     frozen: bool = False  # the head gets no gradient
     half_idle: bool = False  # half the groups have equal rewards, and beta is 0
+    token_temperatures: bool = False  # an array in place of `temperature`
+    logit_scale: float = 1.0
+    function_surrogate: bool = False  # the built-in clip, written out as a caller would
+    support: int = 0  # the mean number of ids that a token's sampler could draw; 0 is all
+    padded_support: bool = False  # they come as `[B, T, K]`, not flat with offsets
 
     @property
     def takes_new_lengths(self) -> bool:
@@ -78,9 +86,9 @@ class Call(NamedTuple):
 
 
 class Target(NamedTuple):
-    """An upper limit on a row's `relative` time or its `mib`.
+    """An upper limit on a row's `relative` time, its time over the plain call's (`over_plain`) or its `mib`.
 
-    With `versus`, a (case, label) in the same suite, the limit is on the ratio of the two rows' `ms`
+    With `versus`, a (case, label) in the same suite, the limit is on the ratio of the two rows' times
     or on the difference of their `mib`. Meeting `or_else` instead is as good.
     """
 
@@ -99,6 +107,8 @@ class Entry(NamedTuple):
     targets: tuple[Target, ...] = ()
     half_masked: bool = False
     uneven: bool = False
+    spread: Spread = "even"
+    beside_plain: bool = False  # its laps alternate with those of the case's row `OURS`, for a difference of a few %
 
     @property
     def role(self) -> str:

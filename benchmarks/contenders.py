@@ -10,22 +10,38 @@ from benchmarks.cases import Call, Shape
 from benchmarks.framework import Array, Arrays, Contender
 from benchmarks.workload import BETA, CLIP_EPS, TILES, beta_of
 
+_SUPPORT = ("support_ids", "support_offsets")
+
+
+def _clipped(xp: ModuleType, logp: Array, old_logp: Array, advantage: Array) -> Array:
+    ratio = xp.exp(logp - old_logp)
+    return -xp.minimum(ratio * advantage, xp.clip(ratio, 1 - CLIP_EPS, 1 + CLIP_EPS) * advantage)
+
+
+def _given(a: dict[str, Array], *names: str) -> dict[str, Array]:
+    return {name: a[name] for name in names if name in a}
+
 
 def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Contender:
     """The public function of `grpo_jax` or `grpo_torch`. Its provenance goes into `notes`."""
-    twin = import_module(package)
+    twin, xp = import_module(package), import_module("torch" if package == "grpo_torch" else "jax.numpy")
     options: dict[str, Any] = {
         "samples_per_prompt": shape.samples,
         "clip_eps": CLIP_EPS,
-        "temperature": call.temperature,
         "entropy_coef": call.entropy_coef,
     }
+    if not call.token_temperatures:
+        options["temperature"] = call.temperature
+    if call.logit_scale != 1:
+        options["logit_scale"] = call.logit_scale
+    if call.function_surrogate:
+        options["surrogate"] = lambda logp, old_logp, advantage: _clipped(xp, logp, old_logp, advantage)
     if call.single_pass:
         options["single_pass"] = True
     if call.inplace:
         options["inplace_backward"] = True
     if call.float32_logits:
-        options["logits_dtype"] = import_module("torch" if package == "grpo_torch" else "jax.numpy").float32
+        options["logits_dtype"] = xp.float32
     if call.chunk_tokens:
         options["chunk_tokens"] = call.chunk_tokens
     if call.spare_row and call.method != "sliced":
@@ -51,7 +67,7 @@ def ours(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Conte
             rewards=a["rewards"],
             completion_mask=a["mask"],
             beta=a.get("beta", beta_of(call)),
-            **{name: a[name] for name in ("ref_logits", "ref_logps", "cu_seqlens") if name in a},
+            **_given(a, "ref_logits", "ref_logps", "cu_seqlens", "temperature", *_SUPPORT),
             **options,
         )
         notes.update(result.provenance)
@@ -109,17 +125,16 @@ def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) ->
 
 
 def plain(xp: ModuleType, call: Call, logps_of: Callable[..., Array]) -> Contender:
-    """The objective as trainers write it, on `logps_of(*inputs, ids)`. It is given its advantages."""
+    """The objective as trainers write it, on `logps_of(*inputs, ids, **support)`. It is given its advantages."""
 
     def loss(inputs: Arrays, a: dict[str, Array]) -> Arrays:
         ref_logps = logps_of(a["ref_logits"], a["ids"]) if call.ref_logits else a["ref_logps"]
-        logps = logps_of(*inputs, a["ids"])
-        ratio, d = xp.exp(logps - a["old_logps"]), ref_logps - logps
+        logps = logps_of(*inputs, a["ids"], **_given(a, *_SUPPORT))
+        d = ref_logps - logps
         kl = xp.exp(d) - d - 1
         if call.ratio_kl:
-            return xp.where(a["mask"], ratio, 1.0), xp.where(a["mask"], kl, 0.0)
-        advantages = a["advantages"][:, None]
-        policy = -xp.minimum(ratio * advantages, xp.clip(ratio, 1 - CLIP_EPS, 1 + CLIP_EPS) * advantages)
+            return xp.where(a["mask"], xp.exp(logps - a["old_logps"]), 1.0), xp.where(a["mask"], kl, 0.0)
+        policy = _clipped(xp, logps, a["old_logps"], a["advantages"][:, None])
         return (((policy + a.get("beta", BETA) * kl) * a["mask"]).sum() / a["mask"].sum(),)
 
     return loss

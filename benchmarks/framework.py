@@ -1,7 +1,7 @@
 """What the benchmark needs from a framework."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -11,6 +11,14 @@ Array: TypeAlias = Any
 Arrays: TypeAlias = tuple[Array, ...]
 Contender: TypeAlias = Callable[[Arrays, dict[str, Array]], Any]
 """From the differentiable inputs and the other arrays to a tuple of outputs: usually just the loss."""
+
+
+class Sampling(NamedTuple):
+    """What the plain formula needs besides the logits. Each array has a row for each sequence."""
+
+    ids: Array
+    divisors: Array  # of each token's logits
+    places: Array | None  # in a sequence's flattened logits, those that are not set to -inf; None is all
 
 
 class Unavailable(Exception):
@@ -67,12 +75,10 @@ class Framework(Protocol):
 
     def add_spare_row(self, logits: Array) -> Array: ...
 
-    def score(self, inputs: Arrays, ids: Array, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+    def score(self, inputs: Arrays, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
         """Log-probabilities and entropy by the plain float32 formula, a sequence at a time."""
 
-    def gradient_error(
-        self, inputs: Arrays, gradients: Arrays, ids: Array, slopes: Arrays, temperature: float
-    ) -> float:
+    def gradient_error(self, inputs: Arrays, gradients: Arrays, sampling: Sampling, slopes: Arrays) -> float:
         """The largest relative distance from autodiff through `score`, whose outputs have these slopes."""
 
     def program(self, shape: Shape, call: Call, inputs: Arrays, arrays: dict[str, Array]) -> Program: ...

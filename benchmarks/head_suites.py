@@ -15,6 +15,18 @@ HEAD_TARGETS = {
     "the same, frozen head": (0.80, 0.75),
 }
 HEAD_STEP_MIB, HEAD_SCORING_MIB = (1736, 4202), 200
+SUPPORT_TARGETS = {8: 0.10, 28: 0.20}  # a step over the three bare matmuls, by ids for each token
+FUNCTION_SURROGATE = Entry("function surrogate", Call(function_surrogate=True), beside_plain=True)
+TOKEN_TEMPERATURES = Entry(
+    "temperature array, logit_scale",
+    Call(token_temperatures=True, logit_scale=0.8),
+    (Target("over_plain", 1.03),),
+    beside_plain=True,
+)
+
+
+def _head(selection: Selection, hidden: int = HIDDEN_SIZES[0]) -> Shape:
+    return Shape(tokens=512, dtype=selection.dtypes[0], hidden=hidden)
 
 
 def linear(selection: Selection) -> Iterator[Case]:
@@ -27,7 +39,7 @@ def linear(selection: Selection) -> Iterator[Case]:
         "the same, frozen head": Call("token_logps", frozen=True),
     }
     larger_chunks = Entry("chunk_tokens=4096", Call(chunk_tokens=4096))
-    shapes = [Shape(tokens=512, dtype=selection.dtypes[0], hidden=hidden) for hidden in HIDDEN_SIZES]
+    shapes = [_head(selection, hidden) for hidden in HIDDEN_SIZES]
     for i, shape in enumerate(shapes):
         entries = [
             Entry(label, call, (Target("relative", HEAD_TARGETS[label][i]), Target("mib", mib)))
@@ -51,3 +63,24 @@ def linear(selection: Selection) -> Iterator[Case]:
     # No bare matmuls beside this one: their logits would take 46 GiB.
     tenfold = base._replace(prompts=10 * base.prompts)
     yield Case("linear", tenfold, (Entry(OURS, Call(), (growth,)),), tenfold.title)
+
+
+def head_options(selection: Selection) -> Iterator[Case]:
+    shape, function = _head(selection), FUNCTION_SURROGATE._replace(targets=(Target("over_plain", 1.04),))
+    # The plain call is the measure here, so no bare matmuls need compiling.
+    yield Case("head_options", shape, (Entry(OURS, Call()), TOKEN_TEMPERATURES, function), shape.title)
+
+
+def supports(selection: Selection) -> Iterator[Case]:
+    """The spreads of 8 ids have the same shapes, and so share what is compiled."""
+    few = Call(support=8)
+    entries = [
+        *(Entry(f"{ids} ids", Call(support=ids), (Target("relative", most),)) for ids, most in SUPPORT_TARGETS.items()),
+        Entry("8 ids", few._replace(method="token_logps", backward=False)),
+        Entry("28 ids, padded", Call(support=28, padded_support=True)),
+        Entry("8 ids, skewed", few, spread="skewed"),
+        Entry("8 ids, one in all", few, spread="one id in all"),
+        peer("trl_head", few._replace(padded_support=True))._replace(label="TRL's chunked head, 8 ids"),
+    ]
+    yield with_units("supports", _head(selection), entries)
+    yield with_units("supports", Shape(dtype=selection.dtypes[0]), [Entry("8 ids, from logits", few)])

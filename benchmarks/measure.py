@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias, cast
 
 from benchmarks import timing
-from benchmarks.cases import MIB, Case, Entry, Shape
+from benchmarks.cases import MIB, OURS, Case, Entry, Shape
 from benchmarks.framework import EagerProgram, Framework, Program, Unavailable
 from benchmarks.lengths import NewLengths
 from benchmarks.workload import Workload
 
 Row: TypeAlias = dict[str, Any]
 """One entry's figures, as saved. Its `status` is "ok", "skipped", "failed" or "not run"."""
+Rivals: TypeAlias = dict[tuple[str, bool], Program]
 
 
 def blank_row(framework: str, case: Case, entry: Entry) -> Row:
@@ -43,9 +44,7 @@ def _checked(workload: Workload, entry: Entry) -> tuple[Program, dict[str, float
     errors = {"loss_error": float(abs(loss / problem.loss - 1))}
     if call.backward:
         slopes = (framework.upload(problem.by_logp), framework.upload(problem.by_entropy))
-        errors["gradient_error"] = framework.gradient_error(
-            problem.inputs, gradients, workload.ids, slopes, call.temperature
-        )
+        errors["gradient_error"] = framework.gradient_error(problem.inputs, gradients, problem.sampling, slopes)
     return program, errors
 
 
@@ -55,20 +54,28 @@ def _tolerances(shape: Shape) -> dict[str, float]:
     return {"loss_error": loss, "gradient_error": gradient}
 
 
-def _figures(workload: Workload, entry: Entry, lengths: NewLengths, seconds: float, units: dict[bool, Program]) -> Row:
-    """`units` are a head's bare matmuls, by whether they include the backward pass's. It fills them in."""
+def _rival(entry: Entry) -> tuple[str, bool]:
+    """The method and phase of the earlier row whose laps alternate with this one's, if the case has such a row."""
+    return OURS if entry.beside_plain else "matmuls", entry.call.backward
+
+
+def _figures(workload: Workload, entry: Entry, lengths: NewLengths, seconds: float, rivals: Rivals) -> Row:
+    """Adds its program to `rivals`, if later rows may be timed beside it."""
+    rival = rivals.get(_rival(entry))
+    if entry.beside_plain and rival is None:
+        return {"status": "failed", "reason": "the plain call beside it failed"}
     (program, errors), shape, call = _checked(workload, entry), workload.shape, entry.call
     if not all(error <= _tolerances(workload.shape)[name] for name, error in errors.items()):
         found = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
         return {"status": "failed", "reason": f"disagrees with the plain formula: {found}"}
     extra = program.extra_bytes()
     resized = isinstance(program, EagerProgram) and call.takes_new_lengths
-    if shape.hidden and entry.role == "unit":
-        units[call.backward] = program
+    if call.method == "matmuls" or entry.label == OURS:
+        rivals[call.method, call.backward] = program
     if call.inplace:  # it destroys the logits, so a second step would not do the same work
         times = {}
-    elif entry.role != "unit" and call.backward in units:
-        times = timing.beside(units[call.backward], program, entry, shape, lengths if resized else None, seconds)
+    elif rival is not None:
+        times = timing.beside(rival, program, entry, shape, lengths if resized else None, seconds)
     elif resized:
         times = timing.at_new_lengths(cast(EagerProgram, program), shape, lengths, seconds)
     else:
@@ -94,13 +101,13 @@ def rehearse(framework: Framework, case: Case) -> None:
 
 
 def measure(framework: Framework, name: str, case: Case, lengths: NewLengths, seconds: float) -> Iterator[Row]:
-    workload, unit_ms, units = None, None, dict[bool, Program]()
+    workload, unit_ms, rivals = None, None, Rivals()
     seconds *= 2 if case.shape.hidden else 1  # a head's step is long
     for entry in case.entries:
         row = blank_row(name, case, entry)
         try:
             workload = workload or Workload(framework, case.shape)
-            row |= _figures(workload, entry, lengths, seconds, units)
+            row |= _figures(workload, entry, lengths, seconds, rivals)
         except Unavailable as reason:
             row |= {"status": "skipped", "reason": str(reason)}
         except Exception as error:
@@ -111,5 +118,5 @@ def measure(framework: Framework, name: str, case: Case, lengths: NewLengths, se
         if unit_ms and "ms" in row:
             row.setdefault("relative", row["ms"] / unit_ms)
         yield row
-    del workload, units
+    del workload, rivals
     _free(framework)

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import contenders
 from benchmarks.cases import OURS, UNITS, Call, Shape
-from benchmarks.framework import Array, Arrays, Contender
+from benchmarks.framework import Array, Arrays, Contender, Sampling
 
 CHUNK_ROWS = 2048
 BYTES_IN_FLIGHT = 8 * 2**30
@@ -86,15 +86,19 @@ def _add_spare_row(logits: Array) -> Array:
     return jnp.concatenate([logits, logits[:, :1]], 1)
 
 
-def _score(inputs: Arrays, ids: Array, temperature: Array) -> tuple[Array, Array]:
+def _score(inputs: Arrays, sampling: Sampling) -> tuple[Array, Array]:
+    """Of one sequence."""
+    ids, divisors, places = sampling
     logits = inputs[0][: len(ids)] if len(inputs) == 1 else inputs[0] @ inputs[1].T
     # Barriers keep a rounding to 16 bits, which XLA may otherwise drop.
-    logps = jax.nn.log_softmax(jax.lax.optimization_barrier(logits).astype(jnp.float32) / temperature)
-    return jnp.take_along_axis(logps, ids[:, None], -1)[:, 0], -(jnp.exp(logps) * logps).sum(-1)
+    z = jax.lax.optimization_barrier(logits).astype(jnp.float32) / divisors[:, None]
+    kept = True if places is None else jnp.zeros(z.size, bool).at[places].set(True).reshape(z.shape)
+    logps = jax.nn.log_softmax(jnp.where(kept, z, -jnp.inf))
+    return jnp.take_along_axis(logps, ids[:, None], -1)[:, 0], -(jnp.exp(logps) * jnp.where(kept, logps, 0)).sum(-1)
 
 
-def _scores(inputs: Arrays, ids: Array, temperature: Array) -> tuple[Array, Array]:
-    return jax.lax.map(lambda each: _score((each[0], *inputs[1:]), each[1], temperature), (inputs[0], ids))
+def _scores(inputs: Arrays, sampling: Sampling) -> tuple[Array, Array]:
+    return jax.lax.map(lambda each: _score((each[0], *inputs[1:]), each[1]), (inputs[0], sampling))
 
 
 def _squares(got: Array, want: Array) -> Array:
@@ -102,15 +106,15 @@ def _squares(got: Array, want: Array) -> Array:
     return jnp.stack([jnp.square(got - want).sum(), jnp.square(want).sum()])
 
 
-def _gradient_error(inputs: Arrays, gradients: Arrays, ids: Array, slopes: Arrays, temperature: Array) -> Array:
+def _gradient_error(inputs: Arrays, gradients: Arrays, sampling: Sampling, slopes: Arrays) -> Array:
     def one_sequence(head_totals: list[Array], each: Arrays) -> tuple[list[Array], Array]:
-        rows, got, own_ids, own_slopes = each
-        _, pull_back = jax.vjp(lambda *leaves: _score(leaves, own_ids, temperature), rows, *inputs[1:])
+        rows, got, own_sampling, own_slopes = each
+        _, pull_back = jax.vjp(lambda *leaves: _score(leaves, own_sampling), rows, *inputs[1:])
         want, *parts = jax.lax.optimization_barrier(pull_back(own_slopes))
         return list(map(jnp.add, head_totals, parts)), _squares(got, want)
 
     zeros = [jnp.zeros(value.shape, jnp.float32) for value in inputs[1:]]
-    head_totals, squares = jax.lax.scan(one_sequence, zeros, (inputs[0], gradients[0], ids, slopes))
+    head_totals, squares = jax.lax.scan(one_sequence, zeros, (inputs[0], gradients[0], sampling, slopes))
     sums = jnp.stack([squares.sum(0), *map(_squares, gradients[1:], head_totals)])
     return jnp.sqrt(sums[:, 0] / sums[:, 1]).max()
 
@@ -206,14 +210,12 @@ class Framework:
     def add_spare_row(self, logits: Array) -> Array:
         return self._helper(_add_spare_row, logits)
 
-    def score(self, inputs: Arrays, ids: Array, temperature: float) -> tuple[np.ndarray, np.ndarray]:
-        logps, entropy = self._helper(_scores, inputs, ids, np.float32(temperature))
+    def score(self, inputs: Arrays, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+        logps, entropy = self._helper(_scores, inputs, sampling)
         return self.download(logps), self.download(entropy)
 
-    def gradient_error(
-        self, inputs: Arrays, gradients: Arrays, ids: Array, slopes: Arrays, temperature: float
-    ) -> float:
-        error = self._helper(_gradient_error, inputs, gradients, ids, slopes, np.float32(temperature))
+    def gradient_error(self, inputs: Arrays, gradients: Arrays, sampling: Sampling, slopes: Arrays) -> float:
+        error = self._helper(_gradient_error, inputs, gradients, sampling, slopes)
         return float(self.download(error))
 
     def program(self, shape: Shape, call: Call, inputs: Arrays, arrays: dict[str, Array]) -> Program:

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from benchmarks import contenders, torch_peers
 from benchmarks.cases import OURS, UNITS, Call, Shape
-from benchmarks.framework import Arrays, Contender
+from benchmarks.framework import Arrays, Contender, Sampling
 from benchmarks.lengths import longest
-from benchmarks.workload import beta_of
+from benchmarks.torch_lengths import Resized
 
 LEAD_IN_CALLS = 3  # fill the device's queue before the first lap
-_PER_TOKEN = ("ids", "old_logps", "ref_logps", "by_ratio", "by_kl")
 
 
 def _copy(inputs: Arrays, arrays: dict[str, Tensor]) -> tuple[Arrays, Arrays]:
@@ -45,43 +44,22 @@ def _with_gradients(contender: Contender, call: Call) -> Contender:
     return step
 
 
-def _score(inputs: Arrays, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _score(inputs: Arrays, sampling: Sampling, sequence: int) -> tuple[Tensor, Tensor]:
+    """`inputs` has that sequence's rows alone."""
+    ids = sampling.ids[sequence]
     logits = inputs[0][: len(ids)] if len(inputs) == 1 else inputs[0] @ inputs[1].T
-    logps = (logits.float() / temperature).log_softmax(-1)
-    return logps.gather(-1, ids[:, None])[:, 0], -(logps.exp() * logps).sum(-1)
+    z = logits.float() / sampling.divisors[sequence, :, None]
+    if sampling.places is None:
+        logps = finite = z.log_softmax(-1)
+    else:
+        outside = z.new_ones(z.numel(), dtype=torch.bool).index_fill_(0, sampling.places[sequence], False).view_as(z)
+        logps = z.masked_fill(outside, -torch.inf).log_softmax(-1)
+        finite = logps.masked_fill(outside, 0)
+    return logps.gather(-1, ids[:, None])[:, 0], -(logps.exp() * finite).sum(-1)
 
 
 def _squares(got: Tensor, want: Tensor) -> Tensor:
     return torch.stack([(got.float() - want.float()).square().sum(), want.float().square().sum()])
-
-
-class _Resized:
-    """A program's arguments at other lengths. Each row keeps its own token, so no ratio comes to be clipped."""
-
-    def __init__(self, shape: Shape, call: Call, inputs: Arrays, arrays: dict[str, Tensor]) -> None:
-        self.shape, self.call, self.head, self.arrays = shape, call, inputs[1:], arrays
-        self.trained = inputs[0].requires_grad
-        self.active = arrays["mask"].sum().item() / shape.rows
-        per_token = {name: arrays[name].view(shape.sequences, -1) for name in _PER_TOKEN if name in arrays}
-        if call.spare_row:  # it repeats row 0
-            per_token = {name: torch.cat([x, x[:, :1]], 1) for name, x in per_token.items()}
-        per_row = {"scores": inputs[0].detach(), "ref_logits": arrays.get("ref_logits"), **per_token}
-        more = shape.sequences * (longest(shape) - shape.tokens)
-        rows = {name: x.flatten(0, 1) for name, x in per_row.items() if x is not None}
-        self.rows = {name: torch.cat([x, x[:more]]) for name, x in rows.items()}
-
-    def at(self, length: int) -> tuple[Arrays, dict[str, Any]]:
-        layout = self.shape.sequences, length + self.call.spare_row
-        cut = {name: x[: layout[0] * layout[1]].unflatten(0, layout) for name, x in self.rows.items()}
-        tokens = {name: cut.pop(name)[:, :length].contiguous() for name in _PER_TOKEN if name in cut}
-        # A half rounds to even, so a pair of lengths has as many active tokens as two of their mean.
-        active = torch.arange(length, device=cut["scores"].device) < round(self.active * length)
-        tokens["mask"] = active.to(self.arrays["mask"].dtype).repeat(layout[0], 1)
-        if self.call.packed:
-            tokens = {name: x.flatten() for name, x in tokens.items()}
-            tokens["cu_seqlens"] = (self.arrays["cu_seqlens"].long() * length // self.shape.tokens).int()
-        inputs = cut.pop("scores").detach().requires_grad_(self.trained), *self.head
-        return inputs, {**self.arrays, **cut, **tokens, "beta": beta_of(self.call) * length / self.shape.tokens}
 
 
 class Program:
@@ -148,7 +126,7 @@ class Program:
         return self._time([[(self.inputs, self.arrays)] * calls])[0]
 
     def prepare(self, laps: Sequence[Sequence[int]]) -> Callable[[slice], list[float]]:
-        resized = _Resized(self.shape, self.call, self.inputs, self.arrays)
+        resized = Resized(self.shape, self.call, self.inputs, self.arrays)
         arguments = [[resized.at(length) for length in lap] for lap in laps]
         self.step(*resized.at(longest(self.shape)))  # or the allocator's growth would be timed
         return lambda chosen: self._time(arguments[chosen])
@@ -208,20 +186,18 @@ class Framework:
     def add_spare_row(self, logits: Tensor) -> Tensor:
         return torch.cat([logits, logits[:, :1]], 1)
 
-    def score(self, inputs: Arrays, ids: Tensor, temperature: float) -> tuple[np.ndarray, np.ndarray]:
-        scores = [_score((inputs[0][i], *inputs[1:]), ids[i], temperature) for i in range(len(ids))]
+    def score(self, inputs: Arrays, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+        scores = [_score((inputs[0][i], *inputs[1:]), sampling, i) for i in range(len(sampling.ids))]
         logps, entropy = (self.download(torch.stack(field)) for field in zip(*scores, strict=True))
         return logps, entropy
 
-    def gradient_error(
-        self, inputs: Arrays, gradients: Arrays, ids: Tensor, slopes: Arrays, temperature: float
-    ) -> float:
+    def gradient_error(self, inputs: Arrays, gradients: Arrays, sampling: Sampling, slopes: Arrays) -> float:
         head = [value.detach().requires_grad_() for value in inputs[1:]]
         head_totals = [torch.zeros_like(value, dtype=torch.float32) for value in head]
         squares = torch.zeros(2, device=self.place)
-        for i in range(len(ids)):
+        for i in range(len(sampling.ids)):
             leaves = (inputs[0][i].detach().requires_grad_(), *head)
-            scores = _score(leaves, ids[i], temperature)
+            scores = _score(leaves, sampling, i)
             want, *parts = torch.autograd.grad(scores, leaves, [slope[i] for slope in slopes])
             squares += _squares(gradients[0][i], want)
             for total, part in zip(head_totals, parts, strict=True):

@@ -16,6 +16,8 @@ HEADINGS = {
     "single_pass": "Single pass, with ref_logps",
     "shards": "One rank's kernels, with reference logits, in copies of its shard",
     "linear": "Linear head, with ref_logps, in units of one bare matmul, or for a step of the three",
+    "head_options": "Options of the linear head, with ref_logps",
+    "supports": "Sampling supports, with ref_logps: a head in units of its bare matmuls, and logits in copies",
     "ratio_kl": "ratio_kl alone",
 }
 LEGEND = (
@@ -102,7 +104,8 @@ def _number(row: Row, name: str, digits: int) -> str:
 
 
 def _remarks(results: Results, rows: Sequence[Row]) -> str:
-    remarks = [", ".join(text for text, _ in results.verdicts(row)) for row in rows]
+    remarks = [f"{row['over_plain']:.3f} of the plain call" for row in rows if "over_plain" in row]
+    remarks += [", ".join(text for text, _ in results.verdicts(row)) for row in rows]
     for row in rows:
         if row["status"] != "ok":
             remarks.append(": ".join(filter(None, [row["status"].replace("failed", "FAILED"), row.get("reason")])))
@@ -126,7 +129,7 @@ def _grouped(rows: Iterable[Row], *names: str) -> list[list[Row]]:
 
 def _table(results: Results, suite: Sequence[Row]) -> Iterator[str]:
     phases = [phase for phase in ("forward", "step") if any(row["phase"] == phase for row in suite)]
-    unit = "units" if suite[0]["suite"] == "linear" else "copies"
+    unit = "units" if suite[0]["shape"]["hidden"] else "copies"
     columns = [title for phase in phases for title in ("fwd ms" if phase == "forward" else "step ms", unit, "MiB")]
     lines: list[Sequence[str] | str] = [f"\n{HEADINGS[suite[0]['suite']]}", ["", *columns, "host", "targets"]]
     for case in _grouped(suite, "case"):

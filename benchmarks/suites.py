@@ -77,6 +77,8 @@ def _options(selection: Selection) -> Iterator[Case]:
     entries = [
         Entry(OURS, Call(), (Target("relative", 1.56),)),
         Entry("temperature, entropy", Call(temperature=0.7, entropy_coef=0.01), within),
+        head_suites.TOKEN_TEMPERATURES,
+        head_suites.FUNCTION_SURROGATE,
         Entry("packed", Call(packed=True), within),
         Entry("logits_offset", Call(spare_row=True), within),
         Entry("logits[:, :-1]", Call("sliced", spare_row=True)),
@@ -124,6 +126,8 @@ _BUILDERS = {
     "single_pass": _single_pass,
     "shards": _shards,
     "linear": head_suites.linear,
+    "head_options": head_suites.head_options,
+    "supports": head_suites.supports,
     "ratio_kl": _ratio_kl,
 }
 

@@ -84,21 +84,23 @@ def beside(
     """In laps that alternate with those of `other`, as a card's clock follows its power and warmth.
 
     Both have the same lead-in and laps of about the same duration. All arguments are made beforehand, because a
-    card that idles between laps starts the next one faster.
+    card that idles between laps starts the next one faster. `other` is a unit, which keeps the mean length, or the
+    plain call, which gets the same lengths as `program`.
     """
     other_once, once = other.seconds_per_call(1), program.seconds_per_call(1)
     count = 1 if once > seconds else _lap_count(entry, once + other_once, seconds)
+    other_lap = _fixed_lap(other, other_once, seconds)
     if lengths is None:
-        laps = [_fixed_lap(program, once, seconds)] * count
+        laps, other_laps = [_fixed_lap(program, once, seconds)] * count, [other_lap] * count
     else:
         dealt = _split(lengths.deal(shape, count * _pairs_in_a_lap(once, seconds)), count)
         laps = _resized_laps(program, dealt)
-    other_laps = [_fixed_lap(other, other_once, seconds)] * len(laps)
+        other_laps = _resized_laps(other, dealt) if entry.beside_plain else [other_lap] * len(laps)
     times, ratios = alternate(laps, other_laps)
     times = [1e3 * each for each in times]
     return {
         "ms": statistics.median(times),
         "batch_ms": times,
-        "relative": statistics.median(ratios),
+        "over_plain" if entry.beside_plain else "relative": statistics.median(ratios),
         "lap_ratios": ratios,
     }

@@ -93,9 +93,9 @@ def _trl_head(call: Call) -> Contender:
         vars(utilities)["maybe_gather_lm_head_ctx"] = lambda *_: contextlib.nullcontext()
         sys.modules.setdefault(utilities.__name__, utilities)
 
-    def logps(hidden: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-        rows = hidden.flatten(0, 1)
-        outputs = function.apply(rows, weight, None, ids.flatten(), 1.0, TRL_CHUNK_COLUMNS, None, 1.0, ())
+    def logps(hidden: Tensor, weight: Tensor, ids: Tensor, support_ids: Tensor | None = None) -> Tensor:
+        rows, support = hidden.flatten(0, 1), () if support_ids is None else (support_ids.flatten(0, 1),)
+        outputs = function.apply(rows, weight, None, ids.flatten(), 1.0, TRL_CHUNK_COLUMNS, None, 1.0, (), *support)
         return outputs[0].view(ids.shape)
 
     return plain(torch, call, logps)

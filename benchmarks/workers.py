@@ -26,8 +26,25 @@ from benchmarks.suites import select_cases
 ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
-def share_out(cases: Sequence[Case], workers: int) -> list[list[Case]]:
-    """Even shares of the compiling. Heads of one width stay together, to tune their matmuls once."""
+def _groups(cases: Sequence[Case], framework: str) -> list[list[Case]]:
+    """Cases that one worker takes together."""
+
+    def key(case: Case) -> object:
+        if case.suite == "rollouts":
+            return case.suite
+        if not case.shape.hidden:
+            return case
+        # JAX tunes a width's matmuls once in a process. PyTorch's suites would use up each other's lengths.
+        return case.shape.hidden if framework == "jax" else (case.shape.hidden, case.suite)
+
+    groups: dict[object, list[Case]] = {}
+    for case in cases:
+        groups.setdefault(key(case), []).append(case)
+    return list(groups.values())
+
+
+def share_out(cases: Sequence[Case], framework: str, workers: int) -> list[list[Case]]:
+    """Even shares of the compiling."""
 
     def cost(group: Sequence[Case]) -> float:
         if any(case.suite == "rollouts" for case in group):  # alone if possible, so that no other row uses up lengths
@@ -35,11 +52,8 @@ def share_out(cases: Sequence[Case], workers: int) -> list[list[Case]]:
         calls = [call for case in group for call in {entry.call for entry in case.entries}]
         return sum(4 if call.method in ("compiled", "liger_head") else 1 for call in calls)
 
-    groups: dict[Any, list[Case]] = {}
-    for case in cases:
-        groups.setdefault(case.suite if case.suite == "rollouts" else case.shape.hidden or case, []).append(case)
     shares: list[list[Case]] = [[] for _ in range(workers)]
-    for group in sorted(groups.values(), key=cost, reverse=True):
+    for group in sorted(_groups(cases, framework), key=cost, reverse=True):
         min(shares, key=cost).extend(group)
     return shares
 
@@ -49,7 +63,7 @@ def _work(pipe: Connection, name: str, index: int, count: int, selection: Select
         os.environ.setdefault(variable, value)
     framework = import_module(f"benchmarks.on_{name}").Framework()
     cases = select_cases(selection, name, framework.on_gpu)
-    own = share_out(cases, count)[index]
+    own = share_out(cases, name, count)[index]
     machine = {"device": framework.device, "on_gpu": framework.on_gpu, **framework.versions}
     pipe.send((machine, [blank_row(name, case, entry) for case in cases for entry in case.entries]))
     if framework.on_gpu:
@@ -83,14 +97,16 @@ def run(
     seconds: float,
     save: Callable[[], None],
 ) -> None:
-    """Fills `results`, with `counts` workers for each framework. Calls `save` after every row."""
+    """Fills `results`, with up to `counts` workers for each framework. Calls `save` after every row."""
     context, start, workers = multiprocessing.get_context("spawn"), time.monotonic(), []
 
     def say(message: str) -> None:
         print(f"[{time.monotonic() - start:3.0f} s] {message}", file=sys.stderr, flush=True)
 
     try:
-        for name, count in counts.items():
+        for name, most in counts.items():
+            # An idle worker would still import its framework, and slow the others.
+            count = min(most, len(_groups(select_cases(selection, name, on_gpu=True), name)))
             for index in range(count):
                 pipe, far_end = context.Pipe()
                 process = context.Process(target=_work, args=(far_end, name, index, count, selection, seconds))

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.cases import Call, Entry, Shape
-from benchmarks.framework import Array, Framework
+from benchmarks.framework import Array, Framework, Sampling
+from benchmarks.supports import Supports, draw_supports
 
 BETA = 0.04
 CLIP_EPS = 0.2
@@ -24,6 +25,7 @@ class Problem(NamedTuple):
 
     inputs: tuple[Array, ...]  # differentiable: logits, or hidden states and the head
     arrays: dict[str, Array]
+    sampling: Sampling
     loss: float
     by_logp: np.ndarray
     by_entropy: np.ndarray
@@ -50,10 +52,10 @@ class Workload:
         tokens = (shape.sequences, shape.tokens)
         rng = np.random.default_rng(0)
         self.host_ids = rng.integers(shape.vocab, size=tokens)
-        self.ids = framework.upload(self.host_ids)
         self.rewards = rng.standard_normal((shape.prompts, shape.samples)).astype(np.float32)
         self.noise = rng.uniform(-0.05, 0.05, (2, *tokens))
-        self._scores: dict[float, tuple[np.ndarray, np.ndarray]] = {}
+        self.temperatures = rng.uniform(0.6, 1.2, tokens)
+        self._scores: dict[tuple[object, ...], tuple[np.ndarray, np.ndarray]] = {}
         if shape.hidden:
             head_std = LOGIT_STD / shape.hidden**0.5
             self.inputs: tuple[Array, ...] = (
@@ -68,13 +70,24 @@ class Workload:
         """Logits near the policy's, and their log-probabilities."""
         logits = self.inputs[0]
         logits = self.framework.random(tuple(logits.shape), self.shape.dtype, 0.1, seed=1, around=logits)
-        return logits, self.framework.score((logits,), self.ids, 1.0)[0]
+        return logits, self.framework.score((logits,), self._sampling(Call(), None))[0]
+
+    def _sampling(self, call: Call, supports: Supports | None) -> Sampling:
+        upload = self.framework.upload
+        temperatures = self.temperatures if call.token_temperatures else np.full(self.host_ids.shape, call.temperature)
+        divisors = upload(temperatures / call.logit_scale)
+        if supports is None:
+            return Sampling(upload(self.host_ids), divisors, None)
+        return Sampling(upload(supports.actions), divisors, upload(supports.places(self.shape)))
 
     def problem(self, entry: Entry) -> Problem:
         framework, shape, call = self.framework, self.shape, entry.call
-        if call.temperature not in self._scores:
-            self._scores[call.temperature] = framework.score(self.inputs, self.ids, call.temperature)
-        logps, entropy = self._scores[call.temperature]
+        supports = draw_supports(shape, call.support, entry.spread) if call.support else None
+        sampling = self._sampling(call, supports)
+        key = call.temperature, call.token_temperatures, call.logit_scale, call.support, entry.spread
+        if key not in self._scores:
+            self._scores[key] = framework.score(self.inputs, sampling)
+        logps, entropy = self._scores[key]
         lengths = uneven_lengths(shape) if entry.uneven else np.full(shape.sequences, shape.tokens)
         rewards, beta = self.rewards.copy(), beta_of(call)
         rewards[: shape.prompts // 2 if call.half_idle else 0] = 0
@@ -96,6 +109,12 @@ class Workload:
         host["mask"] = mask.astype(np.int64) if call.int64_mask else mask
         if not call.ref_logits:
             host["ref_logps"] = ref_logps
+        if call.token_temperatures:
+            host["temperature"] = self.temperatures
+        if supports and call.padded_support:
+            host |= {"ids": supports.actions, "support_ids": supports.ids.reshape(*logps.shape, call.support)}
+        elif supports:
+            host |= {"ids": supports.actions, "support_ids": supports.ids, "support_offsets": supports.offsets}
         if call.packed:
             host = {name: value.ravel() for name, value in host.items()}
             host["cu_seqlens"] = np.cumsum([0, *lengths]).astype(np.int32)
@@ -115,6 +134,7 @@ class Workload:
         return Problem(
             (rows(self.inputs[0]), *self.inputs[1:]),
             arrays,
+            sampling,
             float((terms * share).sum()),
             (-advantage * ratio - beta * np.expm1(d)) * share,
             -call.entropy_coef * share,

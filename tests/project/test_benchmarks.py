@@ -17,6 +17,7 @@ from benchmarks.lengths import NewLengths, longest
 from benchmarks.measure import blank_row, measure, rehearse
 from benchmarks.report import Results, render
 from benchmarks.suites import select_cases
+from benchmarks.supports import draw_supports
 from benchmarks.workers import share_out
 from benchmarks.workload import Workload, uneven_lengths
 
@@ -54,7 +55,7 @@ def small_rows(name, suites):
 def made_up_results():
     """Every row of a full run, each taking one unit of time and 1 MiB."""
     results = Results({name: {"device": "H100", "on_gpu": True, name: "1"} for name in ("torch", "jax")})
-    figures = {"status": "ok", "ms": 1.0, "relative": 1.0, "mib": 1.0}
+    figures = {"status": "ok", "ms": 1.0, "relative": 1.0, "over_plain": 1.0, "mib": 1.0}
     for name in results.machines:
         for case in select_cases(Selection(), name, on_gpu=True):
             results.add(blank_row(name, case, entry) | figures for entry in case.entries)
@@ -147,7 +148,7 @@ def test_another_length_keeps_every_row_s_gradient(call):
     problem = Workload(framework, shape).problem(Entry(OURS, call))
     program = framework.program(shape, call, problem.inputs, problem.arrays)
     for length in (5, 11):
-        _, (gradient,) = program.step(*on_torch._Resized(shape, call, program.inputs, program.arrays).at(length))
+        _, (gradient,) = program.step(*on_torch.Resized(shape, call, program.inputs, program.arrays).at(length))
         assert gradient.shape[1] == length + call.spare_row and gradient[:, :length].abs().amax(-1).min() > 1e-3
 
 
@@ -163,13 +164,26 @@ def test_only_our_failures_fail_the_run():
 @pytest.mark.parametrize("workers", [1, 5, 40])
 def test_workers_share_every_case_once(workers):
     cases = select_cases(Selection(), "jax", on_gpu=True)
-    shared = [case for share in share_out(cases, workers) for case in share]
+    shared = [case for share in share_out(cases, "jax", workers) for case in share]
     assert sorted(shared, key=cases.index) == cases
 
 
 def test_uneven_lengths_span_the_stated_range():
     lengths = uneven_lengths(Shape(tokens=1152))
     np.testing.assert_equal((len(lengths), lengths.min(), lengths.max(), lengths.sum()), (32, 1, 32768, 36864))
+
+
+@pytest.mark.parametrize("spread", ["even", "skewed", "one id in all"])
+def test_supports_are_as_their_rows_say(spread):
+    shape = Shape(tokens=512)
+    ids, offsets, actions = draw_supports(shape, 8, spread)
+    sizes = np.diff(offsets)
+    owners = np.repeat(np.arange(shape.rows), sizes)
+    assert len(ids) == len(np.unique(owners * shape.vocab + ids)) == 8 * shape.rows
+    assert (ids == actions.ravel()[owners]).sum() == shape.rows
+    assert set(sizes) == ({1, 2, 3, 5000} if spread == "skewed" else {8})
+    assert (np.bincount(ids).max() == shape.rows) == (spread == "one id in all")
+    assert (sizes == sizes[::-1]).all(), "a pair of lengths would not have the mean number of ids"
 
 
 def test_bad_configs_are_refused():
