@@ -6,6 +6,7 @@ and answers differ in length, so the completion mask matters.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import time
 from collections.abc import Callable, Mapping
@@ -94,6 +95,7 @@ class Settings:
     learning_rate: float
     seed: int = 0
     model: str | None = None
+    top_p: float | None = None
 
 
 SMALL = Settings(steps=400, prompts=16, learning_rate=1e-3)
@@ -107,11 +109,25 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def probability(text: str) -> float:
+    """An argparse type for --top-p."""
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number above 0 and at most 1, got {text}")
+
+
 def make_parser(description: str | None, *, pretrained: bool = False) -> argparse.ArgumentParser:
-    """The shared options. `pretrained` adds --model."""
+    """The shared options. `pretrained` adds those of the one-device examples: --model and --top-p."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     if pretrained:
         parser.add_argument("--model", help="a model on the Hugging Face Hub, such as distilbert/distilgpt2")
+        parser.add_argument(
+            "--top-p",
+            type=probability,
+            help="sample from the likeliest ids that make up this much probability,\n"
+            "and train on those ids alone (default: the whole vocabulary)",
+        )
     for name, kind, meaning in (
         ("steps", positive, "batches to sample and train on"),
         ("prompts", positive, f"prompts in a batch, each sampled {SAMPLES_PER_PROMPT} times"),

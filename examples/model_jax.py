@@ -10,6 +10,8 @@ import numpy as np
 from counting import COMPLETION_LENGTH, PROMPT_LENGTH
 
 WIDTH, HEADS, LAYERS = 64, 4, 2
+# Shapes are static under jit, so a support has room for this many ids, and the sampler keeps no more.
+TOP_K = 64
 
 
 @jax.tree_util.register_dataclass
@@ -33,8 +35,12 @@ class Transformer:
             x += self._linear(f"{block}.mlp.c_proj", jax.nn.gelu(inner))
         return self._norm("ln_f", x)
 
+    @property
+    def head_weight(self) -> jax.Array:
+        return self.weights.get("lm_head.weight", self.weights["wte.weight"])
+
     def head(self, hidden: jax.Array) -> jax.Array:
-        return hidden @ self.weights.get("lm_head.weight", self.weights["wte.weight"]).T
+        return hidden @ self.head_weight.T
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Tokens [B, L] to logits [B, L, V]."""
@@ -100,3 +106,21 @@ def sample(model: Transformer, prompts: jax.Array, key: jax.Array, vocab_size: i
 
     tokens = jnp.pad(prompts, ((0, 0), (0, COMPLETION_LENGTH)))
     return jax.lax.fori_loop(PROMPT_LENGTH, tokens.shape[1], extend, tokens)
+
+
+def sample_top_p(model: Transformer, prompts: jax.Array, key: jax.Array, top_p: float) -> tuple[jax.Array, jax.Array]:
+    """`sample` from the likeliest ids that make up `top_p`, or from `TOP_K` of them if those are fewer.
+
+    Also returns these ids, as [B, COMPLETION_LENGTH, K] padded with -1.
+    """
+
+    def extend(tokens: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        probabilities = jax.nn.softmax(model.head(model.hidden(tokens[:, :-1])[:, position - 1]))
+        ordered, ids = jax.lax.top_k(probabilities, min(TOP_K, probabilities.shape[-1]))
+        kept = ordered.cumsum(-1) - ordered < top_p
+        rank = jax.random.categorical(jax.random.fold_in(key, position), jnp.log(ordered * kept))
+        return tokens.at[:, position].set(ids[jnp.arange(len(ids)), rank]), jnp.where(kept, ids, -1)
+
+    tokens = jnp.pad(prompts, ((0, 0), (0, COMPLETION_LENGTH)))
+    tokens, support_ids = jax.lax.scan(extend, tokens, jnp.arange(PROMPT_LENGTH, tokens.shape[1]))
+    return tokens, support_ids.swapaxes(0, 1)

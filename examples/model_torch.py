@@ -1,9 +1,11 @@
 """Language models for the PyTorch examples, and sampling from them.
 
-A model maps tokens [B, L] to logits [B, L, V], or to the last position's [B, 1, V] with `last_only`.
+A model maps tokens [B, L] to logits [B, L, V], or to the last position's [B, 1, V] with `last_only`. Its
+logits are `head(hidden(tokens))`.
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from counting import COMPLETION_LENGTH, PROMPT_LENGTH
@@ -38,8 +40,11 @@ class SmallTransformer(nn.Module):
         self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
         self.head = nn.Linear(WIDTH, vocab_size, bias=False)
 
+    def hidden(self, tokens: Tensor) -> Tensor:
+        return self.blocks(self.embedding(tokens) + self.positions[: tokens.shape[1]])
+
     def forward(self, tokens: Tensor, last_only: bool = False) -> Tensor:
-        hidden = self.blocks(self.embedding(tokens) + self.positions[: tokens.shape[1]])
+        hidden = self.hidden(tokens)
         return self.head(hidden[:, -1:] if last_only else hidden)
 
 
@@ -53,8 +58,23 @@ class Pretrained(nn.Module):
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         self.eval()  # Dropout would move the ratio away from 1 before any update.
 
+    @property
+    def head(self) -> nn.Linear:
+        return self.model.get_output_embeddings()
+
+    def hidden(self, tokens: Tensor) -> Tensor:
+        return self.model.base_model(tokens, use_cache=False).last_hidden_state
+
+    def has_plain_head(self) -> bool:
+        """Some models scale or cap their logits, or transform the hidden states once more."""
+        tokens = torch.arange(PROMPT_LENGTH)[None]
+        return torch.allclose(self(tokens), self.head(self.hidden(tokens)), atol=1e-4)
+
     def forward(self, tokens: Tensor, last_only: bool = False) -> Tensor:
         return self.model(tokens, use_cache=False, logits_to_keep=1 if last_only else 0).logits
+
+
+Model: TypeAlias = SmallTransformer | Pretrained
 
 
 @torch.no_grad()
@@ -64,3 +84,16 @@ def sample(model: Callable[..., Tensor], tokens: Tensor) -> Tensor:
         probabilities = model(tokens, last_only=True)[:, 0].softmax(-1)
         tokens = torch.cat([tokens, torch.multinomial(probabilities, 1)], dim=1)
     return tokens
+
+
+@torch.no_grad()
+def sample_top_p(model: Model, tokens: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """`sample` from the likeliest ids that make up `top_p`. Also marks them, as [B, COMPLETION_LENGTH, V]."""
+    allowed = []
+    for _ in range(COMPLETION_LENGTH):
+        probabilities = model(tokens, last_only=True)[:, 0].softmax(-1)
+        ordered, ids = probabilities.sort(descending=True)
+        kept = ordered.cumsum(-1) - ordered < top_p
+        allowed.append(kept.scatter(-1, ids, kept))
+        tokens = torch.cat([tokens, torch.multinomial(probabilities * allowed[-1], 1)], dim=1)
+    return tokens, torch.stack(allowed, dim=1)

@@ -2,10 +2,11 @@
 
 python examples/train_jax.py                                  # a small transformer, no download
 python examples/train_jax.py --model distilbert/distilgpt2    # needs the `examples` extra
+python examples/train_jax.py --top-p 0.95                     # truncated to at most 64 ids, and the linear head
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import adam_jax
 import counting
@@ -13,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from counting import BETA, LOGITS_OFFSET, PROMPT_LENGTH, SAMPLES_PER_PROMPT, Progress, Settings, Task
-from model_jax import Transformer, pretrained, sample, small_transformer
+from model_jax import Transformer, pretrained, sample, sample_top_p, small_transformer
 
-from grpo_jax import GRPOLossResult, grpo_loss, token_logps
+from grpo_jax import GRPOLossResult, grpo_loss, linear_grpo_loss, linear_token_logps, token_logps
 
 
 class Batch(NamedTuple):
@@ -34,7 +35,7 @@ def make_batch(
     return Batch(tokens, rewards, mask, old_logps, reference(tokens))
 
 
-def loss(policy: Transformer, batch: Batch) -> tuple[jax.Array, GRPOLossResult]:
+def vocabulary_loss(policy: Transformer, batch: Batch) -> tuple[jax.Array, GRPOLossResult]:
     result = grpo_loss(
         policy(batch.tokens),
         batch.ref_logits,
@@ -49,10 +50,51 @@ def loss(policy: Transformer, batch: Batch) -> tuple[jax.Array, GRPOLossResult]:
     return result.loss, result
 
 
+class SupportBatch(NamedTuple):
+    """A batch whose softmax covers only each token's support: the ids that the sampler could draw."""
+
+    tokens: jax.Array
+    rewards: jax.Array
+    mask: jax.Array
+    support_ids: jax.Array
+    old_logps: jax.Array
+    ref_logps: jax.Array
+
+
+def head_arguments(model: Transformer, tokens: jax.Array, support_ids: jax.Array) -> dict[str, Any]:
+    """A support is a handful of ids, so the loss starts from hidden states and multiplies out only their logits."""
+    return {
+        "hidden": model.hidden(tokens),
+        "weight": model.head_weight,
+        "action_ids": tokens[:, PROMPT_LENGTH:],
+        "support_ids": support_ids,
+        "logits_offset": LOGITS_OFFSET,
+    }
+
+
+@jax.jit
+def support_logps(model: Transformer, tokens: jax.Array, mask: jax.Array, support_ids: jax.Array) -> jax.Array:
+    return linear_token_logps(**head_arguments(model, tokens, support_ids), mask=mask)
+
+
+def support_loss(policy: Transformer, batch: SupportBatch) -> tuple[jax.Array, GRPOLossResult]:
+    result = linear_grpo_loss(
+        **head_arguments(policy, batch.tokens, batch.support_ids),
+        old_logps=batch.old_logps,
+        ref_logps=batch.ref_logps,
+        rewards=batch.rewards,
+        completion_mask=batch.mask,
+        samples_per_prompt=SAMPLES_PER_PROMPT,
+        beta=BETA,
+    )
+    return result.loss, result
+
+
 @partial(jax.jit, donate_argnames=("policy", "state"))
 def update(
-    policy: Transformer, state: adam_jax.State, batch: Batch, learning_rate: float
+    policy: Transformer, state: adam_jax.State, batch: Batch | SupportBatch, learning_rate: float
 ) -> tuple[Transformer, adam_jax.State, GRPOLossResult]:
+    loss = vocabulary_loss if isinstance(batch, Batch) else support_loss
     grads, result = jax.grad(loss, has_aux=True)(policy, batch)
     return *adam_jax.update(policy, grads, state, learning_rate), result
 
@@ -63,13 +105,19 @@ def train(reference: Transformer, task: Task, settings: Settings) -> list[float]
     state = adam_jax.init(policy)
     rng = np.random.default_rng(settings.seed)
     progress = Progress(settings.steps, jax.default_backend())
-    generate = jax.jit(sample)
+    generate, generate_top_p = jax.jit(sample), jax.jit(sample_top_p)
 
     for key in jax.random.split(jax.random.key(settings.seed), settings.steps):
         prompts, answers = task.draw(rng, settings.prompts)
-        tokens = np.asarray(generate(policy, prompts, key))
-        rewards, mask = task.score(tokens, answers)
-        batch = make_batch(policy, reference, tokens, rewards, mask)
+        if settings.top_p is None:
+            tokens = np.asarray(generate(policy, prompts, key))
+            rewards, mask = task.score(tokens, answers)
+            batch = make_batch(policy, reference, tokens, rewards, mask)
+        else:
+            tokens, support_ids = jax.device_get(generate_top_p(policy, prompts, key, settings.top_p))
+            rewards, mask = task.score(tokens, answers)
+            old_logps, ref_logps = (support_logps(model, tokens, mask, support_ids) for model in (policy, reference))
+            batch = SupportBatch(tokens, rewards, mask, support_ids, old_logps, ref_logps)
         for _ in range(counting.UPDATES_PER_BATCH):
             policy, state, result = update(policy, state, batch, settings.learning_rate)
         shown = task.show(tokens[0], mask[0])
