@@ -98,7 +98,7 @@ def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) ->
 
     backends, xp = import_module(f"{package}.kernels").BACKENDS, import_module(f"{package}.arrays")
     objective = Objective(beta=BETA, clip_eps=CLIP_EPS)
-    plan = Plan(Softmax(1.0, None, shape.vocab * call.tp), objective.variant(), shape.samples)
+    plan = Plan(Softmax(None, shape.vocab * call.tp), objective.variant(), shape.samples)
 
     class FirstRank(Axes[Array]):
         """Has the other ranks' tiles at hand, in place of the all-gather."""
@@ -115,7 +115,9 @@ def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) ->
         notes["backend"] = backends.choose(None, backends.default_device())
         kernels, logits = backends.load(notes["backend"], backends.default_device()), Inputs(inputs[0])
         pipeline = Pipeline(Logits(kernels), FirstRank(a["other_tiles"]), kernels)
-        batch = Batch(xp.index(a["ids"]), a["mask"], a["old_logps"], rewards=a["rewards"])
+        # As the public functions pass it on: JAX traces a number, and PyTorch gives it to the kernels.
+        temperature = import_module("jax.numpy").ones(()) if package == "grpo_jax" else 1.0
+        batch = Batch(xp.index(a["ids"]), a["mask"], a["old_logps"], rewards=a["rewards"], temperature=temperature)
         done = pipeline.evaluate(logits, a["ref_logits"], batch, objective.coefficients(), plan)
         slopes = done.slopes._replace(upstream=a["upstream"])
         gradients = pipeline.gradient(logits, batch, done.stats, slopes, plan.softmax, None)
