@@ -86,7 +86,8 @@ def _figures(workload: Workload, entry: Entry, lengths: NewLengths, seconds: flo
 
 
 def _free(framework: Framework) -> None:
-    gc.collect()
+    if framework.on_gpu:  # a CPU's shapes are too small to be worth the time
+        gc.collect()
     # After a fault on the device this fails too, and so will each later row, which says so.
     with contextlib.suppress(RuntimeError):
         framework.release()

@@ -24,16 +24,6 @@ from benchmarks.workload import Workload, uneven_lengths
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "benchmark_grpo_loss.py"
 
 
-@pytest.fixture
-def one_thread():
-    """On tiny tensors and a busy machine, PyTorch's threads mostly wait for each other."""
-    torch = pytest.importorskip("torch")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def command(*arguments):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
     environment.pop("TRITON_INTERPRET", None)
@@ -76,7 +66,7 @@ def test_the_command_prints_and_saves_its_results(tmp_path):
     assert command("--from-json", output).stdout == done.stdout
 
 
-def test_the_other_suites_match_the_plain_formula(one_thread):
+def test_the_other_suites_match_the_plain_formula():
     rows = small_rows("torch", (*SUITES[1:], "ratio_kl"))
     assert [row for row in rows if row["status"] != "ok"] == []
     assert all((row["lengths"] == "fixed") == (row["role"] == "unit" or row["suite"] == "shards") for row in rows)
@@ -96,7 +86,7 @@ def test_a_jax_rehearsal_leads_to_the_same_checks():
     ],
     ids=["loss", "gradient", "nan"],
 )
-def test_a_wrong_answer_is_not_timed(monkeypatch, one_thread, spoil):
+def test_a_wrong_answer_is_not_timed(monkeypatch, spoil):
     ours = contenders.ours
     monkeypatch.setattr(contenders, "ours", lambda *a: lambda *b: (spoil(ours(*a)(*b)[0]),))
     results = Results()
@@ -140,16 +130,27 @@ def test_no_length_comes_twice_even_in_a_single_process():
     assert len(set(seen) - untimed) == len(seen)
 
 
-@pytest.mark.parametrize("call", [Call(), Call(spare_row=True, ref_logits=True), Call(packed=True, int64_mask=True)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call(),
+        Call(spare_row=True, ref_logits=True),
+        Call(packed=True, int64_mask=True),
+        Call(token_temperatures=True, logit_scale=0.8),
+        Call(support=8),
+        Call(support=8, padded_support=True),
+    ],
+)
 def test_another_length_keeps_every_row_s_gradient(call):
     """The kernels skip a row without one, which would flatter them."""
     on_torch, shape = import_module("benchmarks.on_torch"), Shape().small()
     framework = on_torch.Framework()
     problem = Workload(framework, shape).problem(Entry(OURS, call))
     program = framework.program(shape, call, problem.inputs, problem.arrays)
+    least = 0 if call.support else 1e-3  # among a few ids, an action can be nearly certain
     for length in (5, 11):
         _, (gradient,) = program.step(*on_torch.Resized(shape, call, program.inputs, program.arrays).at(length))
-        assert gradient.shape[1] == length + call.spare_row and gradient[:, :length].abs().amax(-1).min() > 1e-3
+        assert gradient.shape[1] == length + call.spare_row and gradient[:, :length].abs().amax(-1).min() > least
 
 
 def test_only_our_failures_fail_the_run():
