@@ -9,7 +9,6 @@ import pickle
 import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +33,14 @@ def load(name):
 
 
 counting = load("counting")
+
+
+def shrink(patch, framework, layers=1):
+    """Compiling the model takes longer than training it, and a smaller one learns enough."""
+    model = load(f"model_{framework}")
+    patch.setattr(model, "WIDTH", 32)
+    patch.setattr(model, "LAYERS", layers)
+    return model
 
 
 def rollouts():
@@ -89,19 +96,75 @@ def test_reward_stops_at_the_first_mistake_and_mask_at_the_first_full_stop(compl
     assert mask.tolist() == [[position < length for position in range(5)]]
 
 
-@pytest.mark.parametrize("name", ["train_torch", "train_jax", "sharded_head_jax"])
-def test_reward_rises(name, capsys, request):
-    example = load(name)
-    if name.endswith("torch"):
-        # PyTorch's threads spin while they wait, which is slow beside other test workers.
-        request.addfinalizer(partial(example.torch.set_num_threads, example.torch.get_num_threads()))
-        example.torch.set_num_threads(1)
-    rewards = example.main(["--steps", "20", "--learning-rate", "3e-3"])
-    assert len(rewards) == 20
+# Without a layer, a model can still learn which number comes next. JAX would compile a layer for each command.
+@pytest.mark.parametrize(
+    ("command", "layers"),
+    [
+        ("train_torch", 1),
+        ("train_torch --top-p 0.9", 1),
+        ("train_jax", 0),
+        ("train_jax --top-p 0.9 --prompts 8", 0),
+        ("sharded_head_jax --prompts 8", 0),
+    ],
+)
+def test_reward_rises(command, layers, capsys, monkeypatch):
+    name, *options = command.split()
+    shrink(monkeypatch, name.rpartition("_")[2], layers)
+    rewards = load(name).main([*options, "--steps", "16", "--learning-rate", "2e-2" if layers else "3e-2"])
+    assert len(rewards) == 16
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.08
     backends = ("native", "triton") if name.endswith("torch") else ("xla", "pallas")
     output = capsys.readouterr().out
     assert any(f"loss backend: {backend}\n" in output for backend in backends)
+
+
+def assert_sampled_from_the_nucleus(allowed, logits, tokens, top_p, top_k=None):
+    """`allowed` marks each token's support, and `logits` are the model's on the finished sequences."""
+    weights = np.exp(np.asarray(logits, np.float64)[:, counting.LOGITS_OFFSET : -1])
+    probabilities = weights / weights.sum(-1, keepdims=True)
+    likelier = probabilities[..., None, :] > probabilities[..., None]
+    nucleus = (likelier * probabilities[..., None, :]).sum(-1) < top_p
+    np.testing.assert_array_equal(allowed, nucleus & (likelier.sum(-1) < (top_k or np.inf)))
+    assert np.take_along_axis(allowed, np.asarray(tokens)[:, counting.PROMPT_LENGTH :, None], -1).all()
+
+
+def test_torch_trains_on_what_the_sampler_could_draw(monkeypatch):
+    model, example = shrink(monkeypatch, "torch"), load("train_torch")
+    import torch
+
+    import grpo_torch
+
+    torch.manual_seed(0)
+    policy, reference = (model.SmallTransformer(len(counting.WORDS)) for _ in range(2))
+    prompted, rewards, mask = map(torch.as_tensor, rollouts())
+    tokens, allowed = model.sample_top_p(policy, prompted[:, : counting.PROMPT_LENGTH], 0.5)
+    assert_sampled_from_the_nucleus(allowed.numpy(), policy(tokens).detach().numpy(), tokens.numpy(), 0.5)
+
+    outside = ~torch.nn.functional.pad(allowed, (0, 0, counting.LOGITS_OFFSET, 1), value=True)
+    logits, ref_logits = (each(tokens).detach().masked_fill(outside, -1e4) for each in (policy, reference))
+    expected = plain_loss(grpo_torch, logits, logits, ref_logits, tokens, rewards, mask)
+    actual = example.support_loss(policy, reference, tokens, rewards, mask, allowed)().loss
+    assert actual.item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_jax_samples_from_no_more_ids_than_it_records(monkeypatch):
+    """With a layer, which must be causal for the finished sequences to give the sampler's logits."""
+    model = shrink(monkeypatch, "jax")
+    import jax
+
+    monkeypatch.setattr(model, "TOP_K", 7)
+    policy, prompts = model.small_transformer(len(counting.WORDS), 0), rollouts()[0][:, : counting.PROMPT_LENGTH]
+    tokens, ids = jax.device_get(jax.jit(model.sample_top_p)(policy, prompts, jax.random.key(0), 0.5))
+    assert set(ids[..., -1].ravel() < 0) == {False, True}, "each of the two limits should bind somewhere"
+    allowed = (ids[..., None] == np.arange(len(counting.WORDS))).any(-2)
+    assert_sampled_from_the_nucleus(allowed, jax.jit(model.Transformer.__call__)(policy, tokens), tokens, 0.5, 7)
+
+
+@pytest.mark.parametrize("value", ["0", "-0.5", "1.5", "nan", "most"])
+def test_a_bad_top_p_is_refused(value, capsys):
+    with pytest.raises(SystemExit):
+        counting.make_parser(None, pretrained=True).parse_args(["--top-p", value])
+    assert "--top-p: must be a number above 0 and at most 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["train_torch", "train_jax"])
@@ -112,8 +175,9 @@ def test_a_missing_package_is_named_with_its_remedy(name, monkeypatch):
         example.main(["--model", "distilbert/distilgpt2"])
 
 
-def test_jax_sharded_gradients_equal_one_device():
+def test_jax_sharded_gradients_equal_one_device(monkeypatch):
     example = load("sharded_head_jax")
+    shrink(monkeypatch, "jax", layers=0)  # The embeddings and the last norm still make a trunk.
     import jax
 
     import grpo_jax
@@ -181,7 +245,8 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=DP * TP)
     mesh = init_device_mesh("cpu", (DP, TP), mesh_dim_names=("dp", "tp"))
     report = torch_gradients(mesh)
-    settings = counting.Settings(steps=25, prompts=16, learning_rate=3e-3)
+    shrink(pytest.MonkeyPatch(), "torch", layers=0)
+    settings = counting.Settings(steps=12, prompts=16, learning_rate=4e-2)
     report["rewards"] = load("sharded_head_torch").train(mesh, settings)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(report))
     dist.barrier()
@@ -231,5 +296,6 @@ if __name__ == "__main__":
     import torch.distributed.fsdp
 
     load("sharded_head_torch")
+    shrink(pytest.MonkeyPatch(), "torch")
     torch.optim.Adam([torch.zeros(1)])  # The first optimizer imports the compiler.
     torch.multiprocessing.start_processes(run_rank, (Path(sys.argv[1]),), DP * TP, start_method="fork")
