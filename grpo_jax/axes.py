@@ -116,7 +116,8 @@ class MeshAxes(Axes[Array]):
         return self.num_vocab_tiles is not None
 
     def sum_over(self, tree: Tree, letters: str) -> Tree:
-        return lax.psum(tree, self.names(letters)) if self.names(letters) else tree
+        names = tuple(name for name in self.names(letters) if present(self.mesh).shape[name] > 1)
+        return lax.psum(tree, names) if names else tree
 
     def to_rows(self, record: Record, rows: int, softmax: Softmax) -> tuple[Record, Softmax]:
         """Pads the small arrays to one token for each row. Slicing the logits to the tokens would copy them."""

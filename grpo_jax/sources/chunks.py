@@ -124,7 +124,8 @@ def _run(
     """`flat` has one row for each token."""
     needed, (hidden, weight, bias, _) = present(tour.tokens).reshape(-1), flat.head
     size, count = needed.size, needed.sum(dtype=jnp.int32)
-    if tour.sit_out is not None and axes.degree("vocabulary") > 1:  # so that all devices make the same collectives
+    # All devices must make the same collectives and, in Pallas's interpreter, the same kernel calls.
+    if (tour.sit_out is not None and axes.degree("vocabulary") > 1) or kernels.interpreted:
         count = axes.gather(axes.gather([count[None]], "token", 0), "batch", 0)[0].max()
     slots = jnp.arange(size, dtype=jnp.int32)
     nowhere = size + slots  # out of range: reads give 0 and writes are dropped

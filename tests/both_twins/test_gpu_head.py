@@ -1,15 +1,26 @@
 """What only a GPU can show of the linear head: real sizes, races, memory, syncs and graphs."""
 
+import dataclasses
 import warnings
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from batches import relative_error
+from batches import random_supports, relative_error
 from heads import float32_of, logits_of, make_case, make_head
-from twins import Twin, numpy, tensor
+from surrogates import damped
+from twins import Twin, numpy, require, tensor
 
 import grpo_torch
+from grpo_jax import autodiff
+from grpo_jax.arrays import xp
+from grpo_jax.axes import MeshAxes
+from grpo_jax.semantics.arguments import parse_loss
+from grpo_jax.semantics.operands import from_head
+from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.records import Inputs
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
@@ -87,6 +98,68 @@ def test_memory():
     assert peak(lambda: step(chunk_tokens=1024)) + 200 < peak(step) < 1736
 
 
+@pytest.mark.large(gib=12)
+def test_pallas_shards_one_after_another():
+    """vmap stands in for a mesh: it has the same collectives, and runs each shard's kernels in turn."""
+    require("pallas")
+    hidden, weight, ids = (jnp.asarray(numpy(x)) for x in random_head((2, 300), 1536, 151936))
+    given = {"action_ids": ids % 151900, "advantages": jnp.float32([1, -2]), "vocab_size": 151900, "chunk_tokens": 768}
+    request = parse_loss(
+        xp, from_head(xp, hidden, weight, None), {**given, "num_vocab_tiles": 16, "logits_dtype": jnp.float32}
+    )
+    plan = Plan(request.scoring.softmax, request.objective.variant(), 0, single_pass=True)
+    pipeline = dataclasses.replace(autodiff._prepare(request.scoring, None)[0], wanted=Inputs(True, True))
+
+    def at_degree(tp):
+        def shard(own, hidden, batch):
+            axes = MeshAxes(jax.sharding.AbstractMesh((tp,), ("tp",)), (("v", ("tp",)),))
+            done = pipeline._on(axes).evaluate(Inputs(hidden, own), None, batch, request.coefficients, plan)
+            return done.stats.logps, done.summary.loss, *done.carried.unit_gradients[:2]
+
+        shards = jax.jit(jax.vmap(shard, (0, None, None), axis_name="tp"))
+        *replicated, of_weight = shards(weight.reshape(tp, -1, 1536), hidden, request.scoring.batch)
+        return *(np.asarray(x[-1], float) for x in replicated), np.asarray(of_weight.reshape(-1, 1536)[::16], float)
+
+    whole, split = at_degree(1), at_degree(4)
+    assert (split[0] == whole[0]).all() and split[1] == whole[1] != 0
+    assert relative_error(split[2], whole[2]) < 2**-8 and relative_error(split[3], whole[3]) < 2**-8
+    exact = (tensor(np.asarray(hidden[0])).double() @ tensor(np.asarray(weight[:151900])).double().T).log_softmax(-1)
+    assert np.abs(whole[0][0] - numpy(exact)[np.arange(300), np.asarray(given["action_ids"][0])]).max() < 1e-4
+
+
+def skewed_supports(tokens, vocab):
+    """One to three ids each and id 7 in all of them, but for one support of 5,000."""
+    rng = np.random.default_rng(0)
+    lengths = np.where(np.arange(tokens) == 11, 5000, rng.integers(1, 4, tokens))
+    offsets, ids = np.append(0, lengths.cumsum()), rng.integers(vocab, size=lengths.sum())
+    ids[offsets[:-1]] = 7
+    return {"support_ids": ids.astype(np.int32), "support_offsets": offsets.astype(np.int32)}
+
+
+@pytest.mark.large(gib=8)
+def test_supports_at_a_real_size_are_exact_and_repeat(twin):
+    (hidden, weight, ids), supports = random_head((2, 700), 1000, 50257), skewed_supports(1400, 50257)
+    leaves, owners = [x.double().requires_grad_() for x in (hidden, weight)], np.diff(supports["support_offsets"])
+    outside = torch.ones(1400, 50257, dtype=torch.bool, device="cuda").scatter(1, ids.view(-1, 1), False)
+    outside[np.repeat(np.arange(1400), owners), supports["support_ids"]] = False
+    exact = (
+        (leaves[0].flatten(0, 1) @ leaves[1].T)
+        .masked_fill(outside, -torch.inf)
+        .log_softmax(-1)
+        .gather(1, ids.view(-1, 1))
+    )
+    given = {"hidden": numpy(hidden), "weight": numpy(weight), "action_ids": numpy(ids.int()), **supports}
+    (logps, grads), (_, again) = (
+        twin.pull(
+            "linear_token_logps", ["hidden", "weight"], [np.ones((2, 700))], **given, logits_dtype=float32_of(twin)
+        )
+        for _ in range(2)
+    )
+    assert np.abs(numpy(logps).ravel() - numpy(exact).ravel()).max() < 2e-5
+    for actual, second, wanted in zip(grads, again, torch.autograd.grad(exact.sum(), leaves), strict=True):
+        assert relative_error(actual, numpy(wanted)) < 2**-8 and (actual == second).all()
+
+
 def small_step(options, trained):
     """A function that gives the gradients, with NaN in the masked hidden states."""
     head = make_head()
@@ -104,6 +177,8 @@ ROUTES = {
     "frozen": ({"single_pass": False, "chunk_tokens": 8}, 1, 1),
     "one chunk": ({"single_pass": False}, 2, 2),
     "recomputed": ({"single_pass": False, "chunk_tokens": 8}, 2, 2),
+    "a function": ({"surrogate": damped, "extras": {"pull": 0.1}, "temperature": np.float32([1, 2, 3, 4])}, 2, 1),
+    "supports": ({"support_ids": random_supports((4, 3), 300)}, 2, 0),
 }
 
 

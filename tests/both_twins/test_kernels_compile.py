@@ -24,7 +24,11 @@ def test_triton(target):
             *("sequence_terms", "summarize", "count", "ratio_kl", "ratio_kl_slope", "scale", "delimit"),
             *("dots", "entry_stats", "entry_gradient", "run_sums", "weighted_sums"),
             *("vet_supports", "list_slots", "drop_repeats", "group"),
-            *(("fused_matmul", "guess", "finish", "lone_slopes", "scale_rows") if target == "sm90" else ()),
+            *(
+                ("fused_matmul", "guess", "finish", "lone_slopes", "scale_rows", "combine_tiles")
+                if target == "sm90"
+                else ()
+            ),
         )
     }
     assert report["most_threads"] <= 1024

@@ -1,17 +1,18 @@
 """A bfloat16 linear head whose logits are exact in float32, so that every matmul rounds them alike."""
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import torch
-from batches import assert_logps, expected, logps_of, relative_error
-from twins import BFLOAT16
+from batches import assert_logps, expected, logps_of, random_supports, relative_error
+from surrogates import damped
 
+BFLOAT16 = ml_dtypes.bfloat16
 HEAD = ("hidden", "weight", "bias")
 GRADIENT_BOUND = 6e-3  # three roundings to bfloat16
 
 
 def float32_of(twin):
-    return torch.float32 if twin.is_torch else jnp.float32
+    return torch.float32 if twin.is_torch else np.float32
 
 
 def bound_of(twin):
@@ -45,6 +46,22 @@ def make_case(logits, seed=0, **options):
         "ref_logps": logps + 0.15 * rng.standard_normal(shape, np.float32),
         "advantages": rng.standard_normal(shape[0], np.float32),
         **options,
+    }
+
+
+def sharded_routes(shape, vocab):
+    """By name: (options, how many of `HEAD` are trained). Together they take every way through a sharded head."""
+    each = np.linspace(0.6, 1.5, np.prod(shape), dtype=np.float32).reshape(shape)
+    gspo = {"ratio_level": "sequence", "surrogate": "sapo"}
+    return {
+        "single pass": ({"chunk_tokens": 5, "softcap": 8.0, "vocab_size": vocab - vocab // 3, "temperature": each}, 3),
+        "entropy bonus": ({"entropy_coef": 0.3, "beta": 0.1, "normalizer": "per_sequence_then_mean"}, 3),
+        "recomputed": ({**gspo, "chunk_tokens": 3, "softcap": 8.0, "return_entropy": True}, 2),
+        "one chunk": ({**gspo, "softcap": 8.0}, 3),
+        "one chunk, entropy bonus": ({"single_pass": False, "entropy_coef": 0.3}, 2),
+        "frozen": ({**gspo, "chunk_tokens": 3}, 1),
+        "function": ({"surrogate": damped, "extras": {"pull": each}}, 2),
+        "supports": ({"support_ids": random_supports(shape, vocab, 12), "entropy_coef": 0.3}, 3),
     }
 
 

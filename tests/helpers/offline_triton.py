@@ -91,7 +91,8 @@ def main(target):
         for more in ({}, {"logits_dtype": torch.float32, "entropy_coef": 0.1, "bias": weight[:, 0]}):
             given = {"action_ids": ids, "advantages": ids + 1, **options, **more}
             grpo_torch.linear_grpo_loss(states.requires_grad_(), weight, **given).loss.backward()
-        grpo_torch.linear_token_logps(states.detach(), weight, ids, ids == 0, temperature=ids + 1, backend="triton")
+        more = {"temperature": ids + 1, "num_vocab_tiles": 2, "backend": "triton"}
+        grpo_torch.linear_token_logps(states.detach(), weight, ids, ids == 0, **more)
     states, weight = (torch.zeros(*shape, 1536, dtype=torch.bfloat16, requires_grad=True) for shape in ((2, 2), (9,)))
     given = {**options, "support_ids": ids.new_zeros(256), "support_offsets": range(5), "check": False}
     given = {**given, "surrogate": lambda logp, *_: logp}

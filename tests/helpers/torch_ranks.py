@@ -4,48 +4,41 @@ import argparse
 import datetime
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
+import head_ranks
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import triton_interpreter
-from batches import assert_logps, batch, expected, relative_error, with_advantages, with_ref_logps, without
+from batches import (
+    assert_logps,
+    batch,
+    expected,
+    random_supports,
+    relative_error,
+    with_advantages,
+    with_ref_logps,
+    without,
+)
+from grids import ARGS, NORMALIZERS, cuts, grid, on_device, own_sequences
+from surrogates import damped
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import grpo_torch
+from grpo_jax.semantics.reference import Distribution
 from grpo_torch import GRPOLossContract, LogprobContract, LossContractError, Objective, ShardingSpec
+from grpo_torch.axes import Group
 
-NORMALIZERS = [{}, {"normalizer": "per_sequence_then_mean"}, {"normalizer": "fixed_constant", "denominator": 999.0}]
 GLOBAL = ("loss", "policy_loss", "kl", "entropy", "approx_kl", "per_sequence_policy", "per_sequence_kl")
 GROUPS = {"samples_per_prompt": None, "group_boundaries": (0, 3, 8)}  # the second straddles every DP split
 
 
-def grid(tp, dp):
-    """This rank's place when the world is cut into grids of dp × tp."""
-    ranks, rank = np.arange(dist.get_world_size()).reshape(-1, dp, tp), dist.get_rank()
-    tp_group, dp_group = (
-        dist.new_subgroups_by_enumeration(sets.reshape(-1, size).tolist())[0] if size > 1 else None
-        for sets, size in ((ranks, tp), (ranks.swapaxes(1, 2), dp))
-    )
-    groups = {"tp_group": tp_group, "dp_group": dp_group}
-    return SimpleNamespace(tp=tp, dp=dp, tp_rank=rank % tp, dp_rank=rank // tp % dp, groups=groups)
-
-
-def cuts(size, parts, rank, unit=None):
-    """Equal parts or, with a unit, one unit for each rank but the last."""
-    edges = [i * (unit or size // parts) for i in range(parts)] + [size]
-    return slice(edges[rank], edges[rank + 1])
-
-
-def on_device(case):
-    return {k: torch.tensor(v, device=ARGS.device) if isinstance(v, np.ndarray) else v for k, v in case.items()}
-
-
 def shard(case, rows, columns):
-    local = {k: v[rows] if isinstance(v, torch.Tensor) else v for k, v in case.items()}
+    local = own_sequences(case, rows)
     return {k: v[..., columns].contiguous() if k.endswith("logits") else v for k, v in local.items()}
 
 
@@ -115,6 +108,56 @@ def identity_and_controls(place):
     )
     assert result.kl == result.approx_kl == result.clip_fraction_low == result.clip_fraction_high == 0
     assert torch.equal(grad, step(without(local, "ref_logits", "old_logps", "beta"), **place.groups)[1])
+
+
+def sampling_options(place):
+    """Supports, a temperature for each token, and the caller's surrogate."""
+    each = np.linspace(0.5, 2, 16, dtype=np.float32).reshape(8, 2)
+    options = {"temperature": each, "surrogate": damped, "extras": {"pull": each}}
+    for more in ({}, {"support_ids": random_supports((8, 2), 64, 9)}):
+        case, local, rows, columns = small(place, **options, **more)
+        whole = step(case)
+        assert (
+            relative_error(whole[1].cpu().numpy(), expected(batch((8, 2, 64), **GROUPS, **options, **more)).grad) < 2e-5
+        )
+        assert_identical(step(local, **place.groups), whole, rows, columns)
+    last = dist.get_rank() == dist.get_world_size() - 1
+    for name, other in (
+        ("support_ids", local["support_ids"].clamp(max=0)),
+        ("temperature", 2 * local["temperature"]),
+        ("extras", {"pull": 2 * local["temperature"]}),
+    ):
+        with pytest.raises(LossContractError, match=f"disagree on the checksum of {name}"):
+            step({**local, name: other} if last else local, **place.groups)
+
+
+def entropy_of_shards(place):
+    case, local, rows, columns = small(place)
+
+    def scored(given, **groups):
+        logits = given["policy_logits"].requires_grad_()
+        outputs = grpo_torch.distributed_token_logps_and_entropy(
+            logits, given["action_ids"], backend=ARGS.backend, **groups
+        )
+        return *outputs, *torch.autograd.grad((outputs[0] + 2 * outputs[1]).sum(), logits)
+
+    (logps, entropy, grad), whole = scored(local, **place.groups), scored(case)
+    assert torch.equal(logps, whole[0][rows]) and torch.equal(entropy, whole[1][rows])
+    policy = Distribution(case["policy_logits"].detach().cpu().numpy())
+    assert_logps(whole[1].detach().cpu().numpy(), policy.entropy)
+    wanted = policy.pullback(case["action_ids"].cpu().numpy(), 1.0, 2.0)[rows, :, columns]
+    assert relative_error(grad.cpu().numpy(), wanted) < 2e-5
+
+
+def every_collective_in_groups_of_one():
+    """Such groups are usually skipped. NCCL refuses two ranks on one GPU, and this still runs its code."""
+    (group, _), case = dist.new_subgroups(1), on_device(batch((8, 2, 64), **GROUPS, return_entropy=True))
+    groups = {"tp_group": group, "dp_group": group}
+    never_skipped = mock.patch.object(Group, "alone", property(lambda self: self.handle is None))
+    with never_skipped, head_ranks.recorded() as calls:
+        assert_identical(step(case, **groups), step(case), slice(None), slice(None))
+        head_ranks.every_route(SimpleNamespace(tp=1, dp=1, tp_rank=0, dp_rank=0, groups=groups))
+    assert {name for name, *_ in calls} == {"all_gather", "all_reduce", "all_gather_object"}
 
 
 def packed_ranks(place):
@@ -273,10 +316,16 @@ def main():
     limit = datetime.timedelta(seconds=200)
     dist.init_process_group(ARGS.transport, f"file://{ARGS.store}", limit, ARGS.world, ARGS.rank)
     grids = [grid(tp, dp) for tp, dp in ((2, 1), (1, 2), (4, 1), (1, 4), (2, 2)) if tp * dp <= ARGS.world]
-    both = grids[-1] if ARGS.world == 4 else grids[0]
-    if ARGS.brief:
-        same_bits([both], 1, 32, NORMALIZERS[:2])
+    if ARGS.world == 1:
+        every_collective_in_groups_of_one()
+    elif ARGS.brief:
+        same_bits(grids[-1:], 1, 32, NORMALIZERS[:2])
+        head_ranks.same_bits(grids[-1:], 2, 8, 4 * 70, 4)
     else:
+        both = grids[-1] if ARGS.world == 4 else grids[0]
+        head_ranks.run_all(grids, both)
+        sampling_options(both)
+        entropy_of_shards(both)
         for length in (256, 1000):
             same_bits(grids, length, 112, NORMALIZERS)
         if ARGS.device == "cuda":
@@ -297,5 +346,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     for name in ("store", "rank", "world", "transport", "device", "backend", "brief"):
         parser.add_argument(name, type=int if name in ("rank", "world", "brief") else str)
-    ARGS = parser.parse_args()
+    parser.parse_args(namespace=ARGS)
     main()

@@ -1,21 +1,34 @@
 """Meshes of eight devices, and two real processes."""
 
 import functools
-import re
 import socket
 
 import jax
 import numpy as np
 import pytest
-from batches import assert_matches, assert_same_bits, batch, expected, packed, relative_error, with_ref_logps, without
+from batches import (
+    assert_logps,
+    assert_matches,
+    assert_same_bits,
+    batch,
+    expected,
+    flat_supports,
+    packed,
+    random_supports,
+    relative_error,
+    with_ref_logps,
+    without,
+)
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from meshes import eight_devices, mesh_of
+from meshes import collectives, eight_devices, mesh_of
 from processes import HELPERS, run_all
+from surrogates import damped
 from twins import fields, require
 from xla_options import fully_optimised
 
 import grpo_jax
+from grpo_jax.semantics.reference import Distribution
 
 NORMALIZERS = [{}, {"normalizer": "per_sequence_then_mean"}, {"normalizer": "fixed_constant", "denominator": 999.0}]
 SPEC = P("dp", "sp", "tp")
@@ -50,18 +63,6 @@ def compiled_step(case, mesh, spec=SPEC, variants=({},), plain=False, quick=Fals
 def run(*arguments, **keywords):
     program, placed = compiled_step(*arguments, **keywords)
     return [fields(result, grad=np.asarray(grad)) for grad, result in program(placed)]
-
-
-def collectives(program):
-    """(operation, dtype, elements) of each collective's results."""
-    lines = re.findall(
-        r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", program.as_text()
-    )
-    return [
-        (operation, dtype, int(np.prod([int(size) for size in sizes.split(",") if size])))
-        for types, operation in lines
-        for dtype, sizes in re.findall(r"(\w+)\[([\d,]*)\]", types)
-    ]
 
 
 @functools.cache
@@ -106,6 +107,33 @@ def test_packed_and_offset_rows_may_be_split():
         (whole,), (split,) = (run(given, mesh_of(*shape, AxisType.Explicit), spec) for shape in ((1, 1, 1), (2, 2, 2)))
         assert_matches(whole, expected(given))
         assert_same_bits(split, whole)
+
+
+@eight_devices
+def test_supports_a_temperature_for_each_token_and_a_function():
+    each = np.linspace(0.5, 2, 16, dtype=np.float32).reshape(4, 4)
+    options = {
+        "temperature": each,
+        "surrogate": damped,
+        "extras": {"pull": each},
+        "support_ids": random_supports((4, 4), 32),
+    }
+    case = without(batch((4, 4, 32), **options), "ref_logits", "beta")
+    (whole,) = run({**case, "num_vocab_tiles": 4}, mesh_of(1, 1, 1), quick=True)
+    assert_matches(whole, expected(case))
+    for layout, kind in ((dict, AxisType.Auto), (flat_supports, AxisType.Explicit)):
+        assert_same_bits(run({**layout(case), "num_vocab_tiles": 4}, mesh_of(2, 2, 2, kind), quick=True)[0], whole)
+
+
+@eight_devices
+def test_entropy_of_shards():
+    case, seeds = batch((2, 2, 32)), np.ones((2, 2), np.float32)
+    ids, policy = case["action_ids"], Distribution(case["policy_logits"])
+    score = functools.partial(grpo_jax.distributed_token_logps_and_entropy, mesh=mesh_of(2, 1, 4), logits_spec=SPEC)
+    (logps, entropy), pullback = jax.vjp(lambda logits: score(logits, ids), case["policy_logits"])
+    assert_logps(logps, policy.logps(ids))
+    assert_logps(entropy, policy.entropy)
+    assert relative_error(np.asarray(pullback((seeds, 2 * seeds))[0]), policy.pullback(ids, 1.0, 2.0)) < 2e-5
 
 
 @eight_devices
@@ -156,7 +184,7 @@ def test_a_vmapped_axis_is_not_gathered_either():
 
 @eight_devices
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_the_linear_head_is_data_parallel_and_refuses_a_split_vocabulary(kind):
+def test_the_linear_head_is_data_parallel(kind):
     case, mesh = with_ref_logps(batch((4, 4, 24))), mesh_of(2, 2, 2, kind)
     wanted, states = expected(case).grad, case.pop("policy_logits")
     step = jax.jit(jax.grad(lambda h, w: grpo_jax.linear_grpo_loss(h, w, **case).loss, (0, 1)))
@@ -170,8 +198,6 @@ def test_the_linear_head_is_data_parallel_and_refuses_a_split_vocabulary(kind):
     with jax.set_mesh(mesh):
         program = step.lower(*placed(P())).compile()
         of_hidden, of_weight = program(*placed(P()))
-        with pytest.raises(Exception, match="sharded along the vocabulary"):
-            step(*placed(P("tp")))
     assert all(size < states.size // 4 for operation, _, size in collectives(program) if operation != "all-reduce")
     assert ("all-reduce", "f32", 24 * 24) in collectives(program)
     assert relative_error(np.asarray(of_hidden), wanted) < 2e-5

@@ -29,6 +29,10 @@ def test_four_gloo_ranks_sharing_a_gpu(tmp_path, backend):
     run_ranks(tmp_path, 4, "gloo", "cuda", backend)
 
 
+def test_every_collective_in_a_group_of_one(tmp_path):
+    run_ranks(tmp_path, 1, *(("nccl", "cuda", "triton") if torch.cuda.is_available() else ("gloo", "cpu", "native")))
+
+
 @pytest.mark.multi_gpu
 def test_nccl(tmp_path):
     run_ranks(tmp_path, 4 if torch.cuda.device_count() >= 4 else 2, "nccl", "cuda", "triton")
