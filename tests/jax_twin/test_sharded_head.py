@@ -169,5 +169,4 @@ def test_it_takes_less_memory_than_sharded_logits(kind):
     loss = jax.grad(lambda hidden, weight: grpo_jax.linear_grpo_loss(hidden, weight, **given).loss, (0, 1))
     with jax.set_mesh(mesh):
         memory = jax.jit(loss).lower(*arguments).compile(usual_emitters()).memory_analysis()
-    print("GiB", memory.temp_size_in_bytes / 2**30, file=open("/tmp/gib", "a"))
     assert memory.temp_size_in_bytes < 2.5 * 2**30
