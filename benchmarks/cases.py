@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 MIB = 2**20
 OURS = "ours"
-SUITES = ("loss", "rollouts", "options", "single_pass", "shards", "linear", "head_options", "supports")
+SUITES = ("loss", "rollouts", "options", "single_pass", "shards", "linear", "head_shards", "head_options", "supports")
 
 UNITS = ("copy", "matmuls")
 
@@ -69,6 +69,7 @@ class Call(NamedTuple):
     inplace: bool = False
     int64_mask: bool = False  # as tokenizers and trainers make it
     tp: int = 1
+    num_vocab_tiles: int | None = None  # of a sharded head
     float32_logits: bool = False
     chunk_tokens: int | None = None
     frozen: bool = False  # the head gets no gradient
@@ -81,7 +82,7 @@ class Call(NamedTuple):
 
     @property
     def takes_new_lengths(self) -> bool:
-        """In PyTorch. A unit needs none, a shard runs as a graph, and these peers compile for each length."""
+        """In PyTorch. A unit needs none, a logits shard is a graph, and these peers compile for each length."""
         return not self.inplace and self.method not in (*UNITS, "shard", "compiled", "liger", "liger_head", "verl_head")
 
 
@@ -114,7 +115,7 @@ class Entry(NamedTuple):
     def role(self) -> str:
         if self.call.method in UNITS:
             return "unit"
-        return "ours" if self.call.method in (OURS, "sliced", "token_logps", "shard") else "peer"
+        return "ours" if self.call.method in (OURS, "sliced", "token_logps", "shard", "head_shard") else "peer"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ HEAD_TARGETS = {
     "the same, frozen head": (0.80, 0.75),
 }
 HEAD_STEP_MIB, HEAD_SCORING_MIB = (1736, 4202), 200
+SHARD_DEGREE, SHARD_TARGET = 8, 1.20  # a rank's step over its own three bare matmuls
 SUPPORT_TARGETS = {8: 0.10, 28: 0.20}  # a step over the three bare matmuls, by ids for each token
 FUNCTION_SURROGATE = Entry("function surrogate", Call(function_surrogate=True), beside_plain=True)
 TOKEN_TEMPERATURES = Entry(
@@ -63,6 +64,17 @@ def linear(selection: Selection) -> Iterator[Case]:
     # No bare matmuls beside this one: their logits would take 46 GiB.
     tenfold = base._replace(prompts=10 * base.prompts)
     yield Case("linear", tenfold, (Entry(OURS, Call(), (growth,)),), tenfold.title)
+
+
+def head_shards(selection: Selection) -> Iterator[Case]:
+    shape = _head(selection, HIDDEN_SIZES[1])._replace(vocab=Shape().vocab // SHARD_DEGREE)
+    call, targets = Call("head_shard", tp=SHARD_DEGREE), (Target("relative", SHARD_TARGET),)
+    entries = (
+        Entry("three matmuls", Call("matmuls")),
+        Entry(f"one rank of TP={SHARD_DEGREE}", call, targets),
+        Entry("the same, num_vocab_tiles=16", call._replace(num_vocab_tiles=16), targets),
+    )
+    yield Case("head_shards", shape, entries, shape.title)
 
 
 def head_options(selection: Selection) -> Iterator[Case]:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import contenders
+from benchmarks import contenders, head_shard
 from benchmarks.cases import OURS, UNITS, Call, Shape
 from benchmarks.framework import Array, Arrays, Contender, Sampling
 
@@ -54,6 +54,8 @@ def _step(shape: Shape, call: Call, notes: dict[str, Any]) -> Contender:
         return _copy if call.method == "copy" else _matmuls if call.backward else _matmul
     if call.method == "shard":
         return contenders.shard_step("grpo_jax", shape, call, notes)
+    if call.method == "head_shard":
+        return head_shard.step_of("grpo_jax", shape, call, notes)
     if call.method in ("plain", "chunked"):
         contender = contenders.plain(jnp, call, _logps if call.method == "plain" else _chunked_logps)
     elif call.method == "token_logps":

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks import contenders, torch_peers
+from benchmarks import contenders, head_shard, torch_peers
 from benchmarks.cases import OURS, UNITS, Call, Shape
 from benchmarks.framework import Arrays, Contender, Sampling
 from benchmarks.lengths import longest
@@ -71,6 +71,8 @@ class Program:
             self.step = _copy if call.method == "copy" else _matmuls if call.backward else _matmul
         elif call.method == "shard":
             self.step = contenders.shard_step("grpo_torch", shape, call, self.notes)
+        elif call.method == "head_shard":
+            self.step = head_shard.step_of("grpo_torch", shape, call, self.notes)
         else:
             if call.method in (OURS, "sliced", "full_logits"):
                 contender = contenders.ours("grpo_torch", shape, call, self.notes)

@@ -16,6 +16,7 @@ HEADINGS = {
     "single_pass": "Single pass, with ref_logps",
     "shards": "One rank's kernels, with reference logits, in copies of its shard",
     "linear": "Linear head, with ref_logps, in units of one bare matmul, or for a step of the three",
+    "head_shards": "One rank's kernels for a sharded head, with ref_logps, in units of its own three bare matmuls",
     "head_options": "Options of the linear head, with ref_logps",
     "supports": "Sampling supports, with ref_logps: a head in units of its bare matmuls, and logits in copies",
     "ratio_kl": "ratio_kl alone",

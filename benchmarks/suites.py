@@ -126,6 +126,7 @@ _BUILDERS = {
     "single_pass": _single_pass,
     "shards": _shards,
     "linear": head_suites.linear,
+    "head_shards": head_suites.head_shards,
     "head_options": head_suites.head_options,
     "supports": head_suites.supports,
     "ratio_kl": _ratio_kl,

@@ -126,6 +126,8 @@ class Workload:
             host["other_tiles"] = np.zeros((TILES - TILES // call.tp, 3, *logps.shape))
             host["other_tiles"][:, 0] = -1e30
             host["upstream"] = np.ones(())
+        if call.method == "head_shard":
+            host["empty_tile"] = np.reshape([-1e30, 0, 0], (3, 1, 1))  # the same, for any number of tokens
         arrays = {name: framework.upload(value) for name, value in host.items()}
 
         rows = framework.add_spare_row if call.spare_row else lambda logits: logits

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -31,10 +32,12 @@ def command(*arguments):
     return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=300, check=False)
 
 
-def small_rows(name, suites):
+def small_rows(name, suites, last_only=False):
     pytest.importorskip(name)
     framework = import_module(f"benchmarks.on_{name}").Framework()
     cases = select_cases(Selection(suites, [Shape()], ["bfloat16"], ()), name, on_gpu=False)
+    if last_only:
+        cases = [replace(case, entries=case.entries[-1:]) for case in cases]
     if name == "jax":
         rehearse(framework, cases[0])
     framework.end_rehearsal()
@@ -75,6 +78,12 @@ def test_the_other_suites_match_the_plain_formula():
 def test_a_jax_rehearsal_leads_to_the_same_checks():
     # One suite only: they are written once, and each JAX program costs a compilation.
     assert [row for row in small_rows("jax", ["single_pass"]) if row["status"] != "ok"] == []
+
+
+def test_a_head_s_shard_matches_the_plain_formula_in_jax():
+    # Its pipeline is put together by hand, and JAX's loop over chunks is not PyTorch's.
+    (row,) = small_rows("jax", ["head_shards"], last_only=True)
+    assert (row["status"], row.get("passes"), row.get("matmuls")) == ("ok", 1, 3), row
 
 
 @pytest.mark.parametrize(
