@@ -2,14 +2,15 @@
 
 python examples/sharded_head_jax.py --dp 2 --tp 2
 
-Each device holds some rows of the batch and some columns of the logits, and the loss gathers neither.
+Each device holds some rows of the batch and some rows of the head's weight. The loss starts from hidden
+states, follows those shardings, and gathers neither.
 Without enough accelerators, the mesh is made of virtual CPU devices.
 """
 
 import contextlib
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import adam_jax
 import counting
@@ -19,12 +20,18 @@ from counting import BETA, LOGITS_OFFSET, PROMPT_LENGTH, SAMPLES_PER_PROMPT, Pro
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from model_jax import Transformer, sample, small_transformer
-from train_jax import Batch
 
-from grpo_jax import GRPOLossResult, distributed_grpo_loss, distributed_token_logps
+from grpo_jax import GRPOLossResult, linear_grpo_loss, linear_token_logps
 
 VOCAB_SIZE = len(counting.WORDS)
-LOGITS_SPEC = P("dp", None, "tp")
+
+
+class Batch(NamedTuple):
+    tokens: jax.Array
+    rewards: jax.Array
+    mask: jax.Array
+    old_logps: jax.Array
+    ref_logps: jax.Array
 
 
 def make_mesh(dp: int, tp: int) -> Mesh:
@@ -43,56 +50,47 @@ def shard_head(model: Transformer, mesh: Mesh) -> Transformer:
     return dataclasses.replace(model, weights=weights)
 
 
-def layout(mesh: Mesh) -> dict[str, Any]:
-    """The keywords that tell the library how the logits are laid out."""
+def head_arguments(model: Transformer, tokens: jax.Array) -> dict[str, Any]:
     return {
-        "mesh": mesh,
-        "logits_spec": LOGITS_SPEC,
+        "hidden": model.hidden(tokens),
+        "weight": model.head_weight,
+        "action_ids": tokens[:, PROMPT_LENGTH:],
         "vocab_size": VOCAB_SIZE,
         "num_vocab_tiles": counting.VOCAB_TILES,
         "logits_offset": LOGITS_OFFSET,
     }
 
 
-def logits(model: Transformer, tokens: jax.Array, mesh: Mesh) -> jax.Array:
-    return jax.lax.with_sharding_constraint(model(tokens), NamedSharding(mesh, LOGITS_SPEC))
+@jax.jit
+def logps(model: Transformer, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+    return linear_token_logps(**head_arguments(model, tokens), mask=mask)
 
 
-@partial(jax.jit, static_argnames="mesh")
 def make_batch(
-    policy: Transformer,
-    reference: Transformer,
-    mesh: Mesh,
-    tokens: jax.Array,
-    rewards: jax.Array,
-    mask: jax.Array,
+    policy: Transformer, reference: Transformer, tokens: jax.Array, rewards: jax.Array, mask: jax.Array
 ) -> Batch:
-    actions = tokens[:, PROMPT_LENGTH:]
-    old_logps = distributed_token_logps(logits(policy, tokens, mesh), actions, mask, **layout(mesh))
-    return Batch(tokens, rewards, mask, old_logps, logits(reference, tokens, mesh))
+    return Batch(tokens, rewards, mask, logps(policy, tokens, mask), logps(reference, tokens, mask))
 
 
-def loss(policy: Transformer, batch: Batch, mesh: Mesh) -> tuple[jax.Array, GRPOLossResult]:
+def loss(policy: Transformer, batch: Batch) -> tuple[jax.Array, GRPOLossResult]:
     """The loss of the global batch. Its gradient needs no correction: JAX sums over the "dp" shards."""
-    result = distributed_grpo_loss(
-        logits(policy, batch.tokens, mesh),
-        batch.ref_logits,
-        batch.tokens[:, PROMPT_LENGTH:],
-        batch.old_logps,
-        batch.rewards,
-        batch.mask,
+    result = linear_grpo_loss(
+        **head_arguments(policy, batch.tokens),
+        old_logps=batch.old_logps,
+        ref_logps=batch.ref_logps,
+        rewards=batch.rewards,
+        completion_mask=batch.mask,
         samples_per_prompt=SAMPLES_PER_PROMPT,
         beta=BETA,
-        **layout(mesh),
     )
     return result.loss, result
 
 
-@partial(jax.jit, static_argnames="mesh")
+@jax.jit
 def update(
-    policy: Transformer, state: adam_jax.State, batch: Batch, mesh: Mesh, learning_rate: float
+    policy: Transformer, state: adam_jax.State, batch: Batch, learning_rate: float
 ) -> tuple[Transformer, adam_jax.State, GRPOLossResult]:
-    grads, result = jax.grad(loss, has_aux=True)(policy, batch, mesh)
+    grads, result = jax.grad(loss, has_aux=True)(policy, batch)
     return *adam_jax.update(policy, grads, state, learning_rate), result
 
 
@@ -112,9 +110,9 @@ def train(mesh: Mesh, settings: Settings) -> list[float]:
         prompts, answers = task.draw(rng, settings.prompts)
         tokens = np.asarray(generate(policy, split_rows(prompts), key))
         rewards, mask = task.score(tokens, answers)
-        batch = make_batch(policy, reference, mesh, *split_rows((tokens, rewards, mask)))
+        batch = make_batch(policy, reference, *split_rows((tokens, rewards, mask)))
         for _ in range(counting.UPDATES_PER_BATCH):
-            policy, state, result = update(policy, state, batch, mesh, settings.learning_rate)
+            policy, state, result = update(policy, state, batch, settings.learning_rate)
         shown = task.show(tokens[0], mask[0])
         progress.record(float(rewards.mean()), float(result.kl), result.provenance, shown)
     return progress.rewards

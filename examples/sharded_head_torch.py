@@ -2,12 +2,13 @@
 
 torchrun --standalone --nproc-per-node 4 examples/sharded_head_torch.py --tp 2
 
-Each rank holds some rows of the batch and some columns of the logits, and the loss gathers neither. The
-ranks use NCCL when each has a GPU of its own, and otherwise gloo on the CPU.
+Each rank holds some rows of the batch and some rows of the head's weight. The loss starts from hidden
+states and gathers neither. The ranks use NCCL when each has a GPU of its own, and otherwise gloo on the CPU.
 """
 
 import copy
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,54 +21,33 @@ from model_torch import SmallTransformer, sample
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from grpo_torch import GRPOLossResult, distributed_grpo_loss, distributed_token_logps
+from grpo_torch import GRPOLossResult, linear_grpo_loss, linear_token_logps
 
 VOCAB_SIZE = len(counting.WORDS)
 
 
-class SumGradient(torch.autograd.Function):
-    """The identity, with its gradient summed over a group."""
+class ShardedModel(nn.Module):
+    """A copy of `model` that keeps this rank's rows of the [V, H] head."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.group)
-        return total, None
-
-
-class ShardedHead(nn.Module):
-    """This rank's rows of a [V, H] head."""
-
-    def __init__(self, weight: Tensor, group: dist.ProcessGroup) -> None:
+    def __init__(self, model: SmallTransformer, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.weight = nn.Parameter(weight.detach().chunk(group.size())[group.rank()].clone())
-        self.group = group
+        self.model = copy.deepcopy(model)
+        rows = model.head.weight.detach().chunk(mesh["tp"].size())[mesh.get_local_rank("tp")]
+        self.model.head.weight = nn.Parameter(rows.clone())
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        # Every shard reads the same hidden states, so each supplies only part of their gradient.
-        return nn.functional.linear(SumGradient.apply(hidden, self.group), self.weight)
+    def forward(self, tokens: Tensor, head: Callable[..., Any], **keywords: Any) -> Any:
+        # `head` runs inside the forward pass, where DDP's hooks are set and FSDP has gathered the weight.
+        return head(self.model.hidden(tokens), self.model.head.weight, **keywords)
 
 
 class Batch(NamedTuple):
-    """This data-parallel rank's rows. `ref_logits` has only this tensor-parallel rank's columns."""
+    """This data-parallel rank's rows."""
 
     tokens: Tensor
     rewards: Tensor
     mask: Tensor
     old_logps: Tensor
-    ref_logits: Tensor
-
-
-def shard_head(model: SmallTransformer, mesh: DeviceMesh) -> nn.Module:
-    """A copy of `model` that keeps this rank's part of the head."""
-    sharded: nn.Module = copy.deepcopy(model)
-    sharded.head = ShardedHead(model.head.weight, mesh.get_group("tp"))
-    return sharded
+    ref_logps: Tensor
 
 
 def data_parallel(model: nn.Module, mesh: DeviceMesh, fsdp: bool) -> nn.Module:
@@ -78,9 +58,10 @@ def data_parallel(model: nn.Module, mesh: DeviceMesh, fsdp: bool) -> nn.Module:
     return nn.parallel.DistributedDataParallel(model, process_group=mesh.get_group("dp"))
 
 
-def layout(mesh: DeviceMesh) -> dict[str, Any]:
-    """The keywords that tell the library where this rank's logits lie in the whole."""
+def head_keywords(tokens: Tensor, mesh: DeviceMesh) -> dict[str, Any]:
+    """Given `tp_group`, the library also sums the hidden states' gradient over the head's shards."""
     return {
+        "action_ids": tokens[:, PROMPT_LENGTH:],
         "tp_group": mesh.get_group("tp"),
         "dp_group": mesh.get_group("dp"),
         "vocab_size": VOCAB_SIZE,
@@ -89,9 +70,9 @@ def layout(mesh: DeviceMesh) -> dict[str, Any]:
     }
 
 
-def gathered_logits(policy: nn.Module, mesh: DeviceMesh, tokens: Tensor, last_only: bool) -> Tensor:
+def gathered_logits(hidden: Tensor, weight: Tensor, mesh: DeviceMesh, last_only: bool) -> Tensor:
     """Logits over the real vocabulary. Only sampling needs them, and for one position at a time."""
-    local = policy(tokens, last_only=last_only).contiguous()
+    local = (hidden[:, -1:] if last_only else hidden) @ weight.T
     shards = [torch.empty_like(local) for _ in range(mesh["tp"].size())]
     dist.all_gather(shards, local, group=mesh.get_group("tp"))
     return torch.cat(shards, dim=-1)[..., :VOCAB_SIZE]
@@ -101,22 +82,23 @@ def gathered_logits(policy: nn.Module, mesh: DeviceMesh, tokens: Tensor, last_on
 def make_batch(
     policy: nn.Module, reference: nn.Module, mesh: DeviceMesh, tokens: Tensor, rewards: Tensor, mask: Tensor
 ) -> Batch:
-    old_logps = distributed_token_logps(policy(tokens), tokens[:, PROMPT_LENGTH:], mask, **layout(mesh))
-    return Batch(tokens, rewards, mask, old_logps, reference(tokens))
+    keywords = head_keywords(tokens, mesh)
+    old_logps, ref_logps = (model(tokens, linear_token_logps, mask=mask, **keywords) for model in (policy, reference))
+    return Batch(tokens, rewards, mask, old_logps, ref_logps)
 
 
 def loss(policy: nn.Module, batch: Batch, mesh: DeviceMesh) -> GRPOLossResult:
     """The loss of the global batch, the same on every rank. A group may straddle ranks."""
-    return distributed_grpo_loss(
-        policy(batch.tokens),
-        batch.ref_logits,
-        batch.tokens[:, PROMPT_LENGTH:],
-        batch.old_logps,
-        batch.rewards,
-        batch.mask,
+    return policy(
+        batch.tokens,
+        linear_grpo_loss,
+        old_logps=batch.old_logps,
+        ref_logps=batch.ref_logps,
+        rewards=batch.rewards,
+        completion_mask=batch.mask,
         samples_per_prompt=SAMPLES_PER_PROMPT,
         beta=BETA,
-        **layout(mesh),
+        **head_keywords(batch.tokens, mesh),
     )
 
 
@@ -132,8 +114,8 @@ def train(mesh: DeviceMesh, settings: Settings, fsdp: bool = False) -> list[floa
     dp_size, dp_rank = mesh["dp"].size(), mesh.get_local_rank("dp")
     torch.manual_seed(settings.seed)
     model = SmallTransformer(counting.PADDED_VOCAB_SIZE).to(mesh.device_type)
-    reference = shard_head(model, mesh).requires_grad_(False)
-    policy = data_parallel(shard_head(model, mesh), mesh, fsdp)
+    reference = ShardedModel(model, mesh).requires_grad_(False)
+    policy = data_parallel(ShardedModel(model, mesh), mesh, fsdp)
     optimizer = torch.optim.Adam(policy.parameters(), lr=settings.learning_rate)
     # Ranks that share rows must sample the same tokens, and the others must not.
     torch.manual_seed(settings.seed + 1 + dp_rank)
@@ -143,7 +125,7 @@ def train(mesh: DeviceMesh, settings: Settings, fsdp: bool = False) -> list[floa
 
     for _ in range(settings.steps):
         prompts, answers = (np.array_split(x, dp_size)[dp_rank] for x in task.draw(rng, settings.prompts))
-        tokens = sample(partial(gathered_logits, policy, mesh), on_device(prompts))
+        tokens = sample(partial(policy, head=gathered_logits, mesh=mesh), on_device(prompts))
         host_tokens = tokens.cpu().numpy()
         rewards, mask = task.score(host_tokens, answers)
         batch = make_batch(policy, reference, mesh, tokens, on_device(rewards), on_device(mask))

@@ -194,8 +194,9 @@ def test_jax_sharded_gradients_equal_one_device(monkeypatch):
         expected = jax.jit(jax.grad(one_device))(policy, old, reference, tokens)
         mesh = example.make_mesh(DP, TP)
         policy, old, reference = (example.shard_head(model, mesh) for model in (policy, old, reference))
-        batch = example.make_batch(old, reference, mesh, tokens, rewards, mask)
-        grads, result = jax.jit(jax.grad(example.loss, has_aux=True), static_argnums=2)(policy, batch, mesh)
+        rows = jax.device_put((tokens, rewards, mask), jax.NamedSharding(mesh, jax.P("dp")))
+        batch = example.make_batch(old, reference, *rows)
+        grads, result = jax.jit(jax.grad(example.loss, has_aux=True))(policy, batch)
 
     assert 0 < result.clip_fraction_low + result.clip_fraction_high < 1
     assert_same_gradients(jax.device_get(grads.weights), jax.device_get(expected.weights))
@@ -215,13 +216,13 @@ def torch_gradients(mesh):
     old.load_state_dict({k: p.lerp(reference.state_dict()[k], 0.1) for k, p in policy.state_dict().items()})
     tokens, rewards, mask = (torch.as_tensor(x) for x in rollouts())
     rows = [x.chunk(DP)[mesh.get_local_rank("dp")] for x in (tokens, rewards, mask)]
-    batch = example.make_batch(example.shard_head(old, mesh), example.shard_head(reference, mesh), mesh, *rows)
+    batch = example.make_batch(example.ShardedModel(old, mesh), example.ShardedModel(reference, mesh), mesh, *rows)
 
     found = {}
     for wrapper in ("ddp", "fsdp"):
         for corrected in (True, False):
-            model = example.shard_head(policy, mesh)
-            wrapped = example.data_parallel(model, mesh, fsdp=wrapper == "fsdp")
+            sharded = example.ShardedModel(policy, mesh)
+            wrapped = example.data_parallel(sharded, mesh, fsdp=wrapper == "fsdp")
             result = example.loss(wrapped, batch, mesh)
             if corrected:
                 example.backward(result, mesh)
@@ -229,7 +230,7 @@ def torch_gradients(mesh):
                 result.loss.backward()
             found[wrapper, corrected] = {
                 name: (p.grad.full_tensor() if wrapper == "fsdp" else p.grad).numpy()
-                for name, p in model.named_parameters()
+                for name, p in sharded.model.named_parameters()
             }
 
     plain_loss(grpo_torch, policy(tokens), old(tokens), reference(tokens), tokens, rewards, mask).backward()
