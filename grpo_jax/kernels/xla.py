@@ -150,5 +150,8 @@ class XlaKernels(Kernels[Array]):
     def filled(self, logits: Array, values: Array, softmax: Softmax, overwrite: bool) -> Array:
         return jnp.broadcast_to(values.astype(logits.dtype)[..., None], logits.shape)
 
-    def scattered(self, target: Array, at: tuple[Array, Array, Array], values: Array, used: Array) -> Array:
-        return target.at[jnp.where(used, at[0], len(target)), *at[1:]].set(values, mode="drop")
+    def scattered(self, target: Array, entries: Entries[Array], values: Array, length: int, offset: int) -> Array:
+        tokens, columns, used = self.located(entries, len(target) * length)
+        sequences = jnp.where(used, tokens // length, len(target) + jnp.arange(len(used)))
+        places = target.at[sequences, tokens % length + offset, columns]
+        return places.set(values.astype(target.dtype), mode="drop", unique_indices=True)

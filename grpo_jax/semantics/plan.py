@@ -11,7 +11,6 @@ from grpo_jax.semantics.records import EntropySlope, Inputs, Softmax, Variant, p
 Hold: TypeAlias = Literal["nothing", "exponentials", "logits"]
 """What a head's first matmul leaves of a chunk, beside its statistics."""
 
-MAX_CHUNK_GROWTH = 4  # beyond this, the float32 gradient of a chunk's hidden states would outgrow what a shard saves
 FUSED_SCORING_TOKENS = 4096  # it holds no logits, but a few numbers for each tile of them
 
 
@@ -57,7 +56,7 @@ def plan_head(
 ) -> HeadPlan:
     """`tokens` are one device's, and `can_fuse` is its backend's. A narrower shard takes more tokens at a time."""
     options, dtype = present(scoring.head), xp.dtype_name(scoring.inputs.scores)
-    chunk_tokens = options.chunk_tokens or default_chunk_tokens * min(axes.degree("vocabulary"), MAX_CHUNK_GROWTH)
+    chunk_tokens = options.chunk_tokens or default_chunk_tokens * axes.degree("vocabulary")
     halved = options.chunk_tokens is None and options.float32_logits and dtype != "float32"
     plan = HeadPlan(
         can_fuse and dtype == "bfloat16" and scoring.inputs.scores.shape[2] > 0,

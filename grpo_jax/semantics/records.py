@@ -177,7 +177,7 @@ class Entries(NamedTuple, Generic[T]):
     """
 
     segments: T  # [E]: token · tiles + tile, with tokens in row-major order; for a spare entry, the number of segments
-    columns: T  # [E]
+    columns: T  # [E]; for a spare entry, the number of columns
     offsets: T  # [segments + 1]
 
 

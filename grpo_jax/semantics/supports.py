@@ -107,12 +107,8 @@ def _local(axes: Axes[A], inputs: Inputs[A], batch: Batch[A]) -> Batch[A]:
 class TruncatedLogits(Truncated[A]):
     overwrite: bool = False
 
-    def _places(self, entries: Entries[A], shape: tuple[int, ...], offset: int) -> tuple[tuple[A, A, A], A]:
-        tokens, used = self.kernels.tokens_of(entries, prod(shape))
-        return (tokens // shape[1], tokens % shape[1] + offset, entries.columns), used
-
     def _logits(self, inputs: Inputs[A], entries: Entries[A], shape: tuple[int, ...], offset: int) -> A:
-        return self.kernels.xp.float32(inputs.scores[self._places(entries, shape, offset)[0]])
+        return self.kernels.listed_logits(inputs.scores, entries, shape[1], offset)
 
     def _pulled_back(
         self,
@@ -124,10 +120,10 @@ class TruncatedLogits(Truncated[A]):
         slopes: Slopes[A],
         softmax: Softmax,
     ) -> Gradients[A]:
-        xp, (at, used) = self.kernels.xp, self._places(entries, stats.logps.shape, softmax.offset)
+        xp = self.kernels.xp
         broken = has_slope(slopes) & (stats.logps != stats.logps)  # as over the whole vocabulary, its row is NaN
         target = self.kernels.filled(inputs.scores, xp.where(broken, float("nan"), 0.0), softmax, self.overwrite)
-        return Inputs(self.kernels.scattered(target, at, xp.cast_like(gradient, target), used))
+        return Inputs(self.kernels.scattered(target, entries, gradient, broken.shape[1], softmax.offset))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,13 +139,8 @@ class TruncatedHead(Truncated[A]):
         return states, self.kernels.xp.cast_like(present(inputs.weight), states)
 
     def _logits(self, inputs: Inputs[A], entries: Entries[A], shape: tuple[int, ...], offset: int) -> A:
-        xp, (states, weight) = self.kernels.xp, self._operands(inputs, shape, offset)
-
-        def rounded(x: A) -> A:
-            return xp.float32(x if self.float32_logits else xp.materialize(xp.cast_like(x, states)))
-
-        logits = self.kernels.dots(states, weight, entries)
-        return rounded(logits if inputs.bias is None else logits + rounded(inputs.bias[entries.columns]))
+        head = Inputs(*self._operands(inputs, shape, offset))._replace(bias=inputs.bias)
+        return self.kernels.multiplied_logits(head, entries, self.float32_logits)
 
     def _pulled_back(
         self,
@@ -179,7 +170,7 @@ class TruncatedHead(Truncated[A]):
 
         # Sorted by column, each row of the weight's gradient is one sum, so nothing needs an atomic addition.
         width = weight.shape[0]
-        by_column = Terms(*kernels.grouped(xp.where(gradient != 0, entries.columns, width), width, tokens, gradient))
+        by_column = Terms(*kernels.grouped(entries.columns, width, tokens, gradient))
         if self.wanted.weight:
             of_weight = summed(states, by_column, present(inputs.weight))
         if self.wanted.bias and inputs.bias is not None:

@@ -88,6 +88,13 @@ class NativeKernels(Kernels[Tensor]):
         target = logits if overwrite else logits.new_empty(logits.shape)
         return target.copy_(xp.pad_rows(values[..., None], softmax.offset, logits.shape[1]))
 
-    def scattered(self, target: Tensor, at: tuple[Tensor, Tensor, Tensor], values: Tensor, used: Tensor) -> Tensor:
+    def scattered(self, target: Tensor, entries: Entries[Tensor], values: Tensor, length: int, offset: int) -> Tensor:
+        tokens, columns, used = self.located(entries, len(target) * length)
         entry = torch.where(used, xp.arange(len(used), used), 0)  # a spare entry repeats the first one's write
-        return target.index_put_(tuple(index[entry] for index in at), values[entry])
+        at = tokens[entry] // length, tokens[entry] % length + offset, columns[entry]
+        return target.index_put_(at, values[entry].to(target.dtype))
+
+    def put_rows(self, target: Tensor, at: Tensor, rows: Tensor, scales: Tensor | None) -> None:
+        """`scaled_rows`, written to these rows of a contiguous `target`."""
+        values = rows.to(target.dtype) if scales is None else self.scaled_rows(rows, scales, target)
+        target.flatten(0, -2).index_copy_(0, at, values)

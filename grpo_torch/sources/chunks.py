@@ -1,7 +1,8 @@
 """The linear head's loop in PyTorch: tokens are sorted to the front, counted once, and multiplied in chunks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from grpo_jax.semantics.records import Factors, Gradients, Held, Inputs, Record,
 from grpo_jax.semantics.shard import Shard
 from grpo_jax.semantics.sources import map_gradients
 from grpo_torch import arrays
+from grpo_torch.kernels.native import NativeKernels
 
 
 def default_chunk_tokens(hidden_size: int) -> int:
@@ -54,6 +56,19 @@ def _words(rows: Tensor) -> Tensor:
     return rows.view(torch.int64) if rows.stride(-1) == 1 and math.gcd(*counts) * rows.itemsize % 8 == 0 else rows
 
 
+def _read_later(counts: Tensor) -> Callable[[], list[int]]:
+    """The one sync. It does not wait for what is queued meanwhile, which keeps a GPU busy until the first matmul."""
+    if not counts.is_cuda:
+        return counts.tolist
+    on_host, copied = counts.to("cpu", non_blocking=True), torch.cuda.current_stream(counts.device).record_event()
+
+    def read() -> list[int]:
+        copied.synchronize()
+        return on_host.tolist()
+
+    return read
+
+
 class _Order:
     """The tours' tokens, one tour after another.
 
@@ -67,16 +82,12 @@ class _Order:
         if skips and self.masks:
             self.masks.append(~self.masks[0])
         if self.takes_all and not (skips and self.masks):
-            self.flat = arrays.arange(like.numel(), like)
+            self.flat, self.counts = arrays.arange(like.numel(), like), lambda: [like.numel()]
         else:
             flags = torch.stack(self.masks).flatten(1)
-            self.totals = flags.sum(1)
+            self.counts = (lambda: [like.numel()]) if skips else _read_later(flags.sum(1))
             self.flat = torch.nonzero_static(flags.flatten(), size=like.numel(), fill_value=0)[:, 0] % like.numel()
         self.index = self.flat // self.shape[1], self.flat % self.shape[1]
-
-    def counts(self) -> list[int]:
-        """The one sync. It comes last, so that a matmul follows at once."""
-        return [self.shape.numel()] if self.takes_all else self.totals.tolist()
 
     def strays(self) -> Tensor | None:
         """The tokens that are taken although they are on no tour."""
@@ -108,18 +119,14 @@ class _Sums:
         self.of_bias: Tensor | None = None
         self.factors: Factors[Tensor] | None = None
 
-    def add(self, head: Inputs[Tensor], visited: Visited[Tensor], rows: tuple[Tensor, Tensor], alone: bool) -> None:
+    def add(self, head: Inputs[Tensor], visited: Visited[Tensor], rows: Tensor, alone: bool) -> None:
         """A chunk that is `alone` needs no float32 total."""
         states, weight = head.scores, present(head.weight)
         gradient, scales = present(visited.gradient).to(states.dtype), visited.scales
         if self.of_hidden is not None:
             of_states = _add_product(states.new_empty(states.shape, dtype=torch.float32), gradient, weight)
-            like = self.of_hidden
-            of_states = (
-                of_states.to(like.dtype) if scales is None else self.kernels.scaled_rows(of_states, scales, like)
-            )
-            target = _words(self.of_hidden)
-            target[rows] = of_states.view(target.dtype)
+            cast(NativeKernels, self.kernels).put_rows(self.of_hidden, rows, of_states, scales)
+            del of_states
         if self.wanted.weight and alone and self.wishes.factors:
             self.factors = Factors(
                 gradient, states, gradient.new_ones(len(states)).float() if scales is None else scales
@@ -160,23 +167,25 @@ def sweep(
     tours: Sequence[Tour[Tensor]],
     wishes: Wishes,
 ) -> Swept[Tensor]:
-    own = shard.head(whole.head)
+    skips = plan.fused and wishes == Wishes()  # it only scores
+    order, own = _Order(tours, present(whole.batch.actions), skips), shard.head(whole.head)
     hidden, weight, bias = own.scores, present(own.weight), own.bias
     weight = arrays.aligned(weight.to(hidden.dtype)) if plan.fused else weight.to(hidden.dtype)
     bias = None if bias is None else bias.to(torch.float32 if plan.float32_logits else hidden.dtype)
-    skips = plan.fused and wishes == Wishes()  # it only scores
-    order, sums = (
-        _Order(tours, present(whole.batch.actions), skips),
-        _Sums(kernels, own, wishes._replace(float32_hidden=wishes.float32_hidden or axes.sums_hidden)),
-    )
+    sums = _Sums(kernels, own, wishes._replace(float32_hidden=wishes.float32_hidden or axes.sums_hidden))
     batch = order.pack(whole.batch if order.takes_all else whole.batch._replace(mask=None))
     stats, slopes = whole.stats and order.pack(whole.stats), whole.slopes and order.pack(whole.slopes)
     positions, strays, parts = order.index[1] + offset, None if skips else order.strays(), []
+    rows = order.flat if hidden.shape[1] == order.shape[1] else order.index[0] * hidden.shape[1] + positions
+
+    def gathered(at: slice) -> Tensor:
+        return _words(hidden)[order.index[0][at], positions[at]].view(hidden.dtype)
+
+    first_states = [gathered(slice(tours[0].chunk_tokens))]  # before the count is known
 
     def visit(tour: Tour[Tensor], at: slice, slots: int | None, only_chunk: bool) -> Held[Tensor] | None:
         """A function, so that each chunk's logits are freed before the next one's are allocated."""
-        rows, run = (order.index[0][at], positions[at]), (slice(None), at)
-        states = _words(hidden)[rows].view(hidden.dtype)
+        states, run = first_states.pop()[at] if tour is tours[0] and not at.start else gathered(at), (slice(None), at)
         if strays is not None:
             states.masked_fill_(strays[at, None], 0)
         head, held = Inputs(states, weight, bias), whole.held
@@ -186,7 +195,7 @@ def sweep(
         visited = tour.visit(Chunk(head, *tokens, held, slots))
         parts.append(present(visited.stats))
         if visited.gradient is not None:
-            sums.add(head, visited, rows, only_chunk)
+            sums.add(head, visited, rows[at], only_chunk)
         return visited.held
 
     start, held, size = 0, None, len(order.flat)
@@ -202,9 +211,8 @@ def sweep(
                 held = visit(tour, at, slots if sit_out else None, count <= tour.chunk_tokens) or held
         start += count
     gradients = shard.gradients(sums.gradients())
-    if gradients.scores is not None and axes.sums_hidden:
-        total = axes.over_columns(gradients.scores)
-        gradients = gradients._replace(scores=total if wishes.float32_hidden else total.to(hidden.dtype))
+    if gradients.scores is not None:
+        gradients = gradients._replace(scores=axes.over_columns(gradients.scores))
     if wishes.final:
         return Swept(None, map_gradients(arrays.cast_like, gradients, whole.head), None)
     return Swept(order.unpack(parts), gradients, held, sums.factors)

@@ -183,7 +183,9 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_syncs_and_graph_capture(route):
+def test_syncs_and_graph_capture(route, monkeypatch):
+    waits, wait = [], torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
     options, trained, syncs = ROUTES[route]
     gradients, stream, graph = small_step(options, trained), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
@@ -194,7 +196,8 @@ def test_syncs_and_graph_capture(route):
             eager = gradients()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == syncs
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) in (0, len(waits))
+    assert len(waits) == syncs
     with torch.cuda.graph(graph):
         captured = gradients()
     graph.replay()

@@ -23,12 +23,8 @@ def test_triton(target):
             *("row_stats", "row_gradient", "single_pass", "tile_stats", "merge_tiles", "group_norm"),
             *("sequence_terms", "summarize", "count", "ratio_kl", "ratio_kl_slope", "scale", "delimit"),
             *("dots", "entry_stats", "entry_gradient", "run_sums", "weighted_sums"),
-            *("vet_supports", "list_slots", "drop_repeats", "group"),
-            *(
-                ("fused_matmul", "guess", "finish", "lone_slopes", "scale_rows", "combine_tiles")
-                if target == "sm90"
-                else ()
-            ),
+            *("vet_supports", "list_slots", "drop_repeats", "group", "listed_logits", "scale_rows"),
+            *(("fused_matmul", "guess", "finish", "lone_slopes", "combine_tiles") if target == "sm90" else ()),
         )
     }
     assert report["most_threads"] <= 1024

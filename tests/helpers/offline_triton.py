@@ -97,6 +97,7 @@ def main(target):
     given = {**options, "support_ids": ids.new_zeros(256), "support_offsets": range(5), "check": False}
     given = {**given, "surrogate": lambda logp, *_: logp}
     grpo_torch.linear_grpo_loss(states, weight, action_ids=ids, advantages=ids, **given).loss.backward()
+    step(grpo_torch.grpo_loss, (2, 2, 37), torch.float32, support_ids=ids[..., None])
     gathers = [kernel for kernel in compiled.values() if kernel.name.startswith(("dots", "run_sums", "weighted_sums"))]
     narrow += [kernel.name for kernel in gathers if "ld.global.b16" in kernel.asm.get("ptx", "")]
 

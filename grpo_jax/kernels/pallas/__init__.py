@@ -1,6 +1,7 @@
 """The Pallas backend: Mosaic GPU kernels on the vocabulary axis, and XLA for what is per token."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from grpo_jax.arrays import varying_axes
@@ -63,11 +64,16 @@ class PallasKernels(XlaKernels):
         return row_gradient(logits, batch, stats, factors, softmax, first_column, self.interpreted, in_place)
 
     def dots(self, states: Array, weight: Array, entries: Entries[Array]) -> Array:
-        tokens, _ = self.tokens_of(entries, len(states))
-        return support_sums.dots(states, weight, tokens, entries.columns, entries.offsets[-1:], self.interpreted)
+        tokens, columns, _ = self.located(entries, len(states))
+        return support_sums.dots(states, weight, tokens, columns, entries.offsets[-1:], self.interpreted)
 
     def weighted_sums(self, table: Array, terms: Terms[Array], like: Array) -> Array:
         return support_sums.weighted_sums(table, terms, like.dtype, self.interpreted)
+
+    def filled(self, logits: Array, values: Array, softmax: Softmax, overwrite: bool) -> Array:
+        """The gradient's kernel writes a row without a slope at the speed of memory, and does not read it."""
+        batch, stats = Batch(jnp.zeros(values.shape, jnp.int32), inverse_temperature=1.0), RowStats(*[values] * 4)
+        return self.row_gradient(logits, batch, stats, Slopes(values, None), softmax)
 
     def fits_on_chip(self, logits: Array, softmax: Softmax) -> bool:
         width = logits.shape[-1]

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple
 from grpo_jax.semantics import softmax as sm
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.portable.vocabulary import VocabularyKernels, inverse_temperatures
-from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax, Support, present
+from grpo_jax.semantics.records import Batch, Entries, Inputs, RowStats, Slopes, Softmax, Support, present
 from grpo_jax.semantics.sums import Ragged, tree_sum
 
 RUN = 128
@@ -60,7 +60,7 @@ class SupportKernels(VocabularyKernels[A], ABC):
         last = (columns[:-1] != columns[1:]) | (tokens[:-1] != tokens[1:])
         kept = xp.concatenate([last, columns[-1:] >= 0]) & (columns < width)
         segments = tokens if tiles == 1 else tokens * tiles + columns // (width // tiles)
-        keys, columns = xp.where(kept, segments, count * tiles), xp.where(kept, columns, 0)
+        keys, columns = xp.where(kept, segments, count * tiles), xp.where(kept, columns, width)
         return Entries(*self.grouped(keys, count * tiles, columns))
 
     def grouped(self, keys: A, count: int, *values: A) -> tuple[A, ...]:
@@ -70,21 +70,38 @@ class SupportKernels(VocabularyKernels[A], ABC):
         offsets = xp.searchsorted(ascending, xp.int32(xp.arange(count + 1, keys)), "left")
         return ascending, *[x[order] for x in values], offsets
 
-    def tokens_of(self, entries: Entries[A], count: int) -> tuple[A, A]:
-        """Each entry's token among `count`, and whether it is in use. A spare entry gets token 0."""
-        segments = entries.offsets.shape[0] - 1
+    def located(self, entries: Entries[A], count: int) -> tuple[A, A, A]:
+        """Each entry's token among `count`, its column, and whether it is in use. A spare one gets 0 for both."""
+        xp, segments = self.xp, entries.offsets.shape[0] - 1
         used = entries.segments < segments
-        return self.xp.where(used, entries.segments // (segments // count), 0), used
+        return xp.where(used, entries.segments // (segments // count), 0), xp.where(used, entries.columns, 0), used
+
+    def listed_logits(self, logits: A, entries: Entries[A], length: int, offset: int) -> A:
+        """Each entry's, in float32. A sequence's `length` tokens start at row `offset`."""
+        tokens, columns, _ = self.located(entries, logits.shape[0] * length)
+        return self.xp.float32(logits[tokens // length, tokens % length + offset, columns])
+
+    def multiplied_logits(self, head: Inputs[A], entries: Entries[A], float32_logits: bool) -> A:
+        """Each entry's, in float32, from `[tokens, H]` hidden states and a weight of their dtype."""
+        xp = self.xp
+
+        def rounded(x: A) -> A:
+            return xp.float32(x if float32_logits else xp.materialize(xp.cast_like(x, head.scores)))
+
+        logits = self.dots(head.scores, present(head.weight), entries)
+        if head.bias is not None:
+            logits = logits + rounded(head.bias[self.located(entries, head.scores.shape[0])[1]])
+        return rounded(logits)
 
     def dots(self, states: A, weight: A, entries: Entries[A]) -> A:
         """Each entry's row of `[tokens, H]` states times its row of the weight, in float32. Spare ones are junk."""
-        xp, (tokens, _) = self.xp, self.tokens_of(entries, states.shape[0])
-        return tree_sum(xp, xp.float32(states[tokens]) * xp.float32(weight[entries.columns]))
+        xp, (tokens, columns, _) = self.xp, self.located(entries, states.shape[0])
+        return tree_sum(xp, xp.float32(states[tokens]) * xp.float32(weight[columns]))
 
     def entry_stats(self, logits: A, entries: Entries[A], batch: Batch[A], softmax: Softmax, longest: int) -> A:
         """Tile statistics, from each entry's logit. No segment is longer than `longest`."""
         xp, actions = self.xp, present(batch.actions)
-        tokens, _ = self.tokens_of(entries, prod(actions.shape))
+        tokens, _, _ = self.located(entries, prod(actions.shape))
         segments = Ragged(xp, entries.offsets, logits.shape[0], longest)
         is_action = entries.columns == actions.reshape((-1,))[tokens]
         z = xp.where(is_action, sm.EXCLUDED, sm.capped(xp, logits, softmax.softcap))[None]
@@ -102,7 +119,7 @@ class SupportKernels(VocabularyKernels[A], ABC):
     ) -> A:
         """The gradient of each entry's logit in float32; 0 for a spare one."""
         xp, actions = self.xp, present(batch.actions)
-        tokens, used = self.tokens_of(entries, prod(actions.shape))
+        tokens, _, used = self.located(entries, prod(actions.shape))
         rows = stats.top, stats.log2_total, *self.row_factors(batch, stats, slopes), inverse_temperatures(xp, batch)
         top, log2_total, at_action, base, tilt, inverse = [x.reshape((-1,))[tokens] for x in rows]
         is_action = entries.columns == actions.reshape((-1,))[tokens]
@@ -120,5 +137,5 @@ class SupportKernels(VocabularyKernels[A], ABC):
         """An array like the logits, with each token's value, which is 0 or NaN, all along its row."""
 
     @abstractmethod
-    def scattered(self, target: A, at: tuple[A, A, A], values: A, used: A) -> A:
-        """`target`, which it may use up, with the `used` values put in."""
+    def scattered(self, target: A, entries: Entries[A], values: A, length: int, offset: int) -> A:
+        """Undoes `listed_logits`: `target`, which it may use up, with each entry's value rounded and put in."""

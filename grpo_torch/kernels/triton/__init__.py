@@ -23,6 +23,7 @@ from grpo_torch.kernels.triton import (
     scale,
     single_pass,
     support_entries,
+    support_logits,
     support_softmax,
     support_sums,
     tile_stats,
@@ -37,13 +38,16 @@ class TritonKernels(NativeKernels):
     single_pass = staticmethod(single_pass.single_pass)
     lone_slopes = staticmethod(lone_slopes.lone_slopes)
     scaled = staticmethod(scale.scaled)
+    put_rows = staticmethod(scale.put_rows)
     scaled_rows = staticmethod(scale.scaled_rows)
     vet_supports = staticmethod(support_entries.vet_supports)
     entries = staticmethod(support_entries.entries)
     grouped = staticmethod(support_entries.grouped)
     entry_stats = staticmethod(support_softmax.entry_stats)
     entry_gradient = staticmethod(support_softmax.entry_gradient)
-    dots = staticmethod(support_sums.dots)
+    listed_logits = staticmethod(support_logits.listed_logits)
+    scattered = staticmethod(support_logits.scattered)
+    multiplied_logits = staticmethod(support_sums.multiplied_logits)
     weighted_sums = staticmethod(support_sums.weighted_sums)
     sequence_terms = staticmethod(objective.sequence_terms)
     summarize = staticmethod(objective.summarize)

@@ -59,6 +59,7 @@ terms = _compiled(host_terms)
 fused = _compiled(host_fused)
 EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)
+IN_INTERPRETER = tl.constexpr(INTERPRETED)
 RUNS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
@@ -107,6 +108,19 @@ def prefetch(row: Value, start: Value, COUNT: tl.constexpr, WIDTH: tl.constexpr,
     if RUNS_PTX:
         at = tl.minimum(start + tl.arange(0, THREADS) * (COUNT // THREADS), WIDTH - 1)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [row + at], tl.int32, False, 1)
+
+
+@triton.jit
+def nearest_bfloat16(x: Value) -> Value:
+    """To the nearest bfloat16. A plain conversion truncates in the interpreter, and on a GPU queues behind exp2."""
+    if IN_INTERPRETER:
+        bits = x.to(tl.int32, bitcast=True)
+        x = (bits + 0x7FFF + (bits >> 16 & 1) & -0x10000).to(tl.float32, bitcast=True)
+    elif not RUNS_PTX:
+        x = x.to(tl.bfloat16).to(tl.float32)
+    else:  # a pair whose lower half is 0 is the float32 of its upper half
+        x = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
+    return x
 
 
 @triton.jit

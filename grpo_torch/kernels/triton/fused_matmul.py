@@ -15,12 +15,21 @@ from grpo_jax.semantics.records import Batch, Inputs, Softmax, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton import exponentials
 from grpo_torch.kernels.triton.count import count_tokens
-from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, fused, load_each, multiprocessors, sm
+from grpo_torch.kernels.triton.device import (
+    EXCLUDED,
+    IN_INTERPRETER,
+    LOWEST,
+    XP,
+    fused,
+    load_each,
+    multiprocessors,
+    nearest_bfloat16,
+    sm,
+)
 from grpo_torch.kernels.triton.launch import INTERPRETED, Launcher, Value, kernel
 from grpo_torch.kernels.triton.tile_stats import combine_tiles
 
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (TILE_ROWS, TILE_COLUMNS, TILE_DEPTH))
-IN_INTERPRETER = tl.constexpr(INTERPRETED)
 PART_COLUMNS = tl.constexpr(64)  # stored at a time, through the shared memory that the stages leave
 
 
@@ -43,17 +52,6 @@ class Product:
 @triton.jit
 def _operand(x: Value) -> Value:
     return x.to(tl.float32) if IN_INTERPRETER else x  # which cannot compute in bfloat16
-
-
-@triton.jit
-def _rounded(x: Value) -> Value:
-    """To the nearest bfloat16. A plain conversion truncates in the interpreter, and on a GPU queues behind exp2."""
-    if IN_INTERPRETER:
-        bits = x.to(tl.int32, bitcast=True)
-        x = (bits + 0x7FFF + (bits >> 16 & 1) & -0x10000).to(tl.float32, bitcast=True)
-    else:  # a pair whose lower half is 0 is the float32 of its upper half
-        x = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
-    return x
 
 
 @triton.jit
@@ -161,7 +159,7 @@ def fused_matmul_kernel(
         if bias is not None:
             x += tl.load(bias + column + lane, column + lane < P.width, 0.0).to(tl.float32)[None, :]
         # The addition moves the accumulators to other registers. Changed in a branch, they would serialise the matmul.
-        x = _rounded(x) if P.rounded else x + 0.0
+        x = nearest_bfloat16(x) if P.rounded else x + 0.0
         if P.hold == "logits":
             _store(out, row, column, x.to(out.dtype))
         x, picked = _set_action_apart(x, action)

@@ -105,7 +105,7 @@ def drop_repeats_kernel(
     token = tl.load(owners + tl.load(order + at, kept, 0), kept, 0)
     kept &= token != tl.load(owners + tl.load(order + at + 1, may_repeat, 0), may_repeat, -1)
     tl.store(out[0] + at, tl.where(kept, token * tiles + column // (width // tiles), tokens * tiles), at < size)
-    tl.store(out[1] + at, tl.where(kept, column, 0), at < size)
+    tl.store(out[1] + at, tl.where(kept, column, width), at < size)
 
 
 @kernel()

@@ -8,14 +8,19 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.portable.support import RUN, Terms
-from grpo_jax.semantics.records import Entries
+from grpo_jax.semantics.records import Entries, Inputs, present
 from grpo_torch import arrays
-from grpo_torch.kernels.triton.device import aligned
+from grpo_torch.kernels.triton.device import aligned, nearest_bfloat16
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 RUN_TERMS = tl.constexpr(RUN)
 DOT_ENTRIES, DOT_COLUMNS, DOT_THREADS, DOT_PROGRAMS = 8, 256, 128, 1 << 15
 SUM_COLUMNS, SUM_DEPTH, SUM_THREADS = 512, 4, 32
+
+
+@triton.jit
+def _rounded(x: Value, DTYPE: tl.constexpr) -> Value:
+    return nearest_bfloat16(x) if DTYPE.is_bf16() else x.to(DTYPE).to(tl.float32)
 
 
 @kernel("states", "weight")
@@ -24,6 +29,7 @@ def dots_kernel(
     states_stride: tl.int64,
     weight: Value,
     weight_stride: tl.int64,
+    bias: Value,
     entries: Value,
     segments: tl.int32,
     tiles: tl.int32,
@@ -31,7 +37,9 @@ def dots_kernel(
     HIDDEN: tl.constexpr,
     ENTRIES: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROUNDED: tl.constexpr,
 ) -> None:
+    dtype: tl.constexpr = states.dtype.element_ty if ROUNDED else tl.float32
     first, count = tl.program_id(0).to(tl.int64) * ENTRIES, tl.load(entries.offsets + segments)
     while first < count:  # there may be far more spare entries than these, so they get no programs
         at = tl.minimum(first + tl.arange(0, ENTRIES), count - 1)
@@ -42,7 +50,10 @@ def dots_kernel(
             column = start + tl.arange(0, BLOCK)[None, :]
             own = tl.load(state[:, None] + column, column < HIDDEN, 0.0).to(tl.float32)
             products = tl.fma(own, tl.load(row[:, None] + column, column < HIDDEN, 0.0).to(tl.float32), products)
-        tl.store(out + at, tl.sum(products, 1))
+        logits = tl.sum(products, 1)
+        if bias is not None:
+            logits += _rounded(tl.load(bias + tl.load(entries.columns + at)).to(tl.float32), dtype)
+        tl.store(out + at, _rounded(logits, dtype))
         first += tl.num_programs(0) * ENTRIES
 
 
@@ -115,8 +126,10 @@ def weighted_sums_kernel(
 
 
 @functools.cache
-def _dots_launcher(hidden_size: int) -> Launcher:
-    return dots_kernel.configured(DOT_THREADS, HIDDEN=hidden_size, ENTRIES=DOT_ENTRIES, BLOCK=DOT_COLUMNS)
+def _dots_launcher(hidden_size: int, rounded: bool) -> Launcher:
+    return dots_kernel.configured(
+        DOT_THREADS, HIDDEN=hidden_size, ENTRIES=DOT_ENTRIES, BLOCK=DOT_COLUMNS, ROUNDED=rounded
+    )
 
 
 @functools.cache
@@ -125,11 +138,15 @@ def _sum_launchers(width: int) -> tuple[Launcher, ...]:
     return tuple(each.configured(SUM_THREADS, **shape) for each in (run_sums_kernel, weighted_sums_kernel))
 
 
-def dots(states: Tensor, weight: Tensor, entries: Entries[Tensor]) -> Tensor:
-    states, weight, segments = arrays.aligned(states), arrays.aligned(weight), len(entries.offsets) - 1
+def multiplied_logits(head: Inputs[Tensor], entries: Entries[Tensor], float32_logits: bool) -> Tensor:
+    states, weight, segments = (
+        arrays.aligned(head.scores),
+        arrays.aligned(present(head.weight)),
+        len(entries.offsets) - 1,
+    )
     out = torch.empty_like(entries.columns, dtype=torch.float32)
-    rows = states, states.stride(0), weight, weight.stride(0)
-    _dots_launcher(states.shape[1]).launch(
+    rows = states, states.stride(0), weight, weight.stride(0), head.bias
+    _dots_launcher(states.shape[1], not float32_logits).launch(
         min(-(-len(out) // DOT_ENTRIES), DOT_PROGRAMS), out, *rows, entries, segments, segments // len(states), out
     )
     return out
