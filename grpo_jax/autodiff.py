@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from grpo_jax import arrays, kernels
+from grpo_jax import arrays, kernels, surrogate
 from grpo_jax.arrays import xp
 from grpo_jax.axes import MeshAxes
 from grpo_jax.semantics.arguments import Request, Scoring
@@ -31,7 +31,6 @@ from grpo_jax.semantics.sources import map_gradients
 from grpo_jax.semantics.terms import chained
 from grpo_jax.sources import EVERY_INPUT, ShardedPipeline, visible_axes
 from grpo_jax.sources.chunks import default_chunk_tokens
-from grpo_jax.surrogate import TracedSurrogate
 
 Tree = TypeVar("Tree")
 Constants: TypeAlias = tuple[Array | None, Batch[Array], Coefficients[Array | float]]
@@ -203,9 +202,9 @@ def differentiable_loss(
     scoring = request.scoring
     pipeline, backend = _prepare(scoring, axes)
     if request.custom is not None:
-        pipeline = dataclasses.replace(
-            pipeline, surrogate=TracedSurrogate.of(request.custom, scoring.batch.extras or ())
-        )
+        function, extras = surrogate.trace(request.custom, scoring.batch.extras or ())
+        pipeline = dataclasses.replace(pipeline, surrogate=function)
+        scoring = scoring._replace(batch=scoring.batch._replace(extras=extras or None))
     conditions, known_axes = Conditions(backend, EVERY_INPUT, head=pipeline.head), pipeline.axes or MeshAxes()
     plan, provenance = plan_loss(xp, request, conditions, known_axes, pipeline.kernels.fits_on_chip)
     constants = scoring.ref_logits, scoring.batch, jax.tree.map(arrays.float32, request.coefficients)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,39 @@ from grpo_jax.semantics.records import CustomTerms
 class TracedSurrogate:
     """A static argument of jit, which compiles anew if a value that the function closes over has changed."""
 
-    custom: Custom = dataclasses.field(compare=False)
+    loss: Callable[..., Array] = dataclasses.field(compare=False)
     closed_over: Sequence[object] = dataclasses.field(compare=False)  # kept alive, as the key has their ids
     key: Hashable
 
-    @classmethod
-    def of(cls, custom: Custom, extras: Sequence[Array]) -> "TracedSurrogate":
-        scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (*[jnp.float32] * 3, *(x.dtype for x in extras))]
-        try:
-            traced = jax.make_jaxpr(functools.partial(custom.loss, xp))(*scalars)
-        except Exception as error:
-            error.add_note(CALLING_RULE)
-            raise
-        function = custom.function if isinstance(custom.function, Hashable) else id(custom.function)
-        return cls(custom, traced.consts, (function, custom.names, str(traced), tuple(map(id, traced.consts))))
-
     def __call__(self, arguments: Sequence[Array]) -> CustomTerms[Array]:
         # In a caller's shard_map, a slope would be summed over the axes that only the other arguments vary along.
-        arguments = varying_like(list(arguments), arguments)
-        return CustomTerms(*jax.vmap(jax.value_and_grad(functools.partial(self.custom.loss, xp)))(*arguments))
+        return CustomTerms(*jax.vmap(jax.value_and_grad(self.loss))(*varying_like(list(arguments), arguments)))
+
+
+def trace(custom: Custom, extras: tuple[Array, ...]) -> tuple[TracedSurrogate, tuple[Array, ...]]:
+    """The surrogate and its extras. Scalar arrays that it closes over join those, as they may be tracers."""
+    loss = functools.partial(custom.loss, xp)
+    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (*[jnp.float32] * 3, *(x.dtype for x in extras))]
+    try:
+        traced = jax.make_jaxpr(loss)(*scalars)
+    except Exception as error:
+        error.add_note(CALLING_RULE)
+        raise
+    tracers = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
+    if any(map(jnp.ndim, tracers)):
+        raise ValueError("surrogate closes over a traced array that is not a scalar. Pass it in extras.")
+    function = custom.function if isinstance(custom.function, Hashable) else id(custom.function)
+    key = object() if tracers else (function, custom.names, str(traced))  # jit's cache would keep tracers alive
+    # Inside a shard_map, the trace above lacks the axes that the real arguments vary along.
+    if not traced.consts or any(map(jnp.ndim, traced.consts)) or jax.sharding.get_abstract_mesh().manual_axes:
+        return TracedSurrogate(loss, traced.consts, (key, *map(id, traced.consts))), extras
+
+    open_jaxpr = traced.jaxpr  # which holds no tracer
+
+    def replayed(*arguments: Array) -> Array:
+        return jax.core.eval_jaxpr(open_jaxpr, arguments[len(scalars) :], *arguments[: len(scalars)])[0]
+
+    return TracedSurrogate(replayed, () if tracers else [custom], key), (
+        *extras,
+        *map(jax.lax.stop_gradient, traced.consts),
+    )

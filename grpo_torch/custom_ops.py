@@ -268,7 +268,8 @@ def gradient(
 
 
 class _OpaqueObjective(ObjectiveKernels[Tensor]):
-    advantages = staticmethod(advantages)
+    def advantages(self, rewards: Tensor, size: int, boundaries: Tensor | None, scaling: Scaling) -> Tensor:
+        return advantages(rewards, size, boundaries, scaling)
 
 
 class OpaquePipeline(Pipeline[Tensor]):

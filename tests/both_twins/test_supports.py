@@ -1,5 +1,8 @@
 """Sampling supports, from logits and from the head, against the dense loss on logits at -inf outside them."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from batches import (
@@ -13,6 +16,7 @@ from batches import (
     packed,
     random_supports,
     relative_error,
+    with_ref_logps,
     without,
 )
 from heads import HEAD, bound_of, chain, check_head, logits_of, make_case, make_head
@@ -122,6 +126,25 @@ def test_no_tokens(portable):
     given = {"action_ids": none[..., 0], "support_ids": none, "advantages": np.ones(2, np.float32)}
     result = portable.loss("linear_grpo_loss", HEAD, **head, **given)
     assert result.loss == 0 and [grad.shape for grad in result.grads] == [x.shape for x in head.values()]
+
+
+def test_nothing_active_and_no_ids(portable):
+    nothing = {
+        "support_ids": np.zeros(0, np.int32),
+        "support_offsets": [0] * 13,
+        "completion_mask": np.zeros((4, 3), bool),
+    }
+    result = portable.loss(**{**with_ref_logps(batch()), **nothing})
+    assert result.loss == 0 and not result.grad.any()
+
+
+def test_the_values_that_trl_computed(portable):
+    golden = dict(np.load(Path(__file__).parents[1] / "golden/functions/trl_supports.npz"))
+    given = {name: golden[name] for name in (*HEAD, "action_ids", "support_ids")}
+    options = json.loads(golden["meta"].item())["options"]
+    logps, grads = portable.pull("linear_token_logps", HEAD, [golden["seeds"]], **given, **options)
+    assert_logps(numpy(logps), golden["logps"])
+    assert all(relative_error(grad, golden[f"{name}_grad"]) < 2e-5 for name, grad in zip(HEAD, grads, strict=True))
 
 
 def with_bad_supports(case):

@@ -1,15 +1,17 @@
 """The caller's own function as the surrogate."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import torch.utils.checkpoint
-from batches import assert_matches, batch, check, expected, packed, with_ref_logps, without
+from batches import assert_matches, batch, check, expected, packed, relative_error, with_ref_logps, without
 from heads import HEAD, check_head, logits_of, make_case, make_head
 from surrogates import damped, gated
 from twins import Twin, fields, numpy
 
+import grpo_jax
 import grpo_torch
 
 PULL = np.linspace(0.1, 1.2, 12, dtype=np.float32).reshape(4, 3)
@@ -72,6 +74,19 @@ def test_a_value_that_it_closes_over_may_change(portable):
     for pull in (0.1, 0.9):
         pulls.append(pull)
         check(portable, case)
+
+
+def test_in_jax_it_may_close_over_a_traced_scalar():
+    case = with_ref_logps(batch())
+    wanted, logits = expected({**case, "surrogate": damped}).grad, case.pop("policy_logits")
+
+    def loss(logits, pull):
+        return grpo_jax.grpo_loss(logits, **case, surrogate=lambda *token: damped(*token, pull.sum())).loss
+
+    with jax.checking_leaks():
+        assert relative_error(np.asarray(jax.grad(jax.jit(loss))(logits, 0.3)), wanted) < 2e-5
+    with pytest.raises(ValueError, match="closes over a traced array that is not a scalar"):
+        jax.jit(loss)(logits, PULL)
 
 
 def test_one_that_ignores_logp_has_no_slope(portable):

@@ -3,10 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from batches import batch, expected, relative_error, with_advantages, with_ref_logps, without
+from batches import batch, expected, random_supports, relative_error, with_advantages, with_ref_logps, without
+from heads import chain, logits_of, make_case, make_head
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import eight_devices, mesh_of
+from surrogates import damped
 
 import grpo_jax
 from grpo_jax.semantics.reference import Distribution
@@ -31,6 +33,20 @@ def test_inside_the_caller_s_shard_map(jax_twin, source):
     wanted = expected(case).grad
     assert relative_error(np.asarray(of_logits), wanted) < 2e-5
     assert relative_error(np.asarray(of_weight), np.einsum("btv,bth->vh", wanted, case["policy_logits"])) < 2e-5
+
+
+def test_supports_and_a_function_inside_the_caller_s_shard_map():
+    head = {name: x.astype(np.float32) for name, x in make_head(hidden_size=8, vocab=37).items()}
+    case = make_case(logits_of(head, False), support_ids=random_supports((4, 3), 37), surrogate=damped, denominator=9.0)
+    arrays = {name: value for name, value in case.items() if isinstance(value, np.ndarray)}
+
+    def local(hidden, weight, bias, arrays):
+        return jax.lax.psum(grpo_jax.linear_grpo_loss(hidden, weight, bias=bias, **{**case, **arrays}).loss, "dp")
+
+    loss = jax.shard_map(local, mesh=mesh_of(2, 1, 1), in_specs=(P("dp"), P(), P(), P("dp")), out_specs=P())
+    exact = chain(head, expected({**case, "policy_logits": logits_of(head, False)}).grad)
+    for actual, wanted in zip(jax.jit(jax.grad(loss, (0, 1, 2)))(*head.values(), arrays), exact, strict=True):
+        assert relative_error(np.asarray(actual), wanted) < 2e-5
 
 
 CASE = with_advantages(batch((4, 4, 32), denominator=12.0))

@@ -42,7 +42,7 @@ def assert_loss(names, result, loss, grad):
 @pytest.fixture
 def skyrl():
     """A batch whose probabilities have moved far, either way under either sign, and SkyRL's DPPO on it."""
-    return dict(np.load(ROOT / "tests/golden/recipes/skyrl_dppo.npz"))
+    return dict(np.load(ROOT / "tests/golden/functions/skyrl_dppo.npz"))
 
 
 @pytest.fixture

@@ -119,6 +119,15 @@ def test_compile_runs_a_module_s_function_between_the_matmuls_and_traces_any_oth
             assert relative_error(numpy(actual), exact) < 2e-5
 
 
+def test_compile_traces_a_lambda_once_for_all_lengths(compiled):
+    twin = Twin("native")
+    function = compiled(lambda **given: grpo_torch.grpo_loss(**given, surrogate=lambda *token: damped(*token)))
+    for index, length in enumerate((3, 5)):
+        case = flat_supports(packed(batch((4, length, 37), support_ids=random_supports((4, length), 37))))
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            assert_matches(step(twin, twin.convert(case), function), expected({**case, "surrogate": damped}))
+
+
 def test_compile_drops_no_option_of_the_scoring_functions(compiled):
     softmax = {"softcap": 3.0, "temperature": 0.7, "vocab_size": 35}
     case, seeds = batch(**softmax), np.random.default_rng(0).standard_normal((2, 4, 2), np.float32)

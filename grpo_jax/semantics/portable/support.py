@@ -34,8 +34,8 @@ class SupportKernels(VocabularyKernels[A], ABC):
         """The token and id in each slot of the caller's list, token after token."""
         xp, ids = self.xp, support.ids.reshape((-1,))
         slots = xp.arange(ids.shape[0], ids)
-        if support.starts is None:
-            return slots // max(support.ids.shape[2], 1), ids
+        if support.starts is None or ids.shape[0] == 0:
+            return slots // max(support.ids.shape[-1], 1), ids
         # This device's tokens may own only some of the ids, and not in one stretch.
         ends = present(support.ends).reshape((-1,))
         own_ends = (ends - support.starts.reshape((-1,))).cumsum(0)
