@@ -35,21 +35,18 @@ def trace(custom: Custom, extras: tuple[Array, ...]) -> tuple[TracedSurrogate, t
     except Exception as error:
         error.add_note(CALLING_RULE)
         raise
-    tracers = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
-    if any(map(jnp.ndim, tracers)):
+    if any(jnp.ndim(x) for x in traced.consts if isinstance(x, jax.core.Tracer)):
         raise ValueError("surrogate closes over a traced array that is not a scalar. Pass it in extras.")
     function = custom.function if isinstance(custom.function, Hashable) else id(custom.function)
-    key = object() if tracers else (function, custom.names, str(traced))  # jit's cache would keep tracers alive
+    key = function, custom.names, str(traced)
     # Inside a shard_map, the trace above lacks the axes that the real arguments vary along.
     if not traced.consts or any(map(jnp.ndim, traced.consts)) or jax.sharding.get_abstract_mesh().manual_axes:
-        return TracedSurrogate(loss, traced.consts, (key, *map(id, traced.consts))), extras
-
-    open_jaxpr = traced.jaxpr  # which holds no tracer
+        return TracedSurrogate(loss, [custom, *traced.consts], (key, *map(id, traced.consts))), extras
 
     def replayed(*arguments: Array) -> Array:
-        return jax.core.eval_jaxpr(open_jaxpr, arguments[len(scalars) :], *arguments[: len(scalars)])[0]
+        return jax.core.eval_jaxpr(traced.jaxpr, arguments[len(scalars) :], *arguments[: len(scalars)])[0]
 
-    return TracedSurrogate(replayed, () if tracers else [custom], key), (
+    return TracedSurrogate(replayed, [custom], key), (
         *extras,
         *map(jax.lax.stop_gradient, traced.consts),
     )
