@@ -18,11 +18,11 @@ from batches import (
     relative_error,
     with_ref_logps,
 )
-from twins import BFLOAT16, Twin, fields, numpy
+from twins import BFLOAT16, Twin, capturing, fields, numpy
 
 import grpo_jax
 import grpo_torch
-from grpo_jax.semantics.records import Slopes, Softmax
+from grpo_jax.semantics.records import Batch, Slopes, Softmax
 from grpo_jax.semantics.reference import Distribution
 from grpo_torch import bridge
 
@@ -106,17 +106,18 @@ def test_pallas_shards_one_after_another():
         jnp.asarray(rng.integers(151665, size=(2, 16))),
         jnp.asarray(rng.standard_normal((2, 2, 16)), jnp.float32),
     )
-    softmax, outcomes = Softmax(0.8, None, 151665, entropy=True), []
+    softmax, outcomes = Softmax(None, 151665, entropy=True), []
+    tokens = Batch(ids, inverse_temperature=jnp.full(ids.shape, 1.25))
     for degree in (1, 2, 4, 8):
         shards = [
             (shard, jnp.int32(rank * vocab // degree)) for rank, shard in enumerate(jnp.split(logits, degree, -1))
         ]
-        tile_stats = jax.jit(
-            lambda x, first, tiles=16 // degree: kernels.tile_stats(x, ids, None, softmax, first, tiles)
-        )
+        tile_stats = jax.jit(lambda x, first, tiles=16 // degree: kernels.tile_stats(x, tokens, softmax, first, tiles))
         tiles = jnp.concatenate([tile_stats(*shard) for shard in shards])
-        stats = jax.jit(kernels.merge_tiles, static_argnums=3)(tiles, ids, None, softmax)
-        gradient = jax.jit(lambda x, first, stats: kernels.row_gradient(x, ids, stats, Slopes(*seeds), softmax, first))
+        stats = jax.jit(kernels.merge_tiles, static_argnums=2)(tiles, tokens, softmax)
+        gradient = jax.jit(
+            lambda x, first, stats: kernels.row_gradient(x, tokens, stats, Slopes(*seeds), softmax, first)
+        )
         outcomes.append([*stats, jnp.concatenate([gradient(*shard, stats) for shard in shards], -1)])
     wanted = Distribution(logits, 0.8, None, 151665)
     assert_logps(outcomes[0][0], wanted.logps(ids))
@@ -167,7 +168,7 @@ def test_no_sync_and_graph_capture(torch_twin, name):
     with torch.cuda.stream(stream), no_sync():
         for _ in range(3):
             step(given)
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         captured = step(given)
     given["policy_logits"].detach().mul_(0.9)
     graph.replay()

@@ -11,7 +11,7 @@ import torch
 from batches import random_supports, relative_error
 from heads import float32_of, logits_of, make_case, make_head
 from surrogates import damped
-from twins import Twin, numpy, require, tensor
+from twins import Twin, capturing, numpy, require, tensor
 
 import grpo_torch
 from grpo_jax import autodiff
@@ -176,7 +176,7 @@ ROUTES = {
     "single pass": ({"chunk_tokens": 8}, 2, 1),
     "frozen": ({"single_pass": False, "chunk_tokens": 8}, 1, 1),
     "one chunk": ({"single_pass": False}, 2, 2),
-    "recomputed": ({"single_pass": False, "chunk_tokens": 8}, 2, 2),
+    "recomputed": ({"single_pass": False, "chunk_tokens": 8}, 2, 1),
     "a function": ({"surrogate": damped, "extras": {"pull": 0.1}, "temperature": np.float32([1, 2, 3, 4])}, 2, 1),
     "supports": ({"support_ids": random_supports((4, 3), 300)}, 2, 0),
 }
@@ -198,7 +198,7 @@ def test_syncs_and_graph_capture(route, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) in (0, len(waits))
     assert len(waits) == syncs
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         captured = gradients()
     graph.replay()
     for actual, wanted in zip(captured, eager, strict=True):

@@ -107,8 +107,8 @@ def test_pytorch_s_modes_and_a_function_that_writes_to_its_arguments():
             weight = (logp - old_logp).exp()
         return advantage.neg_() * weight * logp + 0 * old_logp.zero_()
 
-    twin, case = Twin("native"), batch(surrogate=rough)
-    given, wanted = twin.convert(case), expected({**case, "surrogate": "cispo", "clip_eps": np.inf})
+    twin, case = Twin("native"), batch(surrogate=rough, clip_eps=np.inf)
+    given, wanted = twin.convert(case), expected({**case, "surrogate": "cispo"})
     logits = given.pop("policy_logits").requires_grad_()
     result = torch.utils.checkpoint.checkpoint(grpo_torch.grpo_loss, logits, use_reentrant=False, **given)
     assert_matches(fields(result, grad=numpy(torch.autograd.grad(result.loss, logits)[0])), wanted)

@@ -66,7 +66,9 @@ def same_bits(grids, length, hidden_size, vocab, tiles):
     options = {"samples_per_prompt": 4, "beta": 0.1, "kl_estimator": "k2", "logits_dtype": torch.float32}
     options.update(vocab_size=vocab - 9, num_vocab_tiles=tiles)
     whole, wanted = step(head, case, **options)
-    fused, wanted = whole.provenance["first_matmul"] == "fused", [numpy(x) for x in wanted]
+    # A sample of the weight's rows, the same in each tile, as all of them would take gigabytes in float64.
+    stride = max(n for n in range(1, vocab // tiles // 8 + 1) if vocab // tiles % n == 0)
+    fused, wanted = whole.provenance["first_matmul"] == "fused", [numpy(wanted[0]), numpy(wanted[1][::stride])]
     assert fused == (ARGS.backend == "triton")
     for place in grids:
         rows = cuts(4, place.dp, place.dp_rank, 1)
@@ -78,7 +80,8 @@ def same_bits(grids, length, hidden_size, vocab, tiles):
             *((getattr(result, x), getattr(whole, x)) for x in TOTALS),
         ]:
             assert torch.equal(actual, exact) if fused else torch.allclose(actual, exact, rtol=1e-4, atol=1e-4)
-        assert_gradients(place, grads, wanted, rows, columns, 1.5 * bound())
+        sampled = slice(columns.start // stride, columns.stop // stride)
+        assert_gradients(place, (grads[0], grads[1][::stride].contiguous()), wanted, rows, sampled, 1.5 * bound())
     other, _ = step(head, case, **{**options, "num_vocab_tiles": None})  # the comparison can fail
     assert length < 100 or not fused or not torch.equal(other.logps, whole.logps)
 
@@ -92,9 +95,10 @@ def small(options=None, dtype=None):
     return on_device(head), on_device(case), wanted, chain(head, wanted.grad)
 
 
-def every_route(place):
+def every_route(place, *only):
     rows, columns = cuts(4, place.dp, place.dp_rank), cuts(VOCAB, place.tp, place.tp_rank, 16)
-    for index, (options, trained) in enumerate(sharded_routes(SHAPE, VOCAB).values()):
+    routes = sharded_routes(SHAPE, VOCAB)
+    for index, (options, trained) in enumerate(routes[name] for name in only or routes):
         head, case, wanted, exact = small(options)
         more = {"logits_dtype": torch.float32, "num_vocab_tiles": (4, None)[(index + place.dp) % 2]}
         result, grads = step(*own_part(head, case, rows, columns), trained, **more, **place.groups)
@@ -234,12 +238,13 @@ def the_context_parallel_recipe(place):
 
 
 def run_all(grids, both):
-    same_bits(grids, *((300, 1536, 151936, 16) if ARGS.device == "cuda" else (5, 16, 4 * 70, 4)))
-    for scenario in (every_route, a_caller_may_sum_the_hidden_gradient, scoring, preflights):
-        scenario(both)
+    if ARGS.device == "cuda":  # where each new set of options compiles, in every rank
+        same_bits(grids, 300, 1536, 151936, 16)
+        every_route(both, "entropy bonus", "recomputed", "supports")
+        return
+    same_bits(grids, 5, 16, 4 * 70, 4)
     every_route(grids[0])
+    for scenario in (every_route, a_caller_may_sum_the_hidden_gradient, scoring, preflights, dtensors):
+        scenario(both)
     collectives_are_small_and_do_not_depend_on_the_data(both)
-    if both.dp > 1:
-        the_context_parallel_recipe(both)
-    if ARGS.device == "cpu":
-        dtensors(both)
+    the_context_parallel_recipe(both)

@@ -156,7 +156,7 @@ def every_collective_in_groups_of_one():
     never_skipped = mock.patch.object(Group, "alone", property(lambda self: self.handle is None))
     with never_skipped, head_ranks.recorded() as calls:
         assert_identical(step(case, **groups), step(case), slice(None), slice(None))
-        head_ranks.every_route(SimpleNamespace(tp=1, dp=1, tp_rank=0, dp_rank=0, groups=groups))
+        head_ranks.every_route(SimpleNamespace(tp=1, dp=1, tp_rank=0, dp_rank=0, groups=groups), "single pass")
     assert {name for name, *_ in calls} == {"all_gather", "all_reduce", "all_gather_object"}
 
 
@@ -308,6 +308,34 @@ def data_parallel_head(place):
     assert relative_error(weight.grad.cpu().numpy(), wanted) < 2e-5
 
 
+def brief(grids, both):
+    same_bits([both], 1, 32, NORMALIZERS[:2])
+    head_ranks.same_bits([both], 2, 8, 4 * 70, 4)
+
+
+def of_logits(grids, both):
+    for length in (256, 1000):
+        same_bits(grids, length, 112, NORMALIZERS)
+    if ARGS.device == "cuda":
+        same_bits(grids, 256, 151936, NORMALIZERS)
+    for scenario in (identity_and_controls, packed_ranks, by_contract, preflights, preflights_of_values):
+        scenario(both)
+    data_parallel_head(grids[1])
+    for place in grids[:2]:
+        a_bad_group(place)
+    if ARGS.device == "cpu":
+        for scenario in (sharded_weights, sampling_options, entropy_of_shards):
+            scenario(both)
+
+
+PARTS = {
+    "brief": brief,
+    "logits": of_logits,
+    "head": head_ranks.run_all,
+    "alone": lambda *_: every_collective_in_groups_of_one(),
+}
+
+
 def main():
     triton_interpreter.patch_once_per_launch()
     if ARGS.device == "cuda":
@@ -316,27 +344,8 @@ def main():
     limit = datetime.timedelta(seconds=200)
     dist.init_process_group(ARGS.transport, f"file://{ARGS.store}", limit, ARGS.world, ARGS.rank)
     grids = [grid(tp, dp) for tp, dp in ((2, 1), (1, 2), (4, 1), (1, 4), (2, 2)) if tp * dp <= ARGS.world]
-    if ARGS.world == 1:
-        every_collective_in_groups_of_one()
-    elif ARGS.brief:
-        same_bits(grids[-1:], 1, 32, NORMALIZERS[:2])
-        head_ranks.same_bits(grids[-1:], 2, 8, 4 * 70, 4)
-    else:
-        both = grids[-1] if ARGS.world == 4 else grids[0]
-        head_ranks.run_all(grids, both)
-        sampling_options(both)
-        entropy_of_shards(both)
-        for length in (256, 1000):
-            same_bits(grids, length, 112, NORMALIZERS)
-        if ARGS.device == "cuda":
-            same_bits(grids, 256, 151936, NORMALIZERS)
-        for scenario in (identity_and_controls, packed_ranks, by_contract, preflights, preflights_of_values):
-            scenario(both)
-        data_parallel_head(grids[1])
-        for place in grids[:2]:
-            a_bad_group(place)
-        if ARGS.device == "cpu":
-            sharded_weights(both)
+    for part in ARGS.parts.split(","):
+        PARTS[part](grids, grids and grids[-1 if ARGS.world == 4 else 0])
     dist.barrier()
     dist.destroy_process_group()
     print("all scenarios passed")
@@ -344,7 +353,7 @@ def main():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name in ("store", "rank", "world", "transport", "device", "backend", "brief"):
-        parser.add_argument(name, type=int if name in ("rank", "world", "brief") else str)
+    for name in ("store", "rank", "world", "transport", "device", "backend", "parts"):
+        parser.add_argument(name, type=int if name in ("rank", "world") else str)
     parser.parse_args(namespace=ARGS)
     main()

@@ -1,6 +1,7 @@
 """One interface, in NumPy arrays, to all four backends."""
 
 import dataclasses
+import gc
 import os
 from types import SimpleNamespace
 
@@ -35,6 +36,12 @@ def pretend_a_gpu(monkeypatch):
     """Makes JAX's calls trace the kernels as a GPU runs them, and not the interpreter."""
     load = grpo_jax.kernels.BACKENDS.load
     monkeypatch.setattr(grpo_jax.kernels.BACKENDS, "load", lambda name, platform: load(name, "gpu"))
+
+
+def capturing(graph):
+    """JAX shares this process. Neither its threads nor the freeing of its arrays may disturb a capture."""
+    gc.collect()
+    return torch.cuda.graph(graph, capture_error_mode="thread_local")
 
 
 def tensor(x):
