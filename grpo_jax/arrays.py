@@ -53,7 +53,8 @@ def with_standard_promotion(function: Callable[P, T]) -> Callable[P, T]:
 
 def _through_a_loop(x: Array) -> Array:
     never = lax.optimization_barrier(jnp.bool_(False))
-    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], state[1] * state[1]), (never, x))[1]
+    changed = jnp.invert if x.dtype == bool else jnp.negative
+    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], changed(state[1])), (never, x))[1]
 
 
 def stored(x: Array) -> Array:

@@ -79,6 +79,10 @@ def sort_by(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def searchsorted(ascending: Tensor, values: Tensor, side: Literal["left", "right"]) -> Tensor:
+    if torch.compiler.is_compiling():
+        from grpo_torch import custom_ops
+
+        return custom_ops.searchsorted(ascending, values, side)
     return torch.searchsorted(ascending, values, side=side)
 
 

@@ -7,7 +7,7 @@ neither. Traced code imports it when it is first needed.
 import functools
 from collections.abc import Callable
 from types import FunctionType
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -96,6 +96,12 @@ def advantages(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: S
 def weigh_rollout(rollout: Rollout[Tensor], level: str, mode: str) -> Tensor:
     """And these for each length."""
     return weigh(xp, rollout, level, mode)
+
+
+@operator(lambda ascending, values, side: values.new_empty(values.shape, dtype=torch.int64))
+def searchsorted(ascending: Tensor, values: Tensor, side: Literal["left", "right"]) -> Tensor:
+    """On a GPU, Inductor's own searches a slice from the start of its storage."""
+    return torch.searchsorted(ascending.contiguous(), values.contiguous(), side=side)
 
 
 class _Scored(NamedTuple):

@@ -11,7 +11,7 @@ from processes import ROOT, run_all
 import grpo_jax
 import grpo_torch
 
-ONE_SIDED = {"inplace_backward", "tp_group", "dp_group", "mesh", "logits_spec"}
+ONE_SIDED = {"inplace_backward", "tp_group", "dp_group", "reduce_hidden_grad", "mesh", "logits_spec"}
 
 
 @pytest.mark.parametrize("name", grpo_torch.__all__)
@@ -19,8 +19,9 @@ def test_the_twins_export_the_same_api(name):
     assert grpo_jax.__all__ == grpo_torch.__all__
     twins = getattr(grpo_jax, name), getattr(grpo_torch, name)
     if inspect.isfunction(twins[0]):
+        one_sided = ONE_SIDED | ({"preflight"} if name.startswith("linear") else set())
         first, second = (
-            [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values() if p.name not in ONE_SIDED]
+            [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values() if p.name not in one_sided]
             for f in twins
         )
         assert first == second

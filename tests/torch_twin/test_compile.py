@@ -123,7 +123,8 @@ def test_compile_traces_a_lambda_once_for_all_lengths(compiled):
     twin = Twin("native")
     function = compiled(lambda **given: grpo_torch.grpo_loss(**given, surrogate=lambda *token: damped(*token)))
     for index, length in enumerate((3, 5)):
-        case = flat_supports(packed(batch((4, length, 37), support_ids=random_supports((4, length), 37))))
+        sampling = {"support_ids": random_supports((4, length), 37), "temperature": np.float32([1, 2, 3, 4])}
+        case = flat_supports(packed(batch((4, length, 37), **sampling)))
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_matches(step(twin, twin.convert(case), function), expected({**case, "surrogate": damped}))
 
