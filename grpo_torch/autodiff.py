@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from grpo_jax.semantics.arguments import Request, Scoring
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.custom import Custom
-from grpo_jax.semantics.pipeline import Steps
+from grpo_jax.semantics.pipeline import Steps, with_inverse_temperature
 from grpo_jax.semantics.plan import Conditions, plan_head, plan_loss
 from grpo_jax.semantics.portable import ObjectiveKernels
 from grpo_jax.semantics.records import (
@@ -53,7 +53,7 @@ class Context(Protocol):
     steps: Steps[Tensor]
     objective: ObjectiveKernels[Tensor]
     softmax: Softmax
-    temperature: float | None  # unless it is among the tensors
+    inverse_temperature: float | None  # unless it is among the tensors
     overwrite: bool
     of_single_pass: Carried[Tensor] | None
     unspent: bool  # no backward pass has used up what the forward pass carried
@@ -108,13 +108,13 @@ def _save(ctx: Context, done: _Forward, *own: Tensor | None) -> None:
     batch, carried = done.scoring.batch, done.carried or Carried()
     ctx.steps, ctx.softmax, ctx.overwrite, ctx.unspent = done.steps, done.scoring.softmax, done.overwrite, True
     ctx.of_single_pass = None if carried.unit_gradients is None else carried
-    ctx.temperature, temperature = (
-        (None, batch.temperature) if isinstance(batch.temperature, Tensor) else (batch.temperature, None)
-    )
+    inverse = batch.inverse_temperature
+    ctx.inverse_temperature, inverses = (None, inverse) if isinstance(inverse, Tensor) else (inverse, None)
     ctx.save_for_backward(
         *own,
         batch.actions,
-        temperature,
+        batch.temperature if isinstance(batch.temperature, Tensor) else None,
+        inverses,
         *(batch.support or [None] * 3),
         *done.stats,  # of which the caller gets only copies, and may change those in place
         carried.directions,
@@ -128,7 +128,7 @@ def _save(ctx: Context, done: _Forward, *own: Tensor | None) -> None:
 
 def _gradients(ctx: Context, saved: Sequence[Any], slopes: Slopes[Tensor]) -> Gradients[Tensor]:
     """`saved` is what `_save` added to a function's own tensors."""
-    actions, temperature, support_ids, starts, ends, logps, entropy, top, log2_total, *rest = saved
+    actions, temperature, inverses, support_ids, starts, ends, logps, entropy, top, log2_total, *rest = saved
     directions, held_tokens, matrix, norms, entry_logits, segments, columns, offsets, scores, *parameters = rest
     carried, compiling = None, torch.compiler.is_compiling()
     if ctx.unspent and ctx.of_single_pass is not None:
@@ -146,7 +146,8 @@ def _gradients(ctx: Context, saved: Sequence[Any], slopes: Slopes[Tensor]) -> Gr
         scores = scores.detach()
     batch = Batch(
         actions,
-        temperature=ctx.temperature if temperature is None else temperature,
+        temperature=temperature,
+        inverse_temperature=ctx.inverse_temperature if inverses is None else inverses,
         support=None if support_ids is None else Support(support_ids, starts, ends),
     )
     stats = RowStats(logps, entropy, top, log2_total)
@@ -235,6 +236,13 @@ def _prepare(
     return pipeline_for(scoring.source, conditions, device, axes, custom), conditions
 
 
+def _inverted_once(scoring: Scoring[Tensor]) -> Scoring[Tensor]:
+    """For both passes, as each small operation costs host time. Compiled, the operators do it, with these bits."""
+    if torch.compiler.is_compiling():
+        return scoring
+    return scoring._replace(batch=with_inverse_temperature(xp, scoring.batch, scoring.softmax))
+
+
 def _constants(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
     return Inputs._make([None if x is None else arrays.constant(x) for x in inputs])
 
@@ -243,7 +251,7 @@ def differentiable_loss(
     request: Request[Tensor], overwrite: bool = False, axes: Axes[Tensor] = ONE_DEVICE, **notes: object
 ) -> GRPOLossResult[Tensor]:
     """`notes` are added to the provenance."""
-    scoring = request.scoring
+    scoring = _inverted_once(request.scoring)
     steps, conditions = _prepare(scoring, overwrite, axes, request.custom)
 
     def fits_on_chip(logits: Tensor, softmax: Softmax) -> bool:
@@ -259,6 +267,7 @@ def differentiable_loss(
 
 
 def _score(steps: Steps[Tensor], conditions: Conditions, scoring: Scoring[Tensor]) -> tuple[Tensor, ...]:
+    scoring = _inverted_once(scoring)
     stats, carried = steps.stats(_constants(scoring.inputs), scoring.batch, scoring.softmax)
     if any(conditions.wanted):
         return _Logps.apply(_Forward(steps, scoring, conditions.overwrite, stats, carried), *scoring.inputs)

@@ -56,10 +56,11 @@ def with_inverse_temperature(xp: Ops[A], batch: Batch[A], softmax: Softmax) -> B
     if temperature is None:
         return batch
     if isinstance(temperature, float):
+        # PyTorch divides a number by a tensor in these two steps, and JAX always has an array.
         inverse = np.float32(1) / np.float32(temperature) * np.float32(softmax.logit_scale)
         return batch._replace(temperature=None, inverse_temperature=float(inverse))
-    values = 1.0 / xp.materialize(temperature)  # a compiler would divide a constant with arithmetic of its own
-    values = xp.where((temperature > 0) & (values > 0), values * softmax.logit_scale, float("nan"))
+    values = softmax.logit_scale / xp.materialize(temperature)  # a compiler would divide a constant its own way
+    values = xp.where(values > 0, values, float("nan"))  # from 0 it is infinite, which the softmax turns to NaN
     return batch._replace(temperature=None, inverse_temperature=xp.broadcast_to(values, present(batch.actions).shape))
 
 

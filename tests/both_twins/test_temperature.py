@@ -65,12 +65,20 @@ def test_a_schedule_compiles_nothing_in_eager_jax():
 
 
 @pytest.mark.parametrize("value", [0.0, -1.0, np.nan, np.inf])
-def test_an_active_one_must_be_positive(portable, value):
+def test_an_active_one_must_be_positive(twin, value):
     case = {**batch(), "temperature": np.where(EACH[0, 0] == EACH, np.float32(value), EACH)}
     with pytest.raises(ValueError, match="temperature must be finite and above 0 at every active token"):
-        portable.call("grpo_loss", **case, check=True)
-    result = portable.loss(**case, check=False)
+        twin.call("grpo_loss", **case, check=True)
+    result = twin.loss(**case, check=False)
     assert np.isnan(result.loss) and np.isnan(result.grad[0, 0]).all() and np.isfinite(result.grad[1:]).all()
+
+
+@pytest.mark.parametrize("more", [{}, {"support_ids": np.zeros((4, 3, 1), np.int32)}], ids=["dense", "supports"])
+def test_an_unread_zero_reaches_a_head_s_loss(torch_twin, more):
+    head = make_head(vocab=130)
+    case = {**make_case(logits_of(head), check=False), "temperature": EACH * (EACH[0, 0] != EACH), **more}
+    result = torch_twin.loss("linear_grpo_loss", HEAD[:1], **head, **case)
+    assert np.isnan(result.loss) and np.isnan(result.grad.astype(float)).any(-1).sum() == 1
 
 
 @pytest.mark.parametrize(
