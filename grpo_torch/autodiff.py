@@ -216,7 +216,7 @@ def _prepare(
     wanted = Inputs(*[tracking and x is not None and x.requires_grad for x in scoring.inputs])
     compiled, head = torch.compiler.is_compiling(), None
     if compiled:
-        from grpo_torch import custom_ops
+        from grpo_torch import compiled_pipeline, custom_ops
 
     backend = (custom_ops.choose_backend if compiled else BACKENDS.choose)(scoring.backend, device)
     if scoring.head is not None:
@@ -231,7 +231,7 @@ def _prepare(
         head = head._replace(may_postpone=head.fused and not compiled)
     conditions = Conditions(backend, wanted, overwrite, compiled, head, scoring.batch.support is not None)
     if compiled:
-        steps = custom_ops.OpaquePipeline(scoring.source, conditions, custom)
+        steps = compiled_pipeline.OpaquePipeline(scoring.source, conditions, custom)
         return steps, conditions._replace(traces_surrogate=custom is not None and steps.registered is None)
     return pipeline_for(scoring.source, conditions, device, axes, custom), conditions
 
