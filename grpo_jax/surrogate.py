@@ -6,7 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from grpo_jax.arrays import varying_like, xp
 from grpo_jax.semantics.custom import CALLING_RULE, Custom
@@ -26,27 +28,34 @@ class TracedSurrogate:
         return CustomTerms(*jax.vmap(jax.value_and_grad(self.loss))(*varying_like(list(arguments), arguments)))
 
 
+def _constants_of(closed: ClosedJaxpr) -> list[Array]:
+    """At any depth. A jaxpr's text does not show their values."""
+    inner = [x for equation in closed.eqns for x in jax.tree.leaves(equation.params) if isinstance(x, ClosedJaxpr)]
+    return [*closed.consts, *(constant for x in inner for constant in _constants_of(x))]
+
+
 def trace(custom: Custom, extras: tuple[Array, ...]) -> tuple[TracedSurrogate, tuple[Array, ...]]:
     """The surrogate and its extras. Scalar arrays that it closes over join those, as they may be tracers."""
     loss = functools.partial(custom.loss, xp)
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (*[jnp.float32] * 3, *(x.dtype for x in extras))]
     try:
         traced = jax.make_jaxpr(loss)(*scalars)
+        with_slope = jax.make_jaxpr(jax.value_and_grad(loss))(*scalars)  # which shows a custom derivative too
     except Exception as error:
         error.add_note(CALLING_RULE)
         raise
     if any(jnp.ndim(x) for x in traced.consts if isinstance(x, jax.core.Tracer)):
         raise ValueError("surrogate closes over a traced array that is not a scalar. Pass it in extras.")
-    function = custom.function if isinstance(custom.function, Hashable) else id(custom.function)
-    key = function, custom.names, str(traced)
-    # Inside a shard_map, the trace above lacks the axes that the real arguments vary along.
-    if not traced.consts or any(map(jnp.ndim, traced.consts)) or jax.sharding.get_abstract_mesh().manual_axes:
-        return TracedSurrogate(loss, [custom, *traced.consts], (key, *map(id, traced.consts))), extras
 
     def replayed(*arguments: Array) -> Array:
         return jax.core.eval_jaxpr(traced.jaxpr, arguments[len(scalars) :], *arguments[: len(scalars)])[0]
 
-    return TracedSurrogate(replayed, [custom], key), (
-        *extras,
-        *map(jax.lax.stop_gradient, traced.consts),
-    )
+    # Inside a shard_map, the trace above lacks the axes that the real arguments vary along.
+    replayable = not any(map(jnp.ndim, traced.consts)) and not jax.sharding.get_abstract_mesh().manual_axes
+    passed = traced.consts if replayable else []
+    kept = [x for x in _constants_of(with_slope) if not any(x is other for other in passed)]
+    values = [id(x) if isinstance(x, jax.core.Tracer) else np.asarray(x).tobytes() for x in kept]
+    function = custom.function if isinstance(custom.function, Hashable) else id(custom.function)
+    key = function, custom.names, str(with_slope), *values
+    constants = map(jax.lax.stop_gradient, passed)
+    return TracedSurrogate(replayed if passed else loss, [custom, *kept], key), (*extras, *constants)

@@ -63,6 +63,10 @@ class Preflight:
         for name, group in self._given_groups.items():
             if group is not None and not isinstance(group, dist.ProcessGroup):
                 raise LossContractError(f"{name} must be None or a process group that holds this rank, got {group!r}.")
+        if self.tp.handle is not None and self.dp.handle is not None:
+            tp, dp = (set(dist.get_process_group_ranks(group.handle)) for group in (self.tp, self.dp))
+            if len(tp & dp) > 1:
+                raise LossContractError(f"tp_group and dp_group may share only this rank, but share {sorted(tp & dp)}.")
 
     def _exchange(self, report: Report) -> dict[Rank, Report]:
         with torch.accelerator.device_index(self._device):

@@ -29,11 +29,13 @@ def from_head(xp: Framework[A], hidden: object, weight: object, bias: object) ->
     if states.ndim not in (2, 3):
         raise ValueError(f"hidden must have shape [B, T, H] or [N, H], got {list(states.shape)}.")
     matrix = checks.array(xp, "weight", weight, "logits", states)
-    if matrix.ndim != 2 or matrix.shape[1] != states.shape[-1] or matrix.shape[0] == 0:
+    if matrix.ndim != 2 or matrix.shape[1] != states.shape[-1]:
         raise ValueError(
             f"weight must have shape [V, {states.shape[-1]}] to match hidden, got {list(matrix.shape)}. "
             "Transpose an [H, V] kernel."
         )
+    if matrix.shape[0] == 0:
+        raise ValueError("weight has no rows. A vocabulary, and each shard of one, needs at least one: pad it.")
     vector = None
     if bias is not None:
         vector = xp.asarray(checks.array(xp, "bias", bias, "logits", states))

@@ -4,6 +4,7 @@ Values that cannot be read here are checked on the device, by `ObjectiveKernels.
 """
 
 from collections.abc import Mapping
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -21,7 +22,7 @@ def _offsets(tokens: Tokens[A], given: object, size: int, read: bool) -> A:
         raise ValueError(f"support_offsets must have {wanted} entries, one more than the tokens, got {count}.")
     if not isinstance(offsets, list):
         return tokens.xp.index(offsets)
-    if offsets[0] < 0 or offsets[-1] > size or offsets != sorted(offsets):
+    if offsets[0] < 0 or offsets[-1] > size or any(a > b for a, b in pairwise(offsets)):
         raise ValueError(
             f"support_offsets must never fall, and lie between 0 and the {size} ids in support_ids; got "
             f"{np.array2string(np.array(offsets), threshold=24)}."

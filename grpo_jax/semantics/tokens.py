@@ -77,16 +77,20 @@ class Tokens(Generic[A]):
         return values
 
     def extras(self, given: object, sequences: int) -> dict[str, A]:
-        """In the order of their names. Floats become float32, and other dtypes stay."""
+        """In the order of their names. Numbers and floats become float32, and other dtypes stay."""
         if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
             raise TypeError(f"extras must be a dict from keyword names to arrays or numbers, got {given!r}.")
         xp, found = self.xp, {}
         for key in sorted(given):
             name, value = f"extras[{key!r}]", given[key]
-            if not has_values(value):
+            if isinstance(value, bool):
+                found[key] = xp.boolean(xp.scalar(float(value), self.like))
+            elif not has_values(value):
                 found[key] = xp.scalar(number(name, value, finite=False), self.like)
+            elif value.ndim == 0 and "float" in xp.dtype_name(checks.array(xp, name, value, "real")):
+                found[key] = xp.scalar(xp.coefficient(value, self.like), self.like)
             elif value.ndim == 0:
-                found[key] = xp.scalar(xp.coefficient(checks.array(xp, name, value, "real"), self.like), self.like)
+                found[key] = xp.asarray(checks.array(xp, name, value, "real", self.like))
             else:
                 values = xp.asarray(self._constants(name, value, sequences))
                 found[key] = xp.float32(values) if "float" in xp.dtype_name(values) else values

@@ -76,6 +76,40 @@ def test_a_value_that_it_closes_over_may_change(portable):
         check(portable, case)
 
 
+@pytest.mark.parametrize("hiding_place", ["a NumPy array", "a custom derivative", "an inner jit"])
+def test_in_jax_no_change_to_what_it_closes_over_is_missed(hiding_place):
+    table, scales = np.ones(2, np.float32), [1.0]
+
+    def steeper(logp):
+        function = jax.custom_jvp(lambda x: x)
+        function.defjvp(lambda primals, tangents: (primals[0], scales[-1] * tangents[0]))
+        return function(logp)
+
+    def inner(logp):
+        scale = jnp.float32(scales[-1])
+        return jax.jit(lambda x: x * scale)(logp)
+
+    scaled = {
+        "a NumPy array": lambda x: x * jnp.asarray(table)[1],
+        "a custom derivative": steeper,
+        "an inner jit": inner,
+    }
+    given = {"advantages": np.ones(1, np.float32), "surrogate": lambda logp, *_: scaled[hiding_place](logp)}
+    for scale in (1.0, 2.0):
+        table[:], scales[0] = scale, scale
+        assert jax.grad(lambda x: grpo_jax.grpo_loss_from_logps(x, **given).loss)(-jnp.ones((1, 1))) == scale
+
+
+def test_scalar_extras_keep_their_kind(portable):
+    xp = library_of(portable)
+
+    def surrogate(logp, old_logp, advantage, on, odd, also):
+        return xp.where(on & also & ((odd & 1) == 1), damped(logp, old_logp, advantage), 0.0)
+
+    extras = {"on": np.array(True), "odd": np.array(3, np.int32), "also": True}
+    assert_matches(portable.loss(**batch(surrogate=surrogate, extras=extras)), expected(batch(surrogate=damped)))
+
+
 def test_in_jax_it_may_close_over_a_traced_scalar():
     case = with_ref_logps(batch())
     wanted, logits = expected({**case, "surrogate": damped}).grad, case.pop("policy_logits")

@@ -178,6 +178,8 @@ def preflights(place):
     ):
         with pytest.raises(LossContractError, match=words):
             grpo_torch.linear_grpo_loss(**{**head, **case, **(change if last else {})}, **place.groups)
+    with pytest.raises(LossContractError, match="may share only this rank"):
+        grpo_torch.linear_grpo_loss(**head, **case, **dict.fromkeys(place.groups, place.groups["tp_group"]))
 
 
 def dtensors(place):

@@ -105,6 +105,7 @@ def test_compile_runs_a_module_s_function_between_the_matmuls_and_traces_any_oth
     function, pull = compiled(grpo_torch.linear_grpo_loss), np.float32([1, 2, 3, 4])
     closures = [lambda *token, pull=x: damped(*token, pull) for x in (0.1, 0.2, 0.3)]  # of one code object
     supports = flat_supports({"support_ids": random_supports((4, 3), 37)})
+    supports["support_offsets"] = supports["support_offsets"].tolist()
     for matmuls, options in [
         (3, {"surrogate": damped, "extras": {"pull": pull}}),
         (0, {"surrogate": damped, **supports}),
