@@ -25,7 +25,9 @@ class TracedSurrogate:
 
     def __call__(self, arguments: Sequence[Array]) -> CustomTerms[Array]:
         # In a caller's shard_map, a slope would be summed over the axes that only the other arguments vary along.
-        return CustomTerms(*jax.vmap(jax.value_and_grad(self.loss))(*varying_like(list(arguments), arguments)))
+        arguments = varying_like(list(arguments), arguments)
+        # The jit keeps an array that the function closes over from the partitioner, which takes no constants.
+        return CustomTerms(*jax.jit(jax.vmap(jax.value_and_grad(self.loss)))(*arguments))
 
 
 def _constants_of(closed: ClosedJaxpr) -> list[Array]:

@@ -90,7 +90,7 @@ def test_in_jax_no_change_to_what_it_closes_over_is_missed(hiding_place):
         return jax.jit(lambda x: x * scale)(logp)
 
     scaled = {
-        "a NumPy array": lambda x: x * jnp.asarray(table)[1],
+        "a NumPy array": lambda x: x * jnp.array(table)[(x < 0).astype(int)],
         "a custom derivative": steeper,
         "an inner jit": inner,
     }
