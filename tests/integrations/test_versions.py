@@ -3,21 +3,32 @@ from pathlib import Path
 
 import pytest
 
-from grpo_jax.integrations.versions import SUPPORTED, require_trainer
+from grpo_jax.integrations.versions import SUPPORTED, is_newer, require_trainer
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("version", ["1.16", "1.16.0", "1.16.12", "1.16.1.dev0", "1.16.0+local"])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("version", ["1.16", "1.16.0", "1.16.1.dev0", "1.16.0+local", "1.20.3"])
 def test_accepts_the_range(pretend_installed, version):
     pretend_installed("trl", version)
     assert require_trainer("trl") is None
+    assert not is_newer("trl")
 
 
-@pytest.mark.parametrize("version", ["1.15.9", "1.2.0", "1.17.0", "1.17.0.dev0", "1.160.0", "2.0", "unknown"])
-def test_refuses_other_versions(pretend_installed, version):
+@pytest.mark.parametrize("version", ["1.21.0", "1.21.0.dev0", "1.160.0", "2.0"])
+def test_a_newer_version_gets_one_warning(pretend_installed, version):
     pretend_installed("trl", version)
-    with pytest.raises(ImportError, match=f"needs trl>=1.16,<1.17, but {version} is installed"):
+    with pytest.warns(UserWarning, match=f"trl {version} is newer") as caught:
+        require_trainer("trl")
+    assert len(caught) == 1
+    assert is_newer("trl")
+
+
+@pytest.mark.parametrize("version", ["1.15.9", "1.2.0", "0.29.1", "unknown"])
+def test_refuses_older_versions(pretend_installed, version):
+    pretend_installed("trl", version)
+    with pytest.raises(ImportError, match=f"needs trl>=1.16, but {version} is installed"):
         require_trainer("trl")
 
 
@@ -30,5 +41,5 @@ def test_says_what_to_install(pretend_installed):
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_extras_and_manual_state_the_same_range(name):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert str(SUPPORTED[name]) in extras[name]
+    assert SUPPORTED[name].requirement in extras[name]
     assert f"`{SUPPORTED[name]}`" in (ROOT / "docs/trainers.md").read_text()
