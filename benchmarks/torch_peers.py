@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -101,7 +102,8 @@ def _trl_head(call: Call) -> Contender:
     return plain(torch, call, logps)
 
 
-def _verl_head(call: Call) -> Contender:
+def verl_kernel() -> Callable[..., tuple[Tensor, Tensor]]:
+    """verl's `linear_cross_entropy`, also where its trainers cannot be imported."""
     if "verl" not in sys.modules:
         if (found := find_spec("verl")) is None:
             raise Unavailable("verl is not installed")
@@ -109,7 +111,11 @@ def _verl_head(call: Call) -> Contender:
         for name in ("verl", "verl.utils"):
             sys.modules[name] = package = ModuleType(name)
             package.__path__ = [str(Path(str(found.origin)).parents[1].joinpath(*name.split(".")))]
-    function = import_module("verl.utils.kernel.linear_cross_entropy").linear_cross_entropy
+    return import_module("verl.utils.kernel.linear_cross_entropy").LinearCrossEntropy.apply
+
+
+def _verl_head(call: Call) -> Contender:
+    function = verl_kernel()
 
     def logps(hidden: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
         return function(hidden.flatten(0, 1), weight, ids.flatten(), 1.0, "none")[0].view(ids.shape)

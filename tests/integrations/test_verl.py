@@ -1,62 +1,16 @@
-"""The adapter against verl's own engine methods and loss. Starting an engine needs a GPU, so none is."""
+"""The FSDP engine's methods and loss, and the ways to load the adapter. Starting an engine needs a GPU, so none is."""
 
-import importlib
-import sys
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
-from tensordict import TensorDict
-from transformers import AutoConfig, AutoModelForCausalLM
-from verl.utils import tensordict_utils, torch_functional
-from verl.workers.config import ActorConfig, FSDPEngineConfig
-from verl.workers.engine import EngineRegistry
+from verl.utils import torch_functional
+from verl.workers.config import ActorConfig
 from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.utils.losses import ppo_loss
+from verl_helpers import assert_engine_is_exact, make_engine, micro_batch, tiny_model
 
 from grpo_torch.integrations import verl as adapter
-
-V = 97
-PROMPTS, RESPONSES = [3, 1, 5, 2], [6, 1, 2, 9]
-
-
-def make_engine(pad_to=None):
-    """The class that verl would choose, with the attributes that its two `prepare_` methods read."""
-    engine = object.__new__(EngineRegistry.get_engine_cls("language_model", "fsdp"))
-    engine.engine_config = FSDPEngineConfig()
-    engine.compute_entropy_from_logits = torch_functional.entropy_from_logits
-    engine.use_ulysses_sp, engine.pad_to_length, engine.pad_to_length_bucket = False, bool(pad_to), pad_to
-    return engine
-
-
-def tiny_model(kind="llama"):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": V}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, initializer_range=0.2, **sizes, **heads))
-
-
-def micro_batch(temperature=0.7, **settings):
-    torch.manual_seed(1)
-    prompts, responses = ([torch.randint(V, (n,)) for n in lengths] for lengths in (PROMPTS, RESPONSES))
-    rows = [torch.cat(parts) for parts in zip(prompts, responses, strict=True)]
-    ragged = {
-        "prompts": prompts,
-        "responses": responses,
-        "input_ids": rows,
-        "position_ids": [torch.arange(len(row)) for row in rows],
-        "response_mask": [torch.ones(n) for n in RESPONSES],
-        **{name: [torch.randn(n) - 5 for n in RESPONSES] for name in ("old_log_probs", "ref_log_prob")},
-        "advantages": [torch.randn(n) for n in RESPONSES],
-    }
-    batch = TensorDict({k: torch.nested.as_nested_tensor(v, layout=torch.jagged) for k, v in ragged.items()}, [4])
-    totals = {"dp_size": 1, "batch_num_tokens": sum(RESPONSES), "global_batch_size": 4}
-    tensordict_utils.assign_non_tensor(batch, **totals, **settings)
-    if isinstance(temperature, torch.Tensor):
-        return batch.set("temperature", temperature)
-    tensordict_utils.assign_non_tensor_data(batch, "temperature", temperature)
-    return batch
 
 
 def distillation(student_logits, data):
@@ -121,33 +75,42 @@ def test_none_of_verls_passes_over_the_vocabulary_runs(monkeypatch, packed):
         assert step(type(engine).prepare_model_outputs, engine, batch, "llama", False)["gradient"].any()
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("calculate_sum_pi_squared", True),
-        ("distillation_use_topk", True),
-        ("temperature", torch.tensor([0.5, 1, 2, 1])),
-    ],
-)
+@pytest.mark.parametrize(("name", "value"), [("calculate_sum_pi_squared", True), ("distillation_use_topk", True)])
 def test_other_settings_run_in_verl(name, value):
     with pytest.warns(UserWarning, match=name):
         assert_same(make_engine(), micro_batch(**{name: value}))
 
 
-def test_verls_fused_kernels_pass_through():
-    engine, batch = make_engine(), micro_batch(use_fused_kernels=True)
-    output = SimpleNamespace(log_probs=torch.randn(1, sum(PROMPTS + RESPONSES)))
-    with pytest.warns(UserWarning, match="use_fused_kernels"):
-        outputs = engine.prepare_model_outputs(output, engine.prepare_model_inputs(batch)[1], batch, None)
-    assert torch.equal(outputs["log_probs"].values(), output.log_probs[0])
+@pytest.mark.filterwarnings("error:.*verl's own code")
+@pytest.mark.parametrize("temperature", [0.7, torch.tensor([0.5, 1, 2, 1.3])], ids=["one", "each"])
+@pytest.mark.parametrize(("packed", "pad_to"), [(True, None), (True, 16), (False, None)])
+def test_against_float64(packed, pad_to, temperature):
+    batch = micro_batch(temperature, use_remove_padding=packed, calculate_entropy=True, a_column_of_the_data_set="x")
+    assert_engine_is_exact(make_engine(pad_to), batch)
+
+
+def test_a_temperature_of_zero_gets_verls_floor():
+    engine, batch = make_engine(), micro_batch(torch.tensor([0.0, 1, 2, 1]))
+    assert_same(engine, batch)
+    assert batch["temperature"][0] == 0
+
+
+@pytest.mark.filterwarnings("error:.*verl's own code")
+@pytest.mark.parametrize(("backend", "packed"), [("triton", True), ("torch", True), ("torch", False)])
+def test_use_fused_kernels_runs_our_head(monkeypatch, backend, packed):
+    monkeypatch.delattr("verl.utils.experimental.torch_functional.FusedLinearForPPOFunction")
+    batch = micro_batch(use_fused_kernels=True, use_remove_padding=packed, calculate_entropy=True)
+    assert_engine_is_exact(make_engine(), batch, backend)
 
 
 OWNER = "from verl.workers.engine import FSDPEngineWithLMHead as E; print(E.prepare_model_outputs.__module__)"
 
 
-def test_the_environment_variable_installs_it(python):
-    done = python("-c", OWNER, VERL_USE_EXTERNAL_MODULES=adapter.__name__)
+def test_the_environment_variable_installs_it_without_megatron(python):
+    script = f"import sys; sys.modules['megatron'] = None; {OWNER}"
+    done = python("-c", script, VERL_USE_EXTERNAL_MODULES=adapter.__name__)
     assert done.stdout.split()[-1:] == [adapter.__name__], done.stderr
+    assert "grpo_torch leaves" not in done.stderr
 
 
 def test_the_manuals_override_installs_it(python, documented, tmp_path):
@@ -165,9 +128,3 @@ with initialize_config_module("verl.trainer.config", version_base=None):
 """
     done = python("-c", script)
     assert done.stdout.split()[-1:] == [adapter.__name__], done.stderr
-
-
-def test_another_version_is_refused_on_import(pretend_installed):
-    pretend_installed("verl", "99.0")
-    with pytest.raises(ImportError, match="The verl adapter needs"):
-        importlib.reload(sys.modules["grpo_torch.integrations.verl"])

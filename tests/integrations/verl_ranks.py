@@ -1,0 +1,213 @@
+"""verl's Megatron engine and a sharded head on gloo ranks, against float64. The adapter is imported after verl."""
+
+import importlib
+import itertools
+import sys
+import tempfile
+import warnings
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from verl.models.mcore import model_forward_1f1b_overlap, model_forward_fused
+from verl.utils.megatron import tensor_parallel
+from verl.workers.config import McoreEngineConfig
+from verl.workers.engine.megatron import transformer_impl
+from verl_helpers import V, as_float64, assert_near, exact_scores, micro_batch, weighted
+
+adapter = importlib.import_module("grpo_torch.integrations.verl")
+
+PADDED = V + 1  # its halves are odd
+
+
+def own(x, dim=0):
+    return x.chunk(dist.get_world_size(), dim)[dist.get_rank()]
+
+
+def summed(x):
+    dist.all_reduce(x)
+    return x
+
+
+def check_modules_that_came_first_call_ours():
+    for module in (model_forward_fused, model_forward_1f1b_overlap):
+        assert module.linear_cross_entropy is adapter.linear_cross_entropy
+    for name in ("log_probs_from_logits", "entropy", "entropy_with_chunking"):
+        assert getattr(transformer_impl, f"vocab_parallel_{name}").__module__ == adapter.__name__
+
+
+def check_head(reduction, tokens):
+    """Each rank's gradient of the hidden states is the part that flows through its own columns."""
+    hidden, weight, labels = torch.randn(tokens, 16), torch.randn(PADDED, 16), torch.randint(PADDED, (tokens,))
+    labels[:4] = torch.tensor([-100, PADDED, 0, PADDED - 1])
+    (logits,) = as_float64(hidden.double() @ weight.double().T)
+    logps, entropy = exact_scores(logits / 0.7, labels)
+    want = logps if reduction == "none" else getattr(logps, reduction)(), entropy
+    by_logit = own(torch.autograd.grad(weighted(*want), logits)[0], 1)
+
+    inputs = hidden.requires_grad_(), own(weight).requires_grad_()
+    got = adapter.linear_cross_entropy(*inputs, labels, 0.7, reduction, dist.group.WORLD)
+    gradients = by_logit @ own(weight).double(), by_logit.T @ hidden.double()
+    assert_near([*got, *torch.autograd.grad(weighted(*got), inputs)], [*want, *gradients])
+
+
+def check_no_group_is_this_rank_alone():
+    hidden, weight, labels = torch.randn(6, 16) + dist.get_rank(), torch.randn(V, 16), torch.randint(V, (6,))
+    assert_near(adapter.linear_cross_entropy(hidden, weight, labels), exact_scores(hidden @ weight.T, labels))
+
+
+def check_dtensor_weight(weight_shards, weight):
+    hidden, labels = torch.randn(6, 16, requires_grad=True), torch.tensor([0, 1, 48, 49, V - 1, V])
+    exact = as_float64(hidden, weight)
+    want = exact_scores(exact[0] @ exact[1].T, labels)
+    got = adapter.linear_cross_entropy(hidden, weight_shards, labels, 1.0, "none", dist.group.WORLD)
+    by_hidden, by_weight = torch.autograd.grad(weighted(*got), (hidden, weight_shards))
+    assert_near(
+        [*got, summed(by_hidden), by_weight.full_tensor()], [*want, *torch.autograd.grad(weighted(*want), exact)]
+    )
+    with pytest.raises(TypeError, match="weight is a DTensor"):  # such as FSDP's, whose ranks hold other tokens
+        adapter.linear_cross_entropy(hidden, weight_shards, labels)
+
+
+def check_functions(dtype):
+    logits, labels = torch.randn(2, 5, PADDED).mul(3).to(dtype), torch.randint(PADDED, (2, 5))
+    labels[0, 0] = -100
+    (exact,) = as_float64(logits)
+    logps, entropy = exact_scores(exact, labels)
+    shard = own(logits, -1).clone().requires_grad_()
+    got = (
+        tensor_parallel.vocab_parallel_entropy(shard),
+        tensor_parallel.vocab_parallel_entropy_with_chunking(shard, chunk_size=2),
+        tensor_parallel.vocab_parallel_log_probs_from_logits(shard, labels),
+    )
+    assert [x.dtype for x in got] == [dtype, torch.float32, torch.float32]
+    assert_near(got[1:], (entropy, logps))
+    for value, want in zip(got, (entropy, entropy, logps), strict=True):
+        (gradient,) = torch.autograd.grad(weighted(want), exact, retain_graph=True)
+        tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+        assert_near([value, *torch.autograd.grad(weighted(value), shard)], [want, own(gradient, -1)], tolerance)
+    assert torch.equal(shard, own(logits, -1))
+
+
+class Model(torch.nn.Module):
+    """An embedding and this rank's rows of a head, called as Megatron's `GPTModel` is, which needs a GPU."""
+
+    pre_process = post_process = True
+    config = SimpleNamespace(fp8=None, sequence_parallel=True)
+    _verl_fused_forward_mode = "hook"
+
+    def __init__(self, embedding, weight):
+        super().__init__()
+        self.embedding, self.weight = torch.nn.Parameter(embedding), torch.nn.Parameter(own(weight))
+
+    def forward(self, input_ids, labels=None, output_processor=None, output_processor_context=None, **_):
+        hidden = self.embedding[input_ids]
+        if output_processor is None:
+            return hidden @ self.weight.T
+        return output_processor(
+            hidden_states=own(hidden.transpose(0, 1)),
+            output_layer=self,
+            output_weight=None,
+            labels=labels,
+            context=output_processor_context,
+            config=self.config,
+        )
+
+
+def forward_step(model, batch, **settings):
+    engine = object.__new__(transformer_impl.MegatronEngineWithLMHead)
+    engine.engine_config, engine.enable_routing_replay = McoreEngineConfig(**settings), False
+    engine.model_config = SimpleNamespace(
+        hf_config=SimpleNamespace(architectures=["LlamaForCausalLM"]),
+        tokenizer=SimpleNamespace(pad_token_id=0),
+        mtp=SimpleNamespace(enable=False),
+    )
+    batch["loss_mask"] = batch["response_mask"]
+
+    def distillation(student_logits, data, data_format):
+        return {"total": summed(student_logits.detach().sum(-1))}
+
+    return engine.forward_step(iter([batch]), model, distillation, print)[0]
+
+
+def check_engine(temperature, settings, **switches):
+    batch = micro_batch(temperature, **switches)
+    model = Model(embedding := torch.randn(V, 16), weight := torch.randn(PADDED, 16) / 2)
+    outputs = forward_step(model, batch, **settings)
+
+    rows, exact = batch["input_ids"].unbind(), as_float64(embedding, weight)
+    temperatures = torch.as_tensor(temperature).expand(len(rows))
+    logits = torch.cat([exact[0][row[:-1]] @ exact[1].T / t for row, t in zip(rows, temperatures, strict=True)])
+    logps, entropy = exact_scores(logits, torch.cat([row[1:] for row in rows]))
+    want = {"log_probs": logps}
+    for switch, name, value in [
+        ("calculate_entropy", "entropy", entropy),
+        ("calculate_sum_pi_squared", "sum_pi_squared", logits.detach().softmax(-1).square().sum(-1)),
+        ("distillation_use_topk", "total", logits.detach().sum(-1)),
+    ]:
+        want.update({name: value} if switches.get(switch) else {})
+    assert outputs.keys() == want.keys()
+    got = {name: torch.cat([row[:-1] for row in outputs[name].unbind()]) for name in want}
+    assert_near(got.values(), want.values())
+
+    def loss(scores):
+        return weighted(*[scores[name] for name in ("log_probs", "entropy") if name in scores])
+
+    by_embedding, by_weight = torch.autograd.grad(loss(got), (model.embedding, model.weight))
+    wanted = torch.autograd.grad(loss(want), exact)
+    assert_near([summed(by_embedding), by_weight], [wanted[0], own(wanted[1])])
+
+
+def check_one_read_and_one_collective(patch):
+    """Also the entropy's dtype, which in verl depends on the chunking option."""
+    collectives, all_gather = [], dist.all_gather
+    patch.setattr(dist, "all_gather", lambda *args, **kwargs: collectives.append(all_gather(*args, **kwargs)))
+    patch.delattr(dist, "all_reduce")
+    for chunking, dtype in [(False, torch.bfloat16), (True, torch.float32)]:
+        model = Model(torch.randn(V, 16), torch.randn(PADDED, 16)).bfloat16()
+        outputs = forward_step(model, micro_batch(calculate_entropy=True), entropy_from_logits_with_chunking=chunking)
+        assert (outputs["log_probs"].dtype, outputs["entropy"].dtype) == (torch.float32, dtype)
+    assert len(collectives) == 2 * (dist.get_world_size() > 1)
+
+
+def run_rank(rank, degree, folder):
+    store = f"file://{folder}/{degree}"
+    dist.init_process_group("gloo", store, timedelta(seconds=60), degree, rank)
+    parallel_state.initialize_model_parallel(degree)
+    torch.manual_seed(0)
+    weight = torch.randn(V, 16)
+    uneven_shards = distribute_tensor(weight, DeviceMesh("cpu", range(degree)), [Shard(0)]).requires_grad_()
+    warnings.filterwarnings("error", message=".*verl's own code")
+    patch = pytest.MonkeyPatch()
+    patch.delattr(dist, "all_gather_object")
+    patch.setattr(transformer_impl, "get_device_id", lambda: "cpu")
+    patch.setattr(torch.cuda, "current_device", lambda: "cpu")  # where Megatron's gather puts its result
+
+    check_modules_that_came_first_call_ours()
+    for reduction, tokens in [("none", 12), ("sum", 12), ("mean", 12), ("none", 5000)]:
+        check_head(reduction, tokens)
+    check_no_group_is_this_rank_alone()
+    check_dtensor_weight(uneven_shards, weight)
+    for dtype in (torch.float32, torch.bfloat16):
+        check_functions(dtype)
+    each = torch.tensor([0.5, 1, 2, 1.3])
+    for packed, entropy, temperature in itertools.product([True, False], [True, False], [0.7, each]):
+        check_engine(temperature, {"use_remove_padding": packed}, calculate_entropy=entropy)
+    for entropy in (True, False):
+        check_engine(0.7, {"use_fused_kernels": True}, calculate_entropy=entropy)
+    for switch in ("calculate_sum_pi_squared", "distillation_use_topk"):
+        check_engine(each, {}, calculate_entropy=True, **{switch: True})
+    check_one_read_and_one_collective(patch)
+    sys.stdout.write(f"Rank {rank} of {degree} passed\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for degree in (1, 2):  # forked, as importing verl and Megatron takes longer than the checks
+            torch.multiprocessing.start_processes(run_rank, (degree, folder), degree, daemon=True, start_method="fork")
