@@ -1,5 +1,6 @@
-"""verl's Megatron engine and a sharded head on gloo ranks, against float64. The adapter is imported after verl."""
+"""verl's engines and a sharded head on gloo ranks, against float64. The adapter is imported after verl."""
 
+import copy
 import importlib
 import itertools
 import sys
@@ -13,12 +14,15 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from verl.models.mcore import model_forward_1f1b_overlap, model_forward_fused
+from verl.models.transformers.monkey_patch import patch_forward_with_backends
+from verl.utils import ulysses
 from verl.utils.megatron import tensor_parallel
 from verl.workers.config import McoreEngineConfig
 from verl.workers.engine.megatron import transformer_impl
-from verl_helpers import V, as_float64, assert_near, exact_scores, micro_batch, weighted
+from verl_helpers import V, as_float64, assert_near, exact_scores, make_engine, micro_batch, tiny_model, weighted
 
 adapter = importlib.import_module("grpo_torch.integrations.verl")
 
@@ -163,7 +167,7 @@ def check_engine(temperature, settings, **switches):
     assert_near([summed(by_embedding), by_weight], [wanted[0], own(wanted[1])])
 
 
-def check_one_read_and_one_collective(patch):
+def check_both_scores_take_one_collective(patch):
     """Also the entropy's dtype, which in verl depends on the chunking option."""
     collectives, all_gather = [], dist.all_gather
     patch.setattr(dist, "all_gather", lambda *args, **kwargs: collectives.append(all_gather(*args, **kwargs)))
@@ -175,13 +179,45 @@ def check_one_read_and_one_collective(patch):
     assert len(collectives) == 2 * (dist.get_world_size() > 1)
 
 
+def check_ulysses(temperatures):
+    """The FSDP engine on a model without attention. Each rank has a part of the tokens and of their temperatures."""
+    engine, batch = make_engine(), micro_batch(temperatures, calculate_entropy=True)
+    engine.use_ulysses_sp, engine.ulysses_sequence_parallel_size = True, dist.get_world_size()
+    engine.module = SimpleNamespace(config=None)
+    ulysses.set_ulysses_sequence_parallel_group(dist.group.WORLD)
+    table, ids = torch.randn(V, V, requires_grad=True), batch["input_ids"]
+    inputs, output_args = engine.prepare_model_inputs(batch)
+    outputs = engine.prepare_model_outputs(SimpleNamespace(logits=table[inputs["input_ids"]]), output_args, batch, None)
+    ulysses.set_ulysses_sequence_parallel_group(None)
+
+    (exact,), divisors = as_float64(table), temperatures.repeat_interleave(ids.offsets().diff())
+    want = exact_scores(exact[ids.values()] / divisors[:, None], ids.values().roll(-1))
+    got = outputs["log_probs"].values(), outputs["entropy"].values()
+    averaged = summed(*torch.autograd.grad(weighted(*got), table)) / dist.get_world_size()  # as FSDP would
+    assert_near([*got, averaged], [*want, *torch.autograd.grad(weighted(*want), exact)])
+
+
+def check_fused_head_under_fsdp2(backend, mesh):
+    model, ids = tiny_model(), torch.randint(V, (dist.get_world_size(), 8))
+    exact = copy.deepcopy(model).double()
+    for row in ids:
+        (weighted(*exact_scores(exact(row[None]).logits[0] / 0.7, row.roll(-1))) / len(ids)).backward()
+
+    model.__class__ = type("Patched", (type(model),), {})  # verl patches the class
+    patch_forward_with_backends(model, True, backend)
+    output = fully_shard(model, mesh=mesh)(own(ids), temperature=0.7, return_dict=True, use_cache=False)
+    weighted(output.log_probs, output.entropy).backward()
+    assert_near([x.grad.full_tensor() for x in model.parameters()], [x.grad for x in exact.parameters()], 1e-4)
+
+
 def run_rank(rank, degree, folder):
     store = f"file://{folder}/{degree}"
     dist.init_process_group("gloo", store, timedelta(seconds=60), degree, rank)
     parallel_state.initialize_model_parallel(degree)
     torch.manual_seed(0)
     weight = torch.randn(V, 16)
-    uneven_shards = distribute_tensor(weight, DeviceMesh("cpu", range(degree)), [Shard(0)]).requires_grad_()
+    mesh = DeviceMesh("cpu", range(degree))
+    uneven_shards = distribute_tensor(weight, mesh, [Shard(0)]).requires_grad_()
     warnings.filterwarnings("error", message=".*verl's own code")
     patch = pytest.MonkeyPatch()
     patch.delattr(dist, "all_gather_object")
@@ -202,7 +238,11 @@ def run_rank(rank, degree, folder):
         check_engine(0.7, {"use_fused_kernels": True}, calculate_entropy=entropy)
     for switch in ("calculate_sum_pi_squared", "distillation_use_topk"):
         check_engine(each, {}, calculate_entropy=True, **{switch: True})
-    check_one_read_and_one_collective(patch)
+    if degree > 1:
+        check_ulysses(each)
+    for backend in ("torch", "triton"):
+        check_fused_head_under_fsdp2(backend, mesh)
+    check_both_scores_take_one_collective(patch)
     sys.stdout.write(f"Rank {rank} of {degree} passed\n")
     dist.destroy_process_group()
 

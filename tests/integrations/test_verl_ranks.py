@@ -1,4 +1,4 @@
-"""The Megatron engine at tensor-parallel degrees 1 and 2. `verl_ranks.py` holds the checks."""
+"""The Megatron engine, a sharded head, Ulysses and FSDP2, on one rank and on two. `verl_ranks.py` holds the checks."""
 
 from pathlib import Path
 
