@@ -1,0 +1,20 @@
+"""Tunix's GRPO loss on this library's kernels. Choose it with `GRPOConfig(policy_loss_fn=POLICY_LOSS)`.
+
+Importing this package registers the loss, replaces `tunix.rl.common.compute_per_token_logps` (see `scoring`), and
+wraps the methods in which the GRPO learners score a batch (see `learner`).
+"""
+
+from grpo_jax.integrations.versions import require_trainer
+
+require_trainer("tunix")
+
+from tunix.rl import function_registry  # noqa: E402
+
+from grpo_jax.integrations.tunix import learner, scoring  # noqa: E402
+from grpo_jax.integrations.tunix.loss import POLICY_LOSS, grpo_loss_fn  # noqa: E402
+
+__all__ = ["POLICY_LOSS", "grpo_loss_fn"]
+
+function_registry.register_policy_loss_fn(POLICY_LOSS)(grpo_loss_fn)
+scoring.install()
+learner.install()

@@ -1,0 +1,70 @@
+"""Calls a model with the inputs that Tunix gives it."""
+
+import inspect
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from tunix.rl import common
+
+from grpo_jax.integrations.tunix.head import LinearHead, OtherHead, find_head
+from grpo_jax.integrations.tunix.program import Program
+from grpo_jax.integrations.tunix.release import RELEASE
+
+
+class Tokens(NamedTuple):
+    """The model's inputs, under the names that they have in `compute_per_token_logps`."""
+
+    prompt_tokens: Array
+    completion_tokens: Array
+    images: Array | None = None
+    segment_ids: Array | None = None
+    segment_positions: Array | None = None
+    routed_experts: Array | None = None
+    token_mask: Array | None = None
+
+
+def _accepts(model: nnx.Module, keyword: str) -> bool:
+    if RELEASE != "0.1.7":
+        return common.model_call_contains(model, keyword)
+    parameters = inspect.signature(model.__call__).parameters.values()
+    return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _logits(model: nnx.Module, tokens: Tokens, pad_id: int, eos_id: int, separate_sequences: bool) -> Array:
+    segments = tokens.segment_ids
+    ids, positions, attention_mask, not_padding = common.process_ids(
+        tokens.prompt_tokens,
+        tokens.completion_tokens,
+        pad_id,
+        eos_id,
+        segments,
+        tokens.segment_positions,
+        **({} if tokens.token_mask is None else {"token_mask": tokens.token_mask}),
+    )
+    if segments is not None and separate_sequences and RELEASE != "newer":
+        # Tunix passes no mask. Without flash attention its models then see later tokens, and some see other sequences.
+        attention_mask = jnp.tril(segments[:, :, None] == segments[:, None, :])
+    keywords = {"positions": positions, "cache": None, "attention_mask": attention_mask}
+    if _accepts(model, "segment_ids"):
+        segments = not_padding if segments is None else segments
+        if RELEASE != "0.1.7":  # its attention kernels need a token in every row, even in one that pads the batch
+            segments = segments.at[:, 0].add((~segments.any(axis=1)).astype(segments.dtype))
+        keywords["segment_ids"] = segments
+    if tokens.images is not None:
+        keywords["images"] = tokens.images
+    if tokens.routed_experts is not None and _accepts(model, "forced_routed_experts"):
+        keywords["forced_routed_experts"] = common.decode_routed_experts_jax(tokens.routed_experts)
+    return model(ids, **keywords)[0]
+
+
+def run_to_head(
+    graphdef: nnx.GraphDef, state: nnx.State, tokens: Tokens, pad_id: int, eos_id: int, *, separate_sequences: bool
+) -> LinearHead | OtherHead:
+    """`separate_sequences` makes each sequence of a packed row attend as it would in a row of its own."""
+
+    def logits_of(state: nnx.State) -> Array:
+        return _logits(nnx.merge(graphdef, state), tokens, pad_id, eos_id, separate_sequences)
+
+    return find_head(Program(logits_of, state))
