@@ -90,7 +90,7 @@ def _merged(
     for start in tl.range(0, TILES, DEPTH, loop_unroll_factor=4):
         fields, there = first + start * stride, inside[None, :] & (tile < TILES - start)
         tile_top, tile_total = tl.load(fields, there, LOWEST), tl.load(fields + tokens, there, 0.0)
-        tile_weighted = tl.load(fields + 3 * tokens, there & (entropy != 0), 0.0)
+        tile_weighted = tl.load(fields + 3 * tokens, there & (tile < TILES * entropy), 0.0)
         share = sm.rebased(XP, tile_top, tile_total, tile_weighted, top[None, :], inverse_temperature[None, :])
         totals += (share[0] * SCALE).to(tl.int64)
         weighteds += (share[1] * SCALE).to(tl.int64)
@@ -147,7 +147,7 @@ def merge_tiles_kernel(
     valid = (action >= 0) & (action < VOCAB)
     values = sm.token_stats(XP, picked, valid, (top, total, weighted), inverse_temperature, softcap)
     for field in tl.static_range(4):
-        kept = active & (entropy != 0) if field == 1 else active
+        kept = active & (token < tokens * entropy) if field == 1 else active
         tl.store(stats[field] + token, tl.where(kept, values[field], 0.0), inside)
 
 
