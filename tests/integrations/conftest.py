@@ -38,7 +38,7 @@ def python():
     """Runs a fresh interpreter."""
 
     def run(*arguments, **env):
-        env = {**os.environ, "PYTHONPATH": str(ROOT), **env}
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/helpers")]), **env}
         command = [sys.executable, *map(str, arguments)]
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
 

@@ -1,0 +1,110 @@
+"""`model_grpo_loss` beside float64 arithmetic on a model's own logits."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
+
+B, PROMPT, T, V = 4, 5, 6, 97
+BETA, TEMPERATURE = 0.1, 0.8
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def make_batch(seed=0):
+    """Left-padded prompts and ragged completions. The ids avoid the last few, which models use for images."""
+    generator = torch.Generator().manual_seed(seed)
+    prompt_mask = torch.arange(PROMPT) >= torch.tensor([0, 2, 1, 0])[:, None]
+    mask = torch.arange(T) < torch.tensor([6, 1, 4, 3])[:, None]
+    batch = {
+        "input_ids": torch.randint(3, V - 10, (B, PROMPT + T), generator=generator),
+        "attention_mask": torch.cat([prompt_mask, mask], 1).long(),
+        "completion_mask": mask,
+        "advantages": torch.randn(B, generator=generator),
+        "ref_logps": torch.randn(B, T, generator=generator) - 5,
+    }
+    return {name: value.to(DEVICE) for name, value in batch.items()}
+
+
+def logps_of(logits, batch, temperature=TEMPERATURE):
+    rows = (logits[:, -T - 1 : -1].double() / temperature).log_softmax(-1)
+    return torch.where(batch["completion_mask"], rows.gather(-1, batch["input_ids"][:, -T:, None])[..., 0], 0)
+
+
+def loss_of(logps, batch):
+    """On-policy GRPO with the k3 estimate of the KL, as a mean over tokens."""
+    gap = batch["ref_logps"] - logps
+    terms = -batch["advantages"][:, None] * (logps - logps.detach()).exp() + BETA * (gap.exp() - gap - 1)
+    return terms[batch["completion_mask"]].mean()
+
+
+def gradients_of(model):
+    found = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters() if p.requires_grad]
+    model.zero_grad()
+    return [(g.full_tensor() if isinstance(g, DTensor) else g).double() for g in found]
+
+
+def expected(model, batch, model_inputs=None, dtype=torch.float64):
+    """The log-probabilities, the loss and the gradients, from a copy of the model in `dtype`."""
+    model = copy.deepcopy(model).to(dtype)
+    more = {name: x.to(dtype) if x.is_floating_point() else x for name, x in (model_inputs or {}).items()}
+    logps = logps_of(model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **more).logits, batch)
+    loss = loss_of(logps, batch)
+    loss.backward()
+    return logps.detach(), loss.detach(), gradients_of(model)
+
+
+def our_loss(model, batch, **keywords):
+    return model_grpo_loss(model, **batch, **{"beta": BETA, "temperature": TEMPERATURE, **keywords})
+
+
+def our_logps(model, batch, **keywords):
+    tokens = {name: batch[name] for name in ("input_ids", "attention_mask", "completion_mask")}
+    return model_token_logps(model, **tokens, **{"temperature": TEMPERATURE, **keywords})
+
+
+def assert_gradients(found, wanted, tolerance):
+    """Each parameter apart, so that a wrong head cannot hide among the others."""
+    largest = max(g.norm() for g in wanted)
+    assert largest > 1e-3
+    for index, (mine, right) in enumerate(zip(found, wanted, strict=True)):
+        assert (mine - right).norm() <= tolerance * (right.norm() + 1e-2 * largest), index
+
+
+@contextlib.contextmanager
+def falls_back(reason):
+    """Expects one warning with this reason, or with None, none."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    messages = [str(w.message) for w in caught if "full logits" in str(w.message)]
+    assert [reason is not None and reason in message for message in messages] == [True] * (reason is not None), messages
+
+
+def assert_own_logits(model, wanted, batch, reason=None, tolerance=1e-4, **keywords):
+    """Twice, as the first call learns the model's tail. `reason` is why the full logits are needed."""
+    logps, loss, gradients = wanted
+    with falls_back(reason):
+        for _ in range(2):
+            result = our_loss(model, batch, **keywords)
+            result.loss.backward()
+            assert ("matmuls" in result.provenance) == (reason is None)
+            assert result.loss.item() == pytest.approx(loss.item(), rel=tolerance)
+            torch.testing.assert_close(result.logps.double(), logps, atol=2 * tolerance, rtol=tolerance)
+            assert_gradients(gradients_of(model), gradients, tolerance)
+        loss_of(our_logps(model, batch, **keywords), batch).backward()
+        assert_gradients(gradients_of(model), gradients, tolerance)
+        with torch.no_grad():
+            torch.testing.assert_close(our_logps(model, batch, **keywords), result.logps, atol=1e-5, rtol=0)
+
+
+def attributes(model):
+    """Everything of a model that stepping in might have left changed."""
+    return [
+        (name, type(module), set(vars(module)), vars(module).get("forward"), len(module._forward_hooks))
+        for name, module in model.named_modules()
+    ]
