@@ -12,11 +12,15 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from peft import LoraConfig, PromptTuningConfig
+from own_logits import attributes, falls_back
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from tiny_models import INKLING, tiny_llava, tiny_model
 from torch.distributed.tensor import DTensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
 from trl.trainer import utils as trl_utils
 
+import grpo_torch
+from grpo_jax.integrations.versions import is_at_least
 from grpo_torch.integrations.trl import GRPOTrainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,15 +76,6 @@ def test_two_steps_log_the_same(tmp_path, monkeypatch, settings, lora):
     forbid(monkeypatch, trl_utils._ChunkedLogProbFunction, "apply")
     assert_same_logs(run(GRPOTrainer), stock)
     assert "beta" not in settings or stock[1]["kl"] > 1e-5
-
-
-def tiny_model(kind="llama", **settings):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": V}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(kind, initializer_range=0.2, pad_token_id=0, **{**sizes, **heads, **settings})
-    )
 
 
 @pytest.fixture(scope="module")
@@ -187,14 +182,51 @@ def test_options(pair, settings):
         ("old_per_token_logps", lambda: None),
         ("tool_mask", lambda: torch.randint(2, (B, T))),
         ("advantages", lambda: torch.randn(B, T)),
-        ("importance_sampling_ratio", lambda: 2 * torch.rand(B, T)),
-        ("importance_sampling_ratio", lambda: 2 * torch.rand(B, 1)),
     ],
 )
 def test_inputs(pair, name, make, level):
     stock, ours = pair(importance_sampling_level=level)
-    stock.use_vllm = ours.use_vllm = name == "importance_sampling_ratio"
     assert_same_step(stock, ours, {**micro_batch(stock), name: make()})
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+def test_vllm_correction(pair, mode, level, on_policy):
+    """Older versions read the ratio from the batch, and newer ones compute it."""
+    stock, ours = pair(importance_sampling_level=level, vllm_importance_sampling_mode=mode)
+    for trainer in (stock, ours):
+        trainer.use_vllm, trainer.vllm_importance_sampling_clip_min = True, 0.4
+    inputs = micro_batch(stock)
+    inputs["sampling_per_token_logps"] = inputs["old_per_token_logps"] + 0.7 * torch.randn(B, T)
+    inputs["sampling_per_token_logps"][0, 2] = torch.nan
+    if not is_at_least("trl", "1.18"):
+        inputs["importance_sampling_ratio"] = 2 * torch.rand(B, T if "token" in mode else 1)
+    assert_same_step(stock, ours, {**inputs, "old_per_token_logps": None} if on_policy else inputs)
+
+
+def with_sampling_mask(inputs):
+    """Each token's id, up to five others, and padding."""
+    others = (inputs["completion_ids"][..., None] + torch.arange(6) * 7) % V
+    supports = others.where(torch.arange(6) <= torch.randint(6, (B, T, 1)), -1)
+    return {**inputs, "sampling_mask": supports.where(inputs["completion_mask"][..., None] == 1, -1)}
+
+
+@pytest.mark.skipif(not is_at_least("trl", "1.17"), reason="this version of TRL has no sampling masks")
+@pytest.mark.parametrize(
+    ("warning", "settings"),
+    [(None, {}), (None, {"importance_sampling_level": "sequence"}), ("entropy_coef", {"entropy_coef": 0.3})],
+    ids=label,
+)
+def test_sampling_masks(pair, monkeypatch, warning, settings):
+    """The metrics compared include the entropy, which stays the whole vocabulary's."""
+    stock, ours = pair(warning=warning, **settings)
+    inputs = with_sampling_mask(micro_batch(stock))
+    shift = 3.5 * inputs["completion_mask"]  # as a support's log-probabilities are higher
+    inputs |= {name: inputs[name] + shift for name in ("old_per_token_logps", "ref_per_token_logps")}
+    assert_same_step(stock, ours, inputs)
+    forbid(monkeypatch, trl_utils._ChunkedLogProbFunction, "apply")
+    assert ours.compute_loss(ours.model, inputs) != ours.compute_loss(ours.model, {**inputs, "sampling_mask": None})
 
 
 def test_a_fully_masked_micro_batch_still_reaches_every_parameter(pair):
@@ -210,11 +242,56 @@ def test_a_fully_masked_micro_batch_still_reaches_every_parameter(pair):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [("gemma2", {"final_logit_softcapping": 2.0}), ("phi", {}), ("qwen2", {"tie_word_embeddings": True})],
-    ids=["softcap", "bias", "tied"],
+    [
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("phi", {}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("cohere", {"logit_scale": 0.5}),
+        ("granite", {"logits_scaling": 2.0}),
+        ("mixtral", {"router_aux_loss_coef": 0.1}),
+        ("afmoe", {"num_experts": 4, "num_experts_per_tok": 2, "num_dense_layers": 0, "moe_intermediate_size": 16}),
+    ],
+    ids=["softcap", "bias", "tied", "scale", "divisor", "router", "router_without_a_loss"],
 )
-def test_heads(pair, kind, settings):
-    assert_same_step(*pair(tiny_model(kind, **settings)))
+def test_heads(pair, monkeypatch, kind, settings):
+    stock, ours = pair(tiny_model(kind, **settings), **({"router_aux_loss_coef": 0.1} if kind == "afmoe" else {}))
+    inputs = micro_batch(stock)
+    assert_same_step(stock, ours, inputs)
+    forbid(monkeypatch, trl.GRPOTrainer, "_compute_loss")
+    assert ours.compute_loss(ours.model, inputs).requires_grad
+
+
+def whole_sequences(inputs):
+    return [torch.cat([inputs[f"prompt_{part}"], inputs[f"completion_{part}"]], 1) for part in ("ids", "mask")]
+
+
+def float64_step(model, inputs, temperature=0.8):
+    """The log-probabilities and the gradient of the default loss without KL, on-policy, from the model's own logits."""
+    model = copy.deepcopy(model).double()
+    ids, attention_mask = whole_sequences(inputs)
+    logits = model(input_ids=ids, attention_mask=attention_mask).logits[:, -T - 1 : -1].double() / temperature
+    logps = logits.log_softmax(-1).gather(-1, ids[:, -T:, None])[..., 0] * inputs["completion_mask"]
+    (-(inputs["advantages"][:, None] * logps).sum() / inputs["num_items_in_batch"]).backward()
+    return logps.detach(), torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+@pytest.mark.parametrize("case", ["inkling_text", "lora_on_the_head"])
+def test_heads_that_trl_gets_wrong(tmp_path, tokenizer, case):
+    if case == "lora_on_the_head":
+        model = get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False))
+    elif case in CONFIG_MAPPING:
+        model = tiny_model(case, **INKLING)
+    else:
+        pytest.skip(f"this version of transformers has no {case}")
+    ours = GRPOTrainer(tiny_model(), reward, config(tmp_path, temperature=0.8), PROMPTS, processing_class=tokenizer)
+    ours.model = copy.deepcopy(model)  # some versions of TRL refuse to be built on such a model
+    ours.current_gradient_accumulation_steps = 1
+    with falls_back("peft" if case == "lora_on_the_head" else None):
+        inputs = {**micro_batch(ours), "old_per_token_logps": None}
+        logps, gradient = float64_step(model, inputs)
+        found = ours._get_per_token_logps_and_entropies(ours.model, *whole_sequences(inputs), T)[0]
+        torch.testing.assert_close(found.double(), logps, atol=1e-4, rtol=0)
+        assert (step(ours, inputs)[1] - gradient).norm() < 1e-4 * gradient.norm()
 
 
 def test_prompt_tuning_lengthens_the_sequence(pair):
@@ -228,13 +305,31 @@ def test_mixed_precision(pair, dtype, float32_head):
     assert_same_step(stock, ours, tolerance=2e-2)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "head", "accumulators"),
+    [
+        (torch.bfloat16, "frozen", True),
+        (torch.bfloat16, "frozen after training", False),
+        (torch.bfloat16, "trained", False),
+        (torch.float32, "frozen", False),
+    ],
+)
+def test_a_float32_head_multiplies_in_16_bits_only_where_that_is_exact(pair, monkeypatch, dtype, head, accumulators):
+    stock, ours = pair(tiny_model().to(dtype), bf16=True, cast_lm_head_to_fp32=True)
+    for trainer in (stock, ours):
+        trainer.model.lm_head.requires_grad_(head == "trained")
+        trainer.model.lm_head.weight.data *= 1.001 if "after" in head else 1
+    seen, score = [], grpo_torch.linear_token_logps
+    monkeypatch.setattr(grpo_torch, "linear_token_logps", lambda **given: seen.append(given) or score(**given))
+    arguments = (*whole_sequences(micro_batch(stock)), T)
+    logps, our_logps = (each._get_per_token_logps_and_entropies(each.model, *arguments)[0] for each in (stock, ours))
+    torch.testing.assert_close(our_logps, logps, atol=1e-5, rtol=0)
+    wanted = (torch.bfloat16, torch.float32) if accumulators else (torch.float32, None)
+    assert [(given["weight"].dtype, given["logits_dtype"]) for given in seen] == [wanted]
+
+
 def test_images_reach_the_model(pair):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    vision = AutoConfig.for_model("clip_vision_model", image_size=8, patch_size=8, **sizes)
-    llava = AutoConfig.for_model(
-        "llava", vision_config=vision, text_config=tiny_model().config, image_token_index=V - 1
-    )
-    stock, ours = pair(AutoModelForImageTextToText.from_config(llava))
+    stock, ours = pair(tiny_llava())
     inputs = micro_batch(stock)
     inputs["prompt_ids"].clamp_(max=V - 2)[:, -1] = V - 1
     inputs["completion_ids"].clamp_(max=V - 2)
@@ -251,7 +346,7 @@ def test_images_reach_the_model(pair):
         ("entropy_coef", {"entropy_coef": 0.3}),
         ("use_adaptive_entropy", {"use_adaptive_entropy": True}),
         ("delta", {"delta": 1.1}),
-        ("epsilon_high", {"loss_type": "cispo"}),
+        ("epsilon_high", {"loss_type": "cispo", "epsilon_high": 0.5}),
     ],
     ids=label,
 )
@@ -263,24 +358,50 @@ def test_other_objectives_run_in_trl_on_our_logps(pair, monkeypatch, warning, se
     assert ours.compute_loss(ours.model, inputs).requires_grad
 
 
-@pytest.mark.parametrize(
-    ("warning", "kind", "settings"),
-    [
-        ("logit_scale", "cohere", {"logit_scale": 0.5}),
-        ("logits_scaling", "granite", {"logits_scaling": 2.0}),
-        ("router_aux_loss_coef", "mixtral", {"router_aux_loss_coef": 0.1}),
-    ],
-)
-def test_other_heads_run_in_trl(pair, warning, kind, settings):
-    assert_same_step(*pair(tiny_model(kind, **settings), warning=warning))
+def test_an_unknown_input_goes_to_trls_objective(pair, monkeypatch):
+    stock, ours = pair()
+    trl_loss = trl.GRPOTrainer._compute_loss
+    monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", lambda *args: trl_loss(*args) * args[2]["boost"])
+    with pytest.warns(UserWarning, match="With boost, TRL's own objective"):
+        assert_same_step(stock, ours, {**micro_batch(stock), "boost": torch.tensor(3.0)})
+
+
+@pytest.mark.parametrize("novelty", ["argument", "model input", "output"])
+def test_what_a_newer_scoring_method_adds_goes_to_trls_head(pair, monkeypatch, novelty):
+    _, ours = pair()
+
+    def newer(self, model, input_ids, attention_mask, logits_to_keep, boost=None):
+        more = {"num_items_in_batch": 5} if novelty == "model input" else {}
+        output = model(input_ids=input_ids, attention_mask=attention_mask, labels=input_ids, fused_lm_head=True, **more)
+        return output.loss if novelty == "output" else output.log_probs, None, None
+
+    arguments = (*whole_sequences(micro_batch(ours)), T, 2.0 if novelty == "argument" else None)
+    monkeypatch.setattr(trl.GRPOTrainer, "_get_per_token_logps_and_entropies", newer)
+    name = {"argument": "boost", "model input": "num_items_in_batch", "output": "the output loss"}[novelty]
+    with pytest.warns(UserWarning, match=f"With {name}, TRL's own head"):
+        found = ours._get_per_token_logps_and_entropies(ours.model, *arguments)[0]
+    assert torch.equal(found, newer(ours, ours.model, *arguments)[0])
+
+
+def test_a_newer_trl_keeps_its_objective(pair, monkeypatch, pretend_installed):
+    pretend_installed("trl", "99.0")
+    with pytest.warns(UserWarning, match="newer than") as caught:
+        importlib.reload(sys.modules["grpo_torch.integrations.trl"])
+    assert len(caught) == 1
+    stock, ours = pair()
+    trl_loss, inputs = trl.GRPOTrainer._compute_loss, micro_batch(stock)
+    monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", lambda *args: 3 * trl_loss(*args))
+    assert_same_step(stock, ours, inputs)
+    forbid(monkeypatch, trl_utils._ChunkedLogProbFunction, "apply")
+    assert ours.compute_loss(ours.model, inputs).requires_grad
 
 
 def test_an_error_leaves_the_model_as_it_was(pair):
     stock, ours = pair()
-    inputs, forward = micro_batch(stock), ours.model.forward
+    inputs, before = micro_batch(stock), attributes(ours.model)
     with pytest.raises(ValueError, match="advantages must have shape"):
         ours.compute_loss(ours.model, {**inputs, "advantages": torch.ones(B + 1)})
-    assert ours.model.forward == forward
+    assert attributes(ours.model) == before
 
 
 def test_two_ranks(tmp_path, tokenizer, python):
@@ -299,7 +420,7 @@ def test_the_manual(tmp_path, documented):
     assert names["trainer"].state.log_history[0]["grad_norm"] > 0
 
 
-def test_another_version_is_refused_on_import(pretend_installed):
-    pretend_installed("trl", "99.0")
+def test_an_older_version_is_refused_on_import(pretend_installed):
+    pretend_installed("trl", "1.15.0")
     with pytest.raises(ImportError, match="The trl adapter needs"):
         importlib.reload(sys.modules["grpo_torch.integrations.trl"])

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from grpo_jax.semantics.records import present
+from grpo_jax.semantics.result import GRPOLossResult
 from grpo_jax.semantics.terms import log_ratio_of
 from grpo_torch.arrays import xp
 from grpo_torch.integrations.trl.settings import CLIPPED_LOSSES
@@ -22,13 +24,12 @@ def _clip_flags(
 
 
 def loss_metrics(
-    trainer: Any, inputs: dict[str, Any], outputs: dict[str, torch.Tensor], mask: torch.Tensor
+    trainer: Any, inputs: dict[str, Any], result: GRPOLossResult[torch.Tensor], mask: torch.Tensor
 ) -> dict[str, float]:
-    """`outputs` holds the log-probabilities and each sequence's totals of KL and entropy."""
-    below, above = _clip_flags(trainer, inputs, outputs["logps"], mask)
+    below, above = _clip_flags(trainer, inputs, result.logps, mask)
     counted = mask if below.shape[1] > 1 else torch.ones_like(below)
     counts = [flags.sum(1).float() for flags in (mask, counted, below & counted, above & counted)]
-    table = torch.stack([outputs["kl"], outputs["entropy"], *counts], dim=1)
+    table = torch.stack([result.per_sequence_kl, present(result.per_sequence_entropy), *counts], dim=1)
     kl, entropy, tokens, ratios, low, high = trainer.accelerator.gather(table).cpu().T
 
     def mean(totals: torch.Tensor, count: torch.Tensor) -> float:

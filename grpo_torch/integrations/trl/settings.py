@@ -1,43 +1,54 @@
 """A TRL trainer's settings as keywords of the loss, and the ones that stay with TRL's own code."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from grpo_jax.integrations.versions import is_at_least, is_newer
+from grpo_torch.integrations.trl.sampler import MODES
+
 CLIPPED_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
-_LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
+
+
+class Release(NamedTuple):
+    """Where the installed TRL stands.
+
+    By 1.20 it had revised two things: the loss computes vLLM's correction, which the batch used to bring, and the KL
+    term takes each token's own ratio at sequence level too. Which release in between did so is not known here.
+    """
+
+    has_sampling_masks: bool
+    revised: bool | None
+    newer: bool
+
+    @classmethod
+    def installed(cls) -> "Release":
+        revised = True if is_at_least("trl", "1.20") else None if is_at_least("trl", "1.18") else False
+        return cls(is_at_least("trl", "1.17"), revised, is_newer("trl"))
+
+
+def corrects_for_vllm(trainer: Any) -> bool:
+    return bool(trainer.use_vllm and trainer.vllm_importance_sampling_correction)
+
+
+def has_sequence_ratio_in_kl(trainer: Any) -> bool:
+    return trainer.importance_sampling_level == "sequence" and trainer.beta != 0 and trainer.args.use_bias_correction_kl
 
 
 def _in_use(settings: dict[str, bool]) -> list[str]:
     return [name for name, used in settings.items() if used]
 
 
-def needs_trl_head(trainer: Any) -> list[str]:
+def needs_trl_head() -> list[str]:
     """The settings under which the log-probabilities, and so the whole loss, are TRL's."""
-    config = trainer.model.config.get_text_config()
-    multimodal, old_transformers = (
-        config is not trainer.model.config,
-        transformers.__version__.startswith("4."),
-    )
-    devices = set(getattr(trainer.model, "hf_device_map", {}).values())
-    return _in_use(
-        {
-            "DeepSpeed ZeRO-3": is_deepspeed_zero3_enabled(),
-            "router_aux_loss_coef": trainer.aux_loss_enabled,
-            "torch_compile": trainer.args.torch_compile,
-            "a device_map over several devices": len(devices) > 1,
-            "a vision-language model under transformers 4": multimodal and old_transformers,
-            **{f"the model's {name}": getattr(config, name, None) not in (None, 1) for name in _LOGIT_SCALES},
-        }
-    )
+    return _in_use({"DeepSpeed ZeRO-3": is_deepspeed_zero3_enabled()})
 
 
-def needs_trl_objective(trainer: Any) -> list[str]:
+def needs_trl_objective(trainer: Any, release: Release) -> list[str]:
     """The settings under which TRL's objective runs, on this library's log-probabilities."""
     loss, delta, high = trainer.loss_type, trainer.args.delta, trainer.epsilon_high
-    level = trainer.importance_sampling_level
+    level, vllm = trainer.importance_sampling_level, corrects_for_vllm(trainer)
     return _in_use(
         {
             f"loss_type={loss!r}": loss not in (*CLIPPED_LOSSES, "cispo", "sapo"),
@@ -49,6 +60,9 @@ def needs_trl_objective(trainer: Any) -> list[str]:
             "use_adaptive_entropy": trainer.use_adaptive_entropy,
             "delta <= 1 + epsilon_high": loss in CLIPPED_LOSSES and delta is not None and delta <= 1 + high,
             "cispo with epsilon_high < 1": loss == "cispo" and high < 1,
+            "vllm_importance_sampling_mode": vllm and trainer.vllm_importance_sampling_mode not in MODES,
+            "vLLM's correction in this version": vllm and release.revised is None,
+            "use_bias_correction_kl in this version": has_sequence_ratio_in_kl(trainer) and release.revised is None,
         }
     )
 
@@ -81,9 +95,9 @@ def _normalization(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> 
 
 
 def loss_keywords(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
-    """Everything that `linear_grpo_loss` takes for this micro-batch, but for the head and the mask."""
+    """The objective for this micro-batch, but for vLLM's correction."""
     keywords = {
-        "action_ids": inputs["completion_ids"],
+        "completion_mask": mask,
         "advantages": inputs["advantages"],
         "old_logps": inputs.get("old_per_token_logps"),
         "ratio_level": trainer.importance_sampling_level,
@@ -95,6 +109,4 @@ def loss_keywords(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> d
         keywords["beta"] = trainer.beta
         keywords["ref_logps"] = inputs["ref_per_token_logps"]
         keywords["kl_times_ratio"] = trainer.args.use_bias_correction_kl
-    if trainer.use_vllm and trainer.vllm_importance_sampling_correction:
-        keywords["token_weights"] = inputs["importance_sampling_ratio"]
     return keywords

@@ -1,44 +1,62 @@
 """The trainer: TRL's two loss hooks on the linear head."""
 
+import functools
+import inspect
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 import trl
-from accelerate.utils import is_peft_model
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 
-from grpo_torch import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
-from grpo_torch.integrations.trl.metrics import loss_metrics
-from grpo_torch.integrations.trl.settings import loss_keywords, needs_trl_head, needs_trl_objective
-
-Outputs = dict[str, Any]
-
-_IMAGE_INPUTS = (
-    "pixel_values",
-    "image_grid_thw",
-    "num_images",
-    "pixel_attention_mask",
-    "spatial_shapes",
-    "num_tiles",
-    "image_sizes",
-    "token_type_ids",
-    "mm_token_type_ids",
-    "image_position_ids",
+from grpo_torch.integrations.trl import settings
+from grpo_torch.integrations.trl.objective import micro_batch_loss
+from grpo_torch.integrations.trl.scoring import (
+    IMAGE_INPUTS,
+    Outputs,
+    Score,
+    StandIn,
+    UnknownToAdapterError,
+    stand_in,
+    token_scores,
 )
 
+Scores = tuple[Tensor, Tensor | None, Tensor | None]
+"""Log-probabilities, entropies and a router's auxiliary loss."""
 
-def _whole(parameter: torch.Tensor | None) -> torch.Tensor | None:
-    return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+_FIRST_ARGUMENTS = ("model", "input_ids", "attention_mask", "logits_to_keep")
+_SCORING_ARGUMENTS = {
+    *_FIRST_ARGUMENTS,
+    "batch_size",
+    "compute_entropy",
+    "compute_aux_loss",
+    "sampling_mask",
+    *IMAGE_INPUTS,
+}
+_BATCH_KEYS = {
+    *("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "advantages"),
+    *("num_items_in_batch", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
+    *("importance_sampling_ratio", "sampling_mask", *IMAGE_INPUTS),
+}
+
+
+def _by_name(method: Callable[..., object], args: Sequence[object]) -> dict[str, Any]:
+    """A newer TRL may have more positional arguments, or another order after the first few."""
+    later = list(inspect.signature(method).parameters)[len(_FIRST_ARGUMENTS) :]
+    return dict(zip(chain(_FIRST_ARGUMENTS, later, repeat("more arguments")), args, strict=False))
+
+
+def _unknown(given: Mapping[str, object], known: set[str]) -> str:
+    return ", ".join(name for name, value in given.items() if name not in known and value is not None)
 
 
 class GRPOTrainer(trl.GRPOTrainer):
     """`trl.GRPOTrainer` with the same arguments, loss and metrics, computed by `linear_grpo_loss`.
 
-    A setting that the loss cannot express runs through TRL's own code, with a warning that names it.
+    A setting that the loss cannot express, or an input that this class does not know, runs through TRL's own code,
+    with a warning that names it.
     """
 
     args: Any  # the base class declares both more loosely than it sets them
@@ -46,95 +64,75 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if settings := needs_trl_head(self):
-            warnings.warn(f"With {', '.join(settings)}, TRL's own head and loss run, not grpo_torch.", stacklevel=2)
-        elif settings := needs_trl_objective(self):
-            warnings.warn(
-                f"With {', '.join(settings)}, TRL's own objective runs on grpo_torch's log-probabilities.",
-                stacklevel=2,
-            )
+        self._release = settings.Release.installed()
+        self._warnings_given: set[str] = set()
+        if names := settings.needs_trl_head():
+            self._warn_of_trl_head(", ".join(names))
+        elif not self._release.newer and (names := settings.needs_trl_objective(self, self._release)):
+            self._warn_of_trl_objective(", ".join(names))
 
-    def _run_with_head(
-        self, model: Any, head: Callable[..., Outputs], completion_length: int, model_inputs: dict[str, Any]
-    ) -> Outputs:
-        """Calls `model` with `head` in place of its own, on the hidden states that score the completion.
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings_given:
+            self._warnings_given.add(message)
+            warnings.warn(message, stacklevel=4)
 
-        That has to happen inside the model's forward: DDP and FSDP hook its outputs, and FSDP holds the
-        head's weight only while it runs.
-        """
-        inner = self.accelerator.unwrap_model(model)
-        inner = inner.get_base_model() if is_peft_model(inner) else inner
-        softcap = getattr(inner.config.get_text_config(), "final_logit_softcapping", None)
+    def _warn_of_trl_head(self, cause: str) -> None:
+        self._warn_once(f"With {cause}, TRL's own head and loss run, not grpo_torch.")
 
-        def forward(*args: Any, **kwargs: Any) -> Outputs:
-            kwargs.pop("labels", None)  # PEFT adds it
-            hidden = inner.base_model(*args, **{**kwargs, "use_cache": False}).last_hidden_state
-            hidden, layer = hidden[:, -completion_length - 1 : -1], inner.get_output_embeddings()
-            weight, bias = _whole(layer.weight), _whole(layer.bias)
-            float32 = self.args.cast_lm_head_to_fp32
-            with torch.autocast(hidden.device.type, enabled=False) if float32 else nullcontext():
-                hidden = hidden.float() if float32 else hidden
-                return head(hidden, weight, bias=bias, temperature=self.temperature, softcap=softcap)
+    def _warn_of_trl_objective(self, cause: str) -> None:
+        self._warn_once(f"With {cause}, TRL's own objective runs on grpo_torch's log-probabilities.")
 
-        own_forward, inner.forward = inner.forward, forward
-        try:
-            return model(**model_inputs)
-        finally:
-            inner.forward = own_forward
+    def _stand_in(self, model: nn.Module, length: int, score: Score) -> StandIn:
+        return stand_in(model, length, score, temperature=self.temperature, float32=self.args.cast_lm_head_to_fp32)
 
-    def _get_per_token_logps_and_entropies(
-        self,
-        model: Any,
-        input_ids: torch.Tensor,
-        attention_mask: torch.Tensor,
-        logits_to_keep: int,
-        batch_size: int | None = None,
-        compute_entropy: bool = False,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        # TRL's method cuts the batch and its images into parts, and calls this as the model on each.
-        def score(labels: torch.Tensor, fused_lm_head: bool, **model_inputs: Any) -> SimpleNamespace:
-            ids = labels[:, -logits_to_keep:]
+    def _get_per_token_logps_and_entropies(self, model: nn.Module, *args: Any, **kwargs: Any) -> Scores:
+        """The old, the reference and the current log-probabilities all come from the same kernels."""
+        trl_method = super()._get_per_token_logps_and_entropies
+        if not settings.needs_trl_head():
+            given = _by_name(trl_method, (model, *args)) | kwargs
+            try:
+                if unknown := _unknown(given, _SCORING_ARGUMENTS):
+                    raise UnknownToAdapterError(unknown)
+                bonus = bool(self.entropy_coef or self.use_adaptive_entropy)
+                score = functools.partial(token_scores, entropy=given.get("compute_entropy", False), bonus=bonus)
+                return trl_method(self._stand_in(model, given["logits_to_keep"], score), *args, **kwargs)
+            except UnknownToAdapterError as error:
+                self._warn_of_trl_head(str(error))
+        return trl_method(model, *args, **kwargs)
 
-            def head(hidden: torch.Tensor, weight: torch.Tensor, **options: Any) -> Outputs:
-                if not compute_entropy:
-                    return {"log_probs": linear_token_logps(hidden, weight, ids, ids != -100, **options)}
-                options["entropy_bonus"] = bool(self.entropy_coef or self.use_adaptive_entropy)
-                logps, entropy = linear_token_logps_and_entropy(hidden, weight, ids, ids != -100, **options)
-                return {"log_probs": logps, "entropy": entropy}
+    def _compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        release = self._release
+        if not (release.newer or settings.needs_trl_head() or settings.needs_trl_objective(self, release)):
+            known = _BATCH_KEYS if release.has_sampling_masks else _BATCH_KEYS - {"sampling_mask"}
+            unknown = _unknown({**inputs, **kwargs, "more arguments": args or None}, known)
+            try:
+                if not unknown:
+                    return self._own_loss(model, inputs)
+                self._warn_of_trl_objective(unknown)
+            except UnknownToAdapterError as error:
+                self._warn_of_trl_head(str(error))
+        return super()._compute_loss(model, inputs, *args, **kwargs)
 
-            return SimpleNamespace(**self._run_with_head(model, head, logits_to_keep, model_inputs))
+    def _run(self, model: nn.Module, inputs: dict[str, Any], score: Score) -> Outputs:
+        """TRL's method prepares the model's inputs. The whole micro-batch is one part."""
+        length, parts = inputs["completion_ids"].shape[1], []
 
-        scorer = model if needs_trl_head(self) else score
-        return super()._get_per_token_logps_and_entropies(
-            scorer, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *args, **kwargs
-        )
+        def call(**model_inputs: object) -> Outputs:
+            parts.append(self._stand_in(model, length, score)(**model_inputs))
+            return parts[-1]
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-        if needs_trl_head(self) or needs_trl_objective(self):
-            return super()._compute_loss(model, inputs)
-        mask = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
-        keywords = loss_keywords(self, inputs, mask)
-        outputs: Outputs = {}
-
-        def head(hidden: torch.Tensor, weight: torch.Tensor, **options: Any) -> Outputs:
-            result = linear_grpo_loss(hidden, weight, completion_mask=mask, **keywords, **options)
-            totals = {"kl": result.per_sequence_kl, "entropy": result.per_sequence_entropy}
-            return {"loss": result.loss, "logps": result.logps, **totals}
-
-        def score(labels: torch.Tensor, fused_lm_head: bool, **model_inputs: Any) -> SimpleNamespace:
-            outputs.update(self._run_with_head(model, head, mask.shape[1], model_inputs))
-            return SimpleNamespace(log_probs=outputs["logps"])
-
-        # Only for how it prepares the model's inputs; the whole micro-batch is one part.
         super()._get_per_token_logps_and_entropies(
-            score,
+            call,
             torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
             torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
-            mask.shape[1],
-            **{name: inputs.get(name) for name in _IMAGE_INPUTS},
+            length,
+            compute_aux_loss=self.aux_loss_enabled,
+            **{name: inputs[name] for name in (*IMAGE_INPUTS, "sampling_mask") if inputs.get(name) is not None},
         )
-        for name, value in loss_metrics(self, inputs, outputs, mask).items():
+        return parts[0]
+
+    def _own_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        loss, metrics = micro_batch_loss(self, self._release, inputs, functools.partial(self._run, model, inputs))
+        for name, value in metrics.items():
             self._metrics["train" if self.model.training else "eval"][name].append(value)
-        return outputs["loss"]
+        return loss
