@@ -16,7 +16,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -25,28 +24,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from benchmarks.qwen import TOY, Shape, random_model
+
 Row = dict[str, Any]
 
 
-class Shape(NamedTuple):
-    layers: int = 24
-    hidden: int = 896
-    intermediate: int = 4864
-    heads: int = 14
-    kv_heads: int = 2
-    vocab: int = 151_936
-    batch: int = 16
-    prompt: int = 128
-    completion: int = 1024
-
-
-TOY = Shape(2, 64, 128, 4, 2, 1000, 8, 8, 32)
 BETA, CLIP = 0.04, 0.2
 TOLERANCE = 0.02  # relative; the peers round to bfloat16 at different points
 FLOOR = "model alone, no head or loss"
@@ -85,57 +73,32 @@ def attempt(framework: str, name: str, measure: Callable[[], Row]) -> Row:
     return {"framework": framework, "name": name, **values}
 
 
-def trainer_loss(module: str, model: Any, s: Shape, b: dict[str, Any]) -> Callable[[], Any]:
-    """A real trainer's `compute_loss`, with the entropy and the other metrics that it logs."""
-    from datasets import Dataset
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-    from trl import GRPOConfig
-
-    words = Tokenizer(models.WordLevel({"<eos>": 0}, "<eos>"))
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = importlib.import_module(module).GRPOTrainer(
-            model,
-            lambda completions, **_: [0.0] * len(completions),
-            GRPOConfig(folder, use_cpu=model.device.type == "cpu", bf16=False, use_bias_correction_kl=False),
-            Dataset.from_dict({"prompt": [""]}),
-            processing_class=PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>"),
-        )
-    trainer.beta = BETA  # set late, so that it loads no reference model
-    trainer.current_gradient_accumulation_steps = 1
-    inputs = {
-        "prompt_ids": b["tokens"][:, : s.prompt],
-        "prompt_mask": b["attention_mask"][:, : s.prompt],
-        "completion_ids": b["tokens"][:, s.prompt :],
-        "completion_mask": b["attention_mask"][:, s.prompt :],
-        "advantages": b["advantages"],
-        "old_per_token_logps": b["old_logps"],
-        "ref_per_token_logps": b["ref_logps"],
-        "num_items_in_batch": b["completion_mask"].sum(),
-    }
-    return partial(trainer.compute_loss, model, inputs)
-
-
 def torch_losses(model: Any, s: Shape, b: dict[str, Any]) -> dict[str, Callable[[], Callable[[], Any]]]:
     """For each row, a function that imports what it needs and returns the forward pass."""
     ids, mask = b["tokens"][:, s.prompt :].contiguous(), b["attention_mask"][:, s.prompt :].contiguous()
     old, ref, advantages, weight = b["old_logps"], b["ref_logps"], b["advantages"], model.lm_head.weight
-    ours = {"action_ids": ids, "completion_mask": mask, "old_logps": old, "ref_logps": ref}
+    ours = {"completion_mask": mask, "old_logps": old, "ref_logps": ref}
     ours |= {"advantages": advantages, "beta": BETA, "clip_eps": CLIP}
 
     def hidden(stop: int | None = -1) -> Any:
         states = model.model(b["tokens"], b["attention_mask"], use_cache=False).last_hidden_state
         return states[:, s.prompt - 1 : stop].contiguous()
 
-    def our_head() -> Callable[[], Any]:
-        from grpo_torch import linear_grpo_loss
+    def plain() -> Any:
+        logps = model.lm_head(hidden()).float().log_softmax(-1).gather(-1, ids[..., None])[..., 0]
+        ratio, gap = (logps - old).exp(), ref - logps
+        gain = (ratio * advantages[:, None]).minimum(ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[:, None])
+        return ((BETA * (gap.exp() - gap - 1) - gain) * mask).sum() / mask.sum()
 
-        return lambda: linear_grpo_loss(hidden(), weight, **ours).loss
+    def our_model() -> Callable[[], Any]:
+        from grpo_torch.integrations.transformers import model_grpo_loss
+
+        return lambda: model_grpo_loss(model, b["tokens"], b["attention_mask"], **ours).loss
 
     def our_logits() -> Callable[[], Any]:
         from grpo_torch import grpo_loss
 
-        return lambda: grpo_loss(model.lm_head(hidden()), inplace_backward=True, **ours).loss
+        return lambda: grpo_loss(model.lm_head(hidden()), action_ids=ids, inplace_backward=True, **ours).loss
 
     def liger_logits() -> Callable[[], Any]:
         from liger_kernel.transformers.grpo_loss import triton_grpo_loss
@@ -150,9 +113,8 @@ def torch_losses(model: Any, s: Shape, b: dict[str, Any]) -> dict[str, Callable[
         return lambda: loss(hidden(), weight, ids, mask, advantages, None, ref, old)[0]
 
     return {
-        "TRL GRPOTrainer": partial(trainer_loss, "trl", model, s, b),
-        "grpo_torch GRPOTrainer": partial(trainer_loss, "grpo_torch.integrations.trl", model, s, b),
-        "grpo_torch linear_grpo_loss": our_head,
+        "plain PyTorch": lambda: plain,
+        "grpo_torch model_grpo_loss": our_model,
         "grpo_torch grpo_loss, in place": our_logits,
         "Liger triton_grpo_loss, in place": liger_logits,
         "Liger LigerFusedLinearGRPOLoss, not compiled": liger_head,
@@ -162,21 +124,9 @@ def torch_losses(model: Any, s: Shape, b: dict[str, Any]) -> dict[str, Callable[
 
 def torch_rows(s: Shape, gpu: bool, repeats: int) -> Iterator[Row]:
     import torch
-    from transformers import AutoModelForCausalLM, Qwen2Config
 
-    config = Qwen2Config(
-        vocab_size=s.vocab,
-        hidden_size=s.hidden,
-        intermediate_size=s.intermediate,
-        num_hidden_layers=s.layers,
-        num_attention_heads=s.heads,
-        num_key_value_heads=s.kv_heads,
-        tie_word_embeddings=True,
-    )
-    torch.manual_seed(0)
-    with torch.device("cuda" if gpu else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-        b = {name: torch.tensor(value) for name, value in make_batch(s).items()}
+    model = random_model(s, torch.bfloat16, "cuda" if gpu else "cpu")
+    b = {name: torch.tensor(value, device=model.device) for name, value in make_batch(s).items()}
     model.gradient_checkpointing_enable({"use_reentrant": False})
     b["attention_mask"] = torch.nn.functional.pad(b["completion_mask"].long(), (s.prompt, 0), value=1)
 
@@ -308,7 +258,7 @@ def jax_in_child(arguments: argparse.Namespace) -> Iterator[Row]:
     env = {**os.environ, "XLA_FLAGS": flags, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as child:
         if arguments.only is None:
-            attempt("torch", "imports", lambda: {"loaded": importlib.import_module("trl").GRPOTrainer})
+            attempt("torch", "imports", lambda: {"loaded": importlib.import_module("transformers").Qwen2ForCausalLM})
         output = child.communicate()[0]
     yield from (json.loads(line) for line in output.splitlines() if line.startswith("{"))
     if child.returncode:
@@ -360,7 +310,7 @@ def main() -> int:
         return 0
 
     print(gpu or "No GPU: a toy shape on the CPU, without Triton. The times mean nothing.", shape, sep="\n")
-    names = ("jax", "torch", "triton", "transformers", "trl", "liger-kernel")
+    names = ("jax", "torch", "triton", "transformers", "liger-kernel")
     versions = {name: found.version for name in names for found in metadata.distributions(name=name)}
     rows: list[Row] = []
     report = {"device": gpu or "cpu", "shape": shape._asdict(), "versions": versions, "rows": rows}
