@@ -255,3 +255,4 @@ def test_a_step_takes_less_memory_than_tunixs(linear):
         ours = temporaries(grpo_loss_fn, *model)
     print(f"ours {ours / 2**30:.2f} GiB, stock {stock / 2**30:.2f} GiB")
     assert ours < 0.5 * stock
+    assert temporaries(algo_core.grpo_loss_fn, *model) < 1.05 * stock  # the import costs Tunix's own loss nothing

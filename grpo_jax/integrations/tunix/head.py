@@ -136,17 +136,18 @@ def find_head(program: Program) -> LinearHead | OtherHead:
     )
 
 
-def _rounded(x: Array) -> Array:
-    """`x` in float32. After a plain cast, XLA may skip the rounding that made `x`, which our kernels keep."""
-    info = jnp.finfo(x.dtype)
+def _rounded(x: Array, dtype: DTypeLike) -> Array:
+    """`x` in float32, rounded as `dtype` is. After a plain cast XLA may skip that rounding, which our kernels keep."""
+    info = jnp.finfo(dtype)
     return x.astype(jnp.float32) if info.bits >= 32 else lax.reduce_precision(jnp.float32(x), info.nexp, info.nmant)
 
 
 def float32_logits(head: LinearHead | OtherHead, rows: slice) -> Array:
     """The logits at these positions, cut from all of them as Tunix does, with the values that our kernels see."""
     if isinstance(head, OtherHead):
-        return _rounded(head.logits_at(slice(None))[:, rows])
+        return _rounded(head.logits_at(slice(None))[:, rows], head.returned_dtype)
     precision = None if head.logits_dtype is None else lax.Precision.HIGHEST
     logits = jnp.dot(head.hidden, head.weight.T, precision=precision, preferred_element_type=head.logits_dtype)
-    logits = head.logit_scale * _rounded((logits if head.bias is None else logits + head.bias)[:, rows])
+    logits = logits if head.bias is None else logits + head.bias
+    logits = head.logit_scale * _rounded(logits.astype(head.returned_dtype)[:, rows], logits.dtype)
     return logits if head.softcap is None else head.softcap * jnp.tanh(logits / head.softcap)
