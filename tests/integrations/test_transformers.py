@@ -6,6 +6,7 @@ import peft
 import pytest
 import tiny_models
 import torch
+import transformers
 from accelerate import dispatch_model
 from own_logits import DEVICE, PROMPT, B, V, assert_own_logits, attributes, expected, make_batch, our_logps, our_loss
 from processes import run_all
@@ -48,6 +49,8 @@ def tiny_model(*args, **settings):
 def test_families(kind):
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this version of transformers has no {kind}")
+    if kind in ("recurrent_gemma", "bert") and transformers.__version__.startswith("4."):
+        pytest.skip("in transformers 4, the first keeps state between passes, and the second fails in float64")
     model = tiny_model(kind, **FAMILIES[kind]).eval()
     # In float64, Gemma 2's own attention gives left padding a NaN gradient.
     batch = {**BATCH, "attention_mask": None} if kind == "gemma2" else BATCH

@@ -4,9 +4,11 @@ import copy
 import importlib
 import json
 import math
+import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -76,6 +78,13 @@ def test_two_steps_log_the_same(tmp_path, monkeypatch, settings, lora):
     forbid(monkeypatch, trl_utils._ChunkedLogProbFunction, "apply")
     assert_same_logs(run(GRPOTrainer), stock)
     assert "beta" not in settings or stock[1]["kl"] > 1e-5
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """transformers 4 leaves a trainer's precision in the environment."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -254,6 +263,8 @@ def test_a_fully_masked_micro_batch_still_reaches_every_parameter(pair):
     ids=["softcap", "bias", "tied", "scale", "divisor", "router", "router_without_a_loss"],
 )
 def test_heads(pair, monkeypatch, kind, settings):
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {kind}")
     stock, ours = pair(tiny_model(kind, **settings), **({"router_aux_loss_coef": 0.1} if kind == "afmoe" else {}))
     inputs = micro_batch(stock)
     assert_same_step(stock, ours, inputs)
@@ -292,6 +303,14 @@ def test_heads_that_trl_gets_wrong(tmp_path, tokenizer, case):
         found = ours._get_per_token_logps_and_entropies(ours.model, *whole_sequences(inputs), T)[0]
         torch.testing.assert_close(found.double(), logps, atol=1e-4, rtol=0)
         assert (step(ours, inputs)[1] - gradient).norm() < 1e-4 * gradient.norm()
+
+
+def test_a_compiled_model(pair):
+    stock, ours = pair(tiny_model("granite", logits_scaling=2.0))
+    inputs, graphs = micro_batch(stock), []
+    ours.model = torch.compile(ours.model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    assert_same_step(stock, ours, inputs)
+    assert graphs
 
 
 def test_prompt_tuning_lengthens_the_sequence(pair):

@@ -1,6 +1,7 @@
 """Tiny random models of real families."""
 
 import torch
+import transformers
 from own_logits import V
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -18,7 +19,8 @@ def text_config(kind="llama", **settings):
 def tiny_model(kind="llama", **settings):
     """Only the eager experts run in float64."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(text_config(kind, **settings), experts_implementation="eager")
+    experts = {} if transformers.__version__.startswith("4.") else {"experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_config(text_config(kind, **settings), **experts)
     if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:
         torch.nn.init.normal_(bias)
     return model

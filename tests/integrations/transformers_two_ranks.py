@@ -95,7 +95,7 @@ def main(rank, store):
         torch.cuda.init()  # or the mesh would give rank 1 a second GPU
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     for name in MODELS:
-        for options in ({}, {"find_unused_parameters": True}):
+        for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
             print(name, "DDP", options, flush=True)
             check(name, lambda model, options=options: DistributedDataParallel(model, **options))
         check_global_batch(name)

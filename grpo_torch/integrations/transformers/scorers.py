@@ -14,6 +14,7 @@ import grpo_torch
 from grpo_jax.semantics.options import checked_softmax
 from grpo_torch import GRPOLossResult
 from grpo_torch.integrations.transformers.tail import Tail
+from grpo_torch.sources.chunks import default_chunk_tokens
 
 Keywords: TypeAlias = Mapping[str, Any]  # each function that gets them checks them
 
@@ -55,7 +56,14 @@ class LinearHead(NamedTuple):
 
     def _arguments(self, keywords: Keywords) -> Keywords:
         hidden, placed = _placed(self.hidden, self.tokens, keywords)
-        head = {"hidden": hidden, "weight": self.weight, "bias": self.bias, "logits_dtype": self.logits_dtype}
+        head: dict[str, object] = {
+            "hidden": hidden,
+            "weight": self.weight,
+            "bias": self.bias,
+            "logits_dtype": self.logits_dtype,
+        }
+        if self.weight.dtype == torch.float32:  # smaller chunks make up for float32 logits, or for autocast's copy
+            head["chunk_tokens"] = default_chunk_tokens(hidden.shape[-1]) // 2
         return {**head, **placed, **self._after_tail(keywords)}
 
     def loss(self, keywords: Keywords) -> GRPOLossResult[Tensor]:
