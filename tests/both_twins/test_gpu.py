@@ -182,10 +182,10 @@ def test_no_sync_in_the_other_functions():
 
     given = tensors(batch((4, 3, 64), samples_per_prompt=8))
     logits, ids = given["policy_logits"], given["action_ids"]
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)  # gloo itself syncs
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)  # gloo itself syncs
     try:
+        groups = {"tp_group": torch.distributed.new_group([0, 1]), "dp_group": torch.distributed.new_group([0, 2])}
         with no_sync():
-            groups = dict.fromkeys(("tp_group", "dp_group"), torch.distributed.group.WORLD)
             result, _ = step({**given, **groups, "preflight": False}, grpo_torch.distributed_grpo_loss)
             sum(grpo_torch.ratio_kl(logits, given["ref_logits"], ids)).sum().backward()
             grpo_torch.group_advantages(given["rewards"], group_ids=ids[:, 0], ddof=1, nan_policy="omit")

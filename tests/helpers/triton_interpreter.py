@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter several times faster on kernels that call many small functions."""
+"""Makes Triton's interpreter several times faster on kernels that call many small functions, and its matmul exact."""
 
 import dataclasses
 import importlib.util
@@ -24,6 +24,19 @@ def patch_once_per_launch():
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh
     _skip_unused_work(interpreter)
+    _multiply_in_float64(interpreter)
+
+
+def _multiply_in_float64(interpreter):
+    """A CPU's float32 matmul may round a row differently by its place in the tile, which a GPU's does not."""
+    multiply = interpreter.InterpreterBuilder.create_dot
+
+    def create_dot(builder, *operands):
+        wide = [interpreter.TensorHandle(x.data.astype("float64"), interpreter.tl.float64) for x in operands[:3]]
+        total = multiply(builder, *wide, *operands[3:]).data
+        return interpreter.TensorHandle(total.astype(operands[2].data.dtype), operands[2].dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = create_dot
 
 
 def _skip_unused_work(interpreter):
