@@ -12,6 +12,7 @@ from own_logits import (
     assert_own_logits,
     attributes,
     expected,
+    falls_back,
     gradients_of,
     logps_of,
     loss_of,
@@ -24,10 +25,9 @@ from toy_lm import ToyLM
 
 import grpo_torch
 from grpo_torch.integrations.transformers import model_grpo_loss
-from grpo_torch.integrations.transformers.tail import fit, known_logits
+from grpo_torch.integrations.transformers.placeholder import Placeholder, tied_to
 
 BATCH = make_batch()
-UNKNOWN = "does more to its logits"
 
 
 def toy(*args, **kwargs):
@@ -39,9 +39,26 @@ def masks_columns(x, *_):
     return x
 
 
-def nudges_one_column(x, *_):
-    x[..., 7] += 0.01
+def nudges_one_logit(x, *_):
+    for row in range(3, len(x)):
+        x[row, 6, 7] += 3
     return x
+
+
+def hooks_the_gradient(x, *_):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient / 2)
+    return x
+
+
+class HalvesGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
 
 
 KNOWN_TAILS = {
@@ -52,20 +69,27 @@ KNOWN_TAILS = {
     "cap": lambda x, *_: 3 * torch.tanh(x / 3),
     "distant cap": lambda x, *_: 500 * torch.tanh(x / 500),
     "scale, then cap": lambda x, *_: 2.5 * torch.tanh(x * 0.7 / 2.5),
+    "buffer": lambda x, *_: torch.tensor(0.5, device=DEVICE) * x.float(),
+    "by length": lambda x, *_: x / x.shape[1],
     "cap, then scale": lambda x, *_: 1.7 * torch.tanh(x / 2) * 2,
     "padded vocabulary": lambda x, *_: x[..., : V - 4] / 2,
 }
 OTHER_TAILS = {
-    "clamp": (lambda x, *_: x.clamp(max=2), UNKNOWN),
-    "distant clamp": (lambda x, *_: x.clamp(-300, 300), UNKNOWN),
-    "another cap": (lambda x, *_: x / (1 + (x / 30) ** 2).sqrt(), UNKNOWN),
-    "negative": (lambda x, *_: -x, UNKNOWN),
-    "masked columns": (masks_columns, UNKNOWN),
-    "one column": (nudges_one_column, UNKNOWN),
-    "flipped columns": (lambda x, *_: x.flip(-1), UNKNOWN),
-    "by position": (lambda x, *_: x * (1 + 0.1 * torch.arange(-x.shape[1], 0, device=DEVICE)[:, None]), UNKNOWN),
-    "by hidden state": (lambda x, h, _: x * (2 + h[..., :1]), UNKNOWN),
-    "trained scale of 1": (lambda x, _, model: x * model.gain, "trained"),
+    "clamp": (lambda x, *_: x.clamp(max=2), "`clamp`"),
+    "distant clamp": (lambda x, *_: x.clamp_(-300, 300), "`clamp_`"),
+    "two caps": (lambda x, *_: 4 * (x / 3).tanh().tanh(), "cap them once"),
+    "negative": (lambda x, *_: x * -1, "cap them once"),
+    "square": (lambda x, *_: x * x / 4, "`mul`"),
+    "masked columns": (masks_columns, "`__setitem__`"),
+    "one column of one late token": (nudges_one_logit, "`__getitem__`"),
+    "through a view": (lambda x, *_: (x[2:].div_(2), x)[1], "`__getitem__`"),
+    "flipped columns": (lambda x, *_: x.flip(-1), "`flip`"),
+    "by position": (lambda x, *_: x * (1 + 0.1 * torch.arange(x.shape[1], device=DEVICE)[:, None]), "`mul`"),
+    "by hidden state": (lambda x, h, _: x * (2 + h[..., :1]), "`mul`"),
+    "trained scale of 1": (lambda x, _, model: x * model.gain, "`mul`"),
+    "straight through": (lambda x, *_: 0.1 * x + 0.9 * x.detach(), "`add`"),
+    "gradient hook": (hooks_the_gradient, "a backward hook"),
+    "gradient function": (lambda x, *_: HalvesGradient.apply(x), "changes the gradient"),
 }
 
 
@@ -91,14 +115,34 @@ def test_each_backend(torch_twin):
     assert_own_logits(model, expected(model, BATCH), BATCH, backend=torch_twin.backend)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("scale", "cap"), [(1 / 3, None), (0.7, 30.0), (1.0, 50.0)])
-def test_a_tail_that_rounds_is_learnt_more_exactly_than_it_computes(dtype, scale, cap):
-    known = known_logits(V, torch.device("cpu"), dtype == torch.float16)
-    scaled = known.to(dtype) * scale
-    tail = fit(known, (scaled if cap is None else torch.tanh(scaled / cap) * cap).float())
-    assert tail.logit_scale == pytest.approx(scale, rel=3e-4)
-    assert tail.softcap == cap
+def test_a_hook_that_reads_the_logits_gets_them():
+    model, means = toy(), []
+    model.lm_head.register_forward_hook(lambda _, __, logits: means.append(logits.mean().item()))
+    with falls_back("`mean`"):
+        our_logps(model, BATCH)
+    ours = means[-1]
+    model(BATCH["input_ids"], BATCH["attention_mask"])
+    assert ours == means[-1] != 0
+
+
+def test_logits_that_a_hook_kept_cannot_be_read():
+    model, kept = toy(), []
+    model.register_forward_hook(lambda _, __, output: kept.append(output.logits.detach()))
+    with falls_back(None):
+        our_logps(model, BATCH)
+    assert kept[0].shape == (B, PROMPT + T, V)
+    with pytest.raises(RuntimeError, match="without computing them"):
+        kept[0].sum()
+
+
+def test_the_logits_take_no_memory_in_either_pass():
+    """They would need terabytes."""
+    source = torch.ones((), device=DEVICE, requires_grad=True)
+    logits, watch = Placeholder.after(source * 2, (4096, 4096, 1 << 18), torch.empty(0, device=DEVICE))
+    logits = (30 * torch.tanh(logits.bfloat16() / 60))[..., :-5].float().contiguous()
+    assert watch.tail(logits) == (0.5, 30, (1 << 18) - 5)
+    tied_to(logits, source * 3, source.device).backward()
+    assert source.grad == 3
 
 
 def test_a_tail_that_changes_is_followed():
@@ -160,7 +204,6 @@ def test_a_mask_may_cover_the_prompt_too(tail):
 
 
 def test_inference_mode_then_training():
-    known_logits.cache_clear()
     model = toy(KNOWN_TAILS["scale"])
     with torch.inference_mode():
         logps = our_logps(model, BATCH, backend="native")
@@ -203,7 +246,7 @@ def test_a_compiled_model_stays_compiled():
 
 @pytest.mark.parametrize(
     ("tail", "fullgraph", "reason"),
-    [(None, True, "torch.compile"), (OTHER_TAILS["trained scale of 1"][0], False, "trained")],
+    [(None, True, "torch.compile"), (OTHER_TAILS["trained scale of 1"][0], False, "`mul`")],
 )
 def test_compiled_models_that_need_their_logits(tail, fullgraph, reason):
     torch.compiler.reset()
@@ -239,9 +282,10 @@ def test_an_error_leaves_the_model_as_it_was(where):
         ({"completion_mask": torch.ones(B, PROMPT + T + 1)}, ValueError, "T at most 11"),
         ({"completion_mask": torch.ones(B, PROMPT + T)}, ValueError, "nothing predicts"),
         ({"attention_mask": BATCH["completion_mask"]}, ValueError, "attention_mask must have shape"),
+        ({"attention_mask": [1]}, TypeError, "attention_mask must be a tensor"),
         ({"model_inputs": {"labels": BATCH["input_ids"]}}, ValueError, "model_inputs cannot hold labels"),
-        ({"action_ids": BATCH["input_ids"]}, TypeError, "action_ids cannot be given with a model"),
-        ({"pixel_values": torch.ones(1)}, TypeError, "Unknown keyword 'pixel_values'"),
+        ({"action_ids": BATCH["input_ids"]}, TypeError, "action_ids is not a keyword here"),
+        ({"pixel_values": torch.ones(1)}, TypeError, "Unknown keyword 'pixel_values'.*model_inputs"),
         ({"softcap": 30.0}, ValueError, "already caps its logits at 3"),
         ({"logit_scale": -1.0}, ValueError, "logit_scale"),
     ],

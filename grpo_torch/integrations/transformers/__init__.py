@@ -17,8 +17,10 @@ __all__ = ["model_grpo_loss", "model_token_logps"]
 _TAKEN_KEYWORDS = {
     "action_ids": "The actions are the last positions of input_ids.",
     "logits_offset": "The shift follows from the shapes of input_ids and completion_mask.",
+    "position_ids": "Pass it as model_inputs={'position_ids': ...}.",
     "cu_seqlens": "For packed sequences, call linear_grpo_loss on the model's hidden states.",
     "tp_group": "For a head that is split by vocabulary, call linear_grpo_loss on the model's hidden states.",
+    "reduce_hidden_grad": "It belongs to tp_group.",
     "bias": "The model's own bias is used.",
 }
 _TAKEN_INPUTS = {
@@ -31,8 +33,11 @@ _TAKEN_INPUTS = {
 def _check_keywords(keywords: Collection[str], known: Collection[str]) -> None:
     for name in keywords:
         if name in _TAKEN_KEYWORDS:
-            raise TypeError(f"{name} cannot be given with a model. {_TAKEN_KEYWORDS[name]}")
-    refuse_unknown(keywords, known)
+            raise TypeError(f"{name} is not a keyword here. {_TAKEN_KEYWORDS[name]}")
+    try:
+        refuse_unknown(keywords, known)
+    except TypeError as error:
+        raise TypeError(f"{error} A keyword for the model goes in the dict model_inputs.") from None
 
 
 def _completion_ids(input_ids: Tensor, completion_mask: Tensor) -> Tensor:
@@ -65,7 +70,9 @@ def _forward_inputs(
             raise ValueError(f"model_inputs cannot hold {name}. {_TAKEN_INPUTS[name]}")
     if attention_mask is None:
         return {"input_ids": input_ids, **(model_inputs or {})}
-    if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
+    if not isinstance(attention_mask, Tensor | Mapping):
+        raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}.")
+    if isinstance(attention_mask, Tensor) and attention_mask.ndim <= 2:
         checks.require_shape("attention_mask", attention_mask, tuple(input_ids.shape), "like input_ids")
     return {"input_ids": input_ids, "attention_mask": attention_mask, **(model_inputs or {})}
 

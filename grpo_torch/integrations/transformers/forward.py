@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -11,13 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from grpo_torch.integrations.transformers.head import Visit, is_plain, tied_to
+from grpo_torch.integrations.transformers.head import Visit, is_plain
+from grpo_torch.integrations.transformers.placeholder import tied_to
 from grpo_torch.integrations.transformers.scorers import Logits, Scorer
-from grpo_torch.integrations.transformers.tail import Tail, fit, has_one_source
+from grpo_torch.integrations.transformers.tail import Tail
 
 R = TypeVar("R")
-
-_UNKNOWN_TAIL = "it does more to its logits than scale them and cap them"
 
 
 class Output(Protocol):
@@ -29,27 +29,28 @@ class Scored(NamedTuple, Generic[R]):
     output: Output  # the model's own, though its logits need not be
 
 
-class _Learnt(NamedTuple):
-    tail: Tail = Tail()
-    response: Tensor | None = None  # to the known logits; None is those logits themselves
-
-
 # By the outermost wrapper, whose calls all ranks make together. A string says why the logits are needed.
-_LEARNT: WeakKeyDictionary[nn.Module, _Learnt | str] = WeakKeyDictionary()
+_LEARNT: WeakKeyDictionary[nn.Module, Tail | str] = WeakKeyDictionary()
 _WARNED: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def causal_lm(model: nn.Module) -> nn.Module:
-    if isinstance(model, nn.Module):
-        for module in model.modules():
-            if hasattr(type(module), "get_output_embeddings"):
-                if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
-                    break
-                return module
-    raise TypeError(
-        f"model must be a Hugging Face causal language model or a wrapper of one, got {type(model).__name__}. "
-        "For another model, call linear_grpo_loss or linear_token_logps on its hidden states."
-    )
+    """The language model inside the wrappers, which may hold a critic too."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = (module for module in modules if hasattr(type(module), "get_output_embeddings"))
+    outermost = next(found, None)
+    with_head = (x for x in chain([outermost], found) if x is not None and x.get_output_embeddings() is not None)  # type: ignore[operator]
+    inner = next(with_head, outermost)
+    name = type(model if inner is None else inner).__name__
+    is_seq2seq = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
+    if inner is None or is_seq2seq or name.endswith(("MaskedLM", "Classification")):
+        raise TypeError(
+            f"model must be a Hugging Face causal language model or a wrapper of one, got {name}. "
+            "For another model, call linear_grpo_loss or linear_token_logps on its hidden states."
+        )
+    if getattr(inner, "dtype", None) == torch.float64:
+        raise TypeError("model must have float16, bfloat16 or float32 weights, got float64. Pass model.float().")
+    return inner
 
 
 class _Call(Generic[R]):
@@ -62,7 +63,7 @@ class _Call(Generic[R]):
         float32: bool,
     ) -> None:
         self.model, self.shape, self.score, self.float32 = model, shape, score, float32
-        self.inner = causal_lm(model)
+        self.inner, self.input_ids = causal_lm(model), cast(Tensor, inputs["input_ids"])
         self.head: nn.Module = self.inner.get_output_embeddings()  # type: ignore[operator]
         self.takes = inspect.signature(type(self.inner).forward).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.takes.values())
@@ -73,8 +74,10 @@ class _Call(Generic[R]):
             return "DataParallel splits the batch"
         if is_plain(self.head):
             return None
-        kind = next((cls for cls in type(self.head).__mro__ if "forward" in vars(cls)), None)  # under FSDP's own class
-        return f"its output layer is a {kind.__module__}.{kind.__name__}" if kind else "it names no output layer"
+        if self.head is None:
+            return "it names no output layer"
+        kind = next(cls for cls in type(self.head).__mro__ if not cls.__name__.startswith("FSDP"))
+        return f"its output layer is a {kind.__module__}.{kind.__name__}"
 
     def _run(self, visit: Visit[R], **more: int) -> tuple[Tensor, Output]:
         with visit.at(self.head) if visit.tail is not None or self.float32 else contextlib.nullcontext():
@@ -86,9 +89,12 @@ class _Call(Generic[R]):
             )
         return logits, output
 
-    def from_logits(self, reason: str) -> Scored[R]:
-        last_rows = {"logits_to_keep": self.shape[1] + 1} if "logits_to_keep" in self.takes else {}
-        logits, output = self._run(Visit(self.score, self.shape, None, self.float32), **last_rows)
+    def from_logits(self, reason: str, all_rows: bool) -> Scored[R]:
+        """A tail that we do not know gets `all_rows`, as it may count their positions."""
+        last_rows = {} if all_rows or "logits_to_keep" not in self.takes else {"logits_to_keep": self.shape[1] + 1}
+        return self._score_logits(*self._run(Visit(self.score, self.shape, None, self.float32), **last_rows), reason)
+
+    def _score_logits(self, logits: Tensor, output: Output, reason: str) -> Scored[R]:
         scores = self.score(Logits(logits, self.shape[1]))
         if not _WARNED.get(self.inner):
             _WARNED[self.inner] = True
@@ -99,31 +105,21 @@ class _Call(Generic[R]):
             )
         return Scored(scores, output)
 
-    def from_head(self, learnt: _Learnt) -> Scored[R] | _Learnt | str:
-        """The scores if the model's tail is still the one that was `learnt`, or else what it is now."""
-        visit = Visit(self.score, self.shape, learnt.tail, self.float32)
+    def from_head(self, guess: Tail) -> Scored[R] | Tail | str:
+        """The scores if `guess` is the model's tail, or else that tail, or else why the logits are needed."""
+        visit = Visit(self.score, self.shape, guess, self.float32)
         try:
             logits, output = self._run(visit)
-        except (RuntimeError, IndexError, ValueError) as error:
-            if visit.returned is not None and not isinstance(error, torch.OutOfMemoryError):
-                return _UNKNOWN_TAIL  # which needs logits of the real shape
-            if type(error).__name__ == "Unsupported":
+        except RuntimeError as error:
+            if type(error).__name__ == "Unsupported":  # which torch.compile raises, and does not export
                 return "torch.compile may not break its graph at the output layer"
             raise
         if visit.error is not None:
             raise visit.error
-        if visit.returned is None:
-            return visit.why_not
-        if visit.repeated:
-            return "it uses its output layer more than once"
-        if logits.grad_fn is not None and not has_one_source(logits.grad_fn, visit.source):
-            return "something that is trained changes its logits after the output layer"
-        response = logits.detach().to(visit.known)
-        if not torch.equal(response, visit.known if learnt.response is None else learnt.response.to(response)):
-            tail = fit(visit.known, response)
-            if tail != learnt.tail:
-                return _UNKNOWN_TAIL if tail is None else _Learnt(tail, response)
-        return Scored(tied_to(logits, visit.scores), output)
+        if visit.watch is None:  # so these are the real logits
+            return self._score_logits(logits, output, visit.why_not)
+        tail = visit.watch.tail(logits)
+        return Scored(tied_to(logits, cast(R, visit.scores), self.input_ids.device), output) if tail == guess else tail
 
 
 def _replays(like: Tensor) -> Iterator[None]:
@@ -151,8 +147,8 @@ def score_model(
     """
     call = _Call(model, inputs, shape, score, float32)
     if reason := call.obstacle():
-        return call.from_logits(reason)
-    learnt, replays = _LEARNT.get(model, _Learnt()), _replays(cast(Tensor, inputs["input_ids"]))
+        return call.from_logits(reason, all_rows=False)
+    learnt, replays = _LEARNT.get(model, Tail()), _replays(call.input_ids)
     for _ in range(2):
         if isinstance(learnt, str):
             break
@@ -164,6 +160,5 @@ def score_model(
         learnt = outcome
     reason = learnt if isinstance(learnt, str) else "what it does to its logits changes from call to call"
     next(replays)
-    scored = call.from_logits(reason)
-    _LEARNT[model] = reason  # only now, as an error may have had another cause than the known logits
-    return scored
+    _LEARNT[model] = reason
+    return call.from_logits(reason, all_rows=True)

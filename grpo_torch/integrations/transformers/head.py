@@ -1,8 +1,6 @@
 """Stepping in at a model's output layer for one forward pass.
 
-The tokens are scored inside the layer's forward, because FSDP holds the weight only while that runs. The layer then
-returns a few known logits in place of the real ones. What the model makes of them shows its tail, and their path
-through the wrappers' outputs is where DDP and FSDP hook the backward pass.
+The tokens are scored inside the layer's forward, because FSDP holds the weight only while that runs.
 """
 
 import contextlib
@@ -12,12 +10,11 @@ from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from grpo_torch.integrations.transformers.placeholder import Placeholder, Watch
 from grpo_torch.integrations.transformers.scorers import LinearHead, Scorer
-from grpo_torch.integrations.transformers.tail import Tail, known_logits
+from grpo_torch.integrations.transformers.tail import Tail
 
 R = TypeVar("R")
 
@@ -27,17 +24,6 @@ def is_plain(head: nn.Module | None) -> bool:
     copies = getattr(head, "modules_to_save", None)
     layers = [getattr(head, "original_module", None), *copies.values()] if isinstance(copies, nn.ModuleDict) else [head]
     return all(isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward for layer in layers)
-
-
-def _zero_from(x: Tensor) -> Tensor:
-    """Follows `x` in the autograd graph, and passes on neither its values nor any gradient."""
-    return torch.atleast_1d(x)[:0].sum(dtype=torch.float32)
-
-
-def tied_to(logits: Tensor, scores: R) -> R:
-    """The same values, whose backward pass first runs the hooks that wrappers have put on `logits`."""
-    zero = _zero_from(logits)
-    return tree_map_only(Tensor, lambda x: x.to(zero.device) + zero if x.requires_grad else x.to(zero.device), scores)
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
@@ -73,15 +59,11 @@ class Visit(Generic[R]):
     With `float32`, the layer is one that TRL has cast, and autocast does not apply to it.
     """
 
-    scores: R
-    known: Tensor
-    source: Node | None  # of the logits that the layer returned
-
     def __init__(self, score: Callable[[Scorer], R], shape: torch.Size, tail: Tail | None, float32: bool) -> None:
         self.score, self.shape, self.tail, self.float32 = score, shape, tail, float32
-        self.returned: Tensor | None = None
+        self.scores: R | None = None
+        self.watch: Watch | None = None
         self.error: Exception | None = None
-        self.repeated = False
         self.why_not = "its forward does not multiply by its output layer"
 
     @contextlib.contextmanager
@@ -110,23 +92,20 @@ class Visit(Generic[R]):
         """`dtype` is that of the hidden states as the layer got them."""
         stored: Tensor = layer.weight  # type: ignore[assignment]
         with torch.autocast(input.device.type, enabled=False) if self.float32 else contextlib.nullcontext():
-            self.repeated |= self.returned is not None
-            if self.tail is None or self.repeated or not self._can_score(input, weight, stored):
+            if self.tail is None or not self._can_score(input, weight, stored):
                 return nn.functional.linear(input, weight, bias)
-            autocast = torch.is_autocast_enabled(input.device.type) and torch.get_autocast_dtype(input.device.type)
-            self.known = known_logits(len(weight), input.device, torch.float16 in (dtype, autocast))
+            if self.watch is not None:
+                self.watch.objection = "it uses its output layer more than once"
+                return nn.functional.linear(input, weight, bias)
             head = LinearHead(input, weight, bias, self.tail, self.shape[1])
-            self.returned = self.known.clone()
             try:
                 self.scores = self.score(_exact_in_16_bits(head, dtype, stored) if self.float32 else head)
             except Exception as error:  # raised later, as FSDP is left halfway by a forward that does not finish
                 self.error = error
-                return self.returned
-        live = [x for x in tree_leaves(self.scores) if isinstance(x, Tensor) and x.requires_grad]
-        if live:
-            self.returned = self.returned + _zero_from(live[0])
-        self.source = self.returned.grad_fn
-        return self.returned
+            with torch.no_grad():
+                like = nn.functional.linear(input[:0, 0], weight[:0])
+        placeholder, self.watch = Placeholder.after(self.scores, (*input.shape[:-1], len(weight)), like)
+        return placeholder
 
 
 @torch.compiler.disable
