@@ -42,10 +42,19 @@ def loss_of(logps, batch):
     return terms[batch["completion_mask"]].mean()
 
 
+def _whole(x):
+    """Through the host, as `full_tensor()` crashes with gloo on a GPU."""
+    if not isinstance(x, DTensor):
+        return x
+    shards = [None] * x.device_mesh.size()
+    torch.distributed.all_gather_object(shards, x.to_local().cpu())
+    return torch.cat(shards).to(DEVICE)
+
+
 def gradients_of(model):
     found = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters() if p.requires_grad]
     model.zero_grad()
-    return [(g.full_tensor() if isinstance(g, DTensor) else g).double() for g in found]
+    return [_whole(g).double() for g in found]
 
 
 def expected(model, batch, model_inputs=None, dtype=torch.float64):

@@ -143,7 +143,7 @@ def test_a_model_that_returns_tuples():
 
 def test_models_that_are_not_causal_language_models():
     with pytest.raises(TypeError, match="AutoModelForCausalLM"):
-        our_logps(AutoModel.from_config(tiny_model().config), BATCH)
+        our_logps(AutoModel.from_config(tiny_model().config).to(DEVICE), BATCH)
     sizes = {f"{part}_{size}": 1 for part in ("encoder", "decoder") for size in ("layers", "attention_heads")}
     with pytest.raises(TypeError, match="causal language model"):
         our_logps(AutoModelForSeq2SeqLM.from_config(BartConfig(vocab_size=V, d_model=8, **sizes)), BATCH)
