@@ -238,6 +238,18 @@ def test_sampling_masks(pair, monkeypatch, warning, settings):
     assert ours.compute_loss(ours.model, inputs) != ours.compute_loss(ours.model, {**inputs, "sampling_mask": None})
 
 
+@pytest.mark.skipif(not is_at_least("trl", "1.17"), reason="this version of TRL has no sampling masks")
+def test_a_subclass_can_train_on_the_entropy_beside_a_sampling_mask(pair):
+    stock, ours = pair()
+    inputs = with_sampling_mask(micro_batch(stock))
+    for trainer in (stock, ours):
+        keywords = {"compute_entropy": True, "sampling_mask": inputs["sampling_mask"]}
+        scores = trainer._get_per_token_logps_and_entropies(trainer.model, *whole_sequences(inputs), T, **keywords)
+        scores[1].sum().backward()
+    wanted = stock.model.lm_head.weight.grad
+    assert (ours.model.lm_head.weight.grad - wanted).norm() < 1e-4 * wanted.norm()
+
+
 def test_a_fully_masked_micro_batch_still_reaches_every_parameter(pair):
     """DDP waits for every parameter's gradient, whatever `mask_truncated_completions` left."""
     stock, ours = pair()

@@ -35,7 +35,7 @@ def micro_batch_loss(
 
     outputs = None
     if splits_kl or inputs.get("sampling_mask") is not None or (vllm and release.revised and old_logps is None):
-        outputs = run(functools.partial(token_scores, entropy=True, bonus=False))
+        outputs = run(functools.partial(token_scores, entropy="logged"))
         old_logps = outputs.log_probs.detach() if old_logps is None else old_logps
     if vllm and release.revised:
         found = correction(trainer, old_logps, inputs["sampling_per_token_logps"], mask)

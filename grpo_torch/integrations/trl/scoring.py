@@ -1,7 +1,8 @@
 """What TRL's scoring method calls in place of the model, and what it must leave to TRL."""
 
+import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ _FOR_THE_MODEL = {"input_ids", "attention_mask", "output_router_logits", *IMAGE_
 _FOR_THE_HEAD = {"labels", "fused_lm_head", "support_ids"}
 _IGNORED = -100
 
+EntropyUse = Literal["none", "logged", "perhaps trained", "trained"]
+
 Score = Callable[[Scorer, Keywords, Tensor], Mapping[str, Any]]
 """From a scorer, the keywords that describe the tokens, and their mask, to the fields that TRL reads."""
 
@@ -44,14 +47,14 @@ class Outputs:
 StandIn = Callable[..., Outputs]
 
 
-def token_scores(scorer: Scorer, tokens: Keywords, mask: Tensor, *, entropy: bool, bonus: bool) -> dict[str, Tensor]:
+def token_scores(scorer: Scorer, tokens: Keywords, mask: Tensor, *, entropy: EntropyUse) -> dict[str, Tensor]:
     """TRL's entropy is the whole vocabulary's, also where its log-probabilities are a support's."""
     keywords = {**tokens, "mask": mask}
-    if not entropy:
+    if entropy == "none":
         return {"log_probs": scorer.logps(keywords)}
-    truncated = tokens["support_ids"] is not None
-    with torch.set_grad_enabled(torch.is_grad_enabled() and (bonus or not truncated)):
-        logps, entropies = scorer.logps_and_entropy({**keywords, "support_ids": None, "entropy_bonus": bonus})
+    truncated, whole = tokens["support_ids"] is not None, {"support_ids": None, "entropy_bonus": entropy == "trained"}
+    with torch.no_grad() if truncated and entropy == "logged" else contextlib.nullcontext():
+        logps, entropies = scorer.logps_and_entropy({**keywords, **whole})
     return {"log_probs": scorer.logps(keywords) if truncated else logps, "entropy": entropies}
 
 

@@ -15,6 +15,7 @@ from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.objective import micro_batch_loss
 from grpo_torch.integrations.trl.scoring import (
     IMAGE_INPUTS,
+    EntropyUse,
     Outputs,
     Score,
     StandIn,
@@ -85,6 +86,13 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _stand_in(self, model: nn.Module, length: int, score: Score) -> StandIn:
         return stand_in(model, length, score, temperature=self.temperature, float32=self.args.cast_lm_head_to_fp32)
 
+    def _entropy_use(self, computed: bool) -> EntropyUse:
+        """A subclass, or a newer TRL, may train on the entropy without saying so."""
+        if not computed:
+            return "none"
+        has_bonus = not self._release.newer and (self.entropy_coef or self.use_adaptive_entropy)
+        return "trained" if has_bonus else "perhaps trained"
+
     def _get_per_token_logps_and_entropies(self, model: nn.Module, *args: Any, **kwargs: Any) -> Scores:
         """The old, the reference and the current log-probabilities all come from the same kernels."""
         trl_method = super()._get_per_token_logps_and_entropies
@@ -93,8 +101,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             try:
                 if unknown := _unknown(given, _SCORING_ARGUMENTS):
                     raise UnknownToAdapterError(unknown)
-                bonus = bool(self.entropy_coef or self.use_adaptive_entropy)
-                score = functools.partial(token_scores, entropy=given.get("compute_entropy", False), bonus=bonus)
+                score = functools.partial(token_scores, entropy=self._entropy_use(given.get("compute_entropy", False)))
                 return trl_method(self._stand_in(model, given["logits_to_keep"], score), *args, **kwargs)
             except UnknownToAdapterError as error:
                 self._warn_of_trl_head(str(error))
