@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from grpo_jax.metrics import combine_metrics
     from grpo_jax.objective import grpo_loss_from_logps
     from grpo_jax.registry import kernel_registry
-    from grpo_jax.rollouts import rollout_weights
+    from grpo_jax.rollouts import rollout_metrics, rollout_weights
     from grpo_jax.semantics.contracts import (
         GRPOLossContract,
         LogprobContract,
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     )
     from grpo_jax.semantics.options import Objective, TokenNormalizer
     from grpo_jax.semantics.result import GRPOLossResult
+
+__version__ = "0.2.0"  # of both packages; the build reads it too
 
 __all__ = [
     "GRPOLossContract",
@@ -45,6 +47,7 @@ __all__ = [
     "linear_token_logps",
     "linear_token_logps_and_entropy",
     "ratio_kl",
+    "rollout_metrics",
     "rollout_weights",
     "token_logps",
     "token_logps_and_entropy",

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from grpo_jax import __version__ as __version__
 from grpo_jax.semantics.contracts import GRPOLossContract, LogprobContract, LossContractError, ShardingSpec
 from grpo_jax.semantics.options import Objective, TokenNormalizer
 from grpo_jax.semantics.result import GRPOLossResult
@@ -14,7 +15,7 @@ from grpo_torch.loss import grpo_loss
 from grpo_torch.metrics import combine_metrics
 from grpo_torch.objective import grpo_loss_from_logps
 from grpo_torch.registry import kernel_registry
-from grpo_torch.rollouts import rollout_weights
+from grpo_torch.rollouts import rollout_metrics, rollout_weights
 
 __all__ = [
     "GRPOLossContract",
@@ -36,6 +37,7 @@ __all__ = [
     "linear_token_logps",
     "linear_token_logps_and_entropy",
     "ratio_kl",
+    "rollout_metrics",
     "rollout_weights",
     "token_logps",
     "token_logps_and_entropy",

@@ -45,10 +45,10 @@ def advantages(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: S
     return kernels.select(None, rewards).advantages(rewards, size, boundaries, scaling)
 
 
-@operator(lambda rollout, level, mode: rollout.logps.new_empty(rollout.logps.shape))
-def weigh_rollout(rollout: Rollout[Tensor], level: str, mode: str) -> Tensor:
+@operator(lambda rollout, low, high, level, mode: rollout.logps.new_empty(rollout.logps.shape))
+def weigh_rollout(rollout: Rollout[Tensor], low: Tensor, high: Tensor, level: str, mode: str) -> Tensor:
     """And these for each length."""
-    return weigh(xp, rollout, level, mode)
+    return weigh(xp, rollout, low, high, level, mode)
 
 
 @operator(lambda ascending, values, side: values.new_empty(values.shape, dtype=torch.int64))

@@ -1,4 +1,4 @@
-"""`rollout_weights` and `combine_metrics`. Neither has a kernel, so the portable backends stand for their twins."""
+"""The rollouts' weights and metrics, and `combine_metrics`. None has a kernel, so each twin is tested once."""
 
 import doctest
 import functools
@@ -28,7 +28,7 @@ def right_weights(logps, sampler_logps, mask, *, bounds, level="token", mode="tr
     ours, theirs, weights = logps.astype(np.float64).ravel(), sampler_logps.ravel(), np.zeros(logps.size)
     for start, end in pairwise(range(0, logps.size + 1, logps.shape[-1]) if cu_seqlens is None else cu_seqlens):
         own = start + np.flatnonzero(mask.ravel()[start:end])
-        ratios = np.exp(ours[own] - theirs[own])
+        ratios = np.where(np.isnan(theirs[own]), 1, np.exp(ours[own] - theirs[own]))
         if level != "token" and len(own):
             ratios[:] = ratios.prod() ** (1 if level == "sequence" else 1 / len(own))
         weights[own] = ratios.clip(low, high) if mode == "truncate" else ratios * (low <= ratios) * (ratios <= high)
@@ -98,13 +98,104 @@ def test_extreme_ratios(portable, mode, bounds, wanted):
     np.testing.assert_array_equal(actual[0], wanted)
 
 
-def test_a_nan_reaches_the_active_tokens_of_its_own_sequence(portable):
+def test_a_trainers_nan_reaches_the_active_tokens_of_its_own_sequence(portable):
     logps, sampler_logps, mask = rollout((24,))
     options = {"bounds": BOUNDS, "level": "sequence", "mode": "mask", "cu_seqlens": OFFSETS}
     wanted = right_weights(logps, sampler_logps, mask, **options)
     wanted[5:12] = np.where(mask[5:12], np.nan, 0)
     logps[5 + mask[5:].argmax()] = sampler_logps[21:] = np.nan
     assert_weights(weights_of(portable, logps, sampler_logps, mask, **options), wanted)
+
+
+def with_missing_values(shape):
+    logps, sampler_logps, mask = rollout(shape)
+    sampler_logps.flat[np.flatnonzero(mask)[::4]] = np.nan
+    return logps, sampler_logps, mask
+
+
+@pytest.mark.parametrize(("level", "mode"), list(zip(LEVELS, ["mask", "truncate", "mask"], strict=True)))
+@pytest.mark.parametrize("cu_seqlens", [None, OFFSETS], ids=["padded", "packed"])
+def test_a_token_without_a_sampler_value_has_a_ratio_of_one(portable, cu_seqlens, level, mode):
+    arrays = with_missing_values((24,) if cu_seqlens else (4, 6))
+    options = {"bounds": (0.5, 2.0), "level": level, "mode": mode, "cu_seqlens": cu_seqlens}
+    wanted = right_weights(*arrays, **options)
+    assert np.isfinite(wanted).all()
+    assert_weights(weights_of(portable, *arrays, **options), wanted)
+
+
+def right_rollout_metrics(logps, sampler_logps, mask, weights=None, cu_seqlens=None):
+    active = mask if cu_seqlens is None else mask & (np.arange(mask.size) < cu_seqlens[-1])
+    missing = np.isnan(sampler_logps[active])
+    d = np.where(missing, 0, logps[active].astype(np.float64) - sampler_logps[active])
+    w = np.exp(d) if weights is None else weights[active].astype(np.float64)
+    return {
+        "kl": (np.expm1(d) - d).mean(),
+        "mean_abs_log_ratio": abs(d).mean(),
+        "max_abs_log_ratio": abs(d).max(),
+        "effective_sample_size": w.mean() ** 2 / (w**2).mean(),
+        "dropped_fraction": (w == 0).mean(),
+        "missing_fraction": missing.mean(),
+    }
+
+
+def rollout_metrics_of(twin, *arrays, **keywords):
+    return scalars(twin.package.rollout_metrics(*map(twin.array, arrays), **twin.convert(keywords)))
+
+
+def scalars(metrics):
+    assert all(x.shape == () and numpy(x).dtype == np.float32 for x in metrics.values())
+    return {name: x.item() for name, x in metrics.items()}
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("cu_seqlens", [None, OFFSETS], ids=["padded", "packed"])
+def test_rollout_metrics(portable, cu_seqlens, weighted):
+    arrays, options = with_missing_values((24,) if cu_seqlens else (4, 6)), {"cu_seqlens": cu_seqlens}
+    if weighted:
+        weights = right_weights(*arrays, bounds=BOUNDS, mode="mask", **options)
+        options["weights"] = np.where(arrays[2], weights, np.nan).astype(np.float32)
+    wanted = right_rollout_metrics(*arrays, **options)
+    assert sum(value > 0 for value in wanted.values()) == 5 + weighted
+    assert rollout_metrics_of(portable, *arrays, **options) == pytest.approx(wanted, rel=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("log_ratios", "scale"),
+    [([1e-5, -2e-5, 0], None), ([60, 59, 0], None), ([-200, -201, -203], None), ([1, 0, 2], 1e30), ([1, 0, 2], 1e-30)],
+    ids=["close", "large", "small", "large_weights", "small_weights"],
+)
+def test_rollout_metrics_keep_their_digits(portable, log_ratios, scale):
+    d = np.float32(log_ratios)
+    arrays, weights = (np.minimum(d, 0), np.minimum(-d, 0), np.ones(3, bool)), scale and d * np.float32(scale)
+    wanted = right_rollout_metrics(*arrays, weights)
+    assert rollout_metrics_of(portable, *arrays, weights=weights) == pytest.approx(wanted, rel=2e-6, abs=0)
+
+
+def test_rollout_metrics_at_their_limits(portable):
+    zeros, ruled_out = np.zeros(4, np.float32), np.float32([-np.inf, 0, 0, 0])
+    for arrays in [(zeros, ruled_out, zeros), (zeros[:0], zeros[:0])]:  # no token is active
+        assert set(rollout_metrics_of(portable, *arrays).values()) == {0}
+    for arrays, weights, wanted in [
+        ((ruled_out, ruled_out), None, (0, 1, 0)),
+        ((ruled_out, zeros), None, (np.inf, 0.75, 0.25)),
+        ((zeros, ruled_out), None, (np.inf, 0.25, 0)),
+        ((zeros, zeros), zeros, (0, 0, 1)),
+    ]:
+        metrics = rollout_metrics_of(portable, *arrays, weights=weights)
+        assert (metrics["kl"], metrics["effective_sample_size"], metrics["dropped_fraction"]) == wanted
+    with pytest.raises(ValueError, match=r"weights must have shape \[4\] \(like logps"):
+        rollout_metrics_of(portable, zeros, zeros, weights=zeros[:2])
+
+
+@eight_devices
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_rollout_metrics_on_a_mesh_with_traced_offsets(kind):
+    arrays, offsets = with_missing_values((24,)), np.array(OFFSETS, np.int32)
+    sharded = jax.device_put(arrays, NamedSharding(mesh_of(2, 2, 1, kind), P(("dp", "sp"))))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        actual, wrong = (jax.jit(grpo_jax.rollout_metrics)(*sharded, cu_seqlens=x) for x in (offsets, offsets[::-1]))
+    assert scalars(actual) == pytest.approx(right_rollout_metrics(*arrays, cu_seqlens=OFFSETS), rel=2e-6)
+    assert np.isnan(list(wrong.values())).all()
 
 
 def test_weights_are_constants():
@@ -264,10 +355,13 @@ def test_one_compiled_graph_serves_every_length_and_bound():
     torch.compiler.reset()
     options = {"fullgraph": True, "dynamic": True, "backend": "inductor" if DEVICE.type == "cuda" else "aot_eager"}
     function = torch.compile(grpo_torch.rollout_weights, **options)
+    measure = torch.compile(grpo_torch.rollout_metrics, **options)
     for index, (tokens, high) in enumerate([(24, 1.25), (41, 1.5)]):
         arrays, keywords = rollout((tokens,)), {"bounds": (None, high), "level": "sequence"}
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             actual = function(*map(tensor, arrays), cu_seqlens=tensor(np.array(OFFSETS)), **keywords)
+            metrics = measure(*map(tensor, arrays), weights=actual)
+        assert scalars(metrics) == pytest.approx(right_rollout_metrics(*arrays, numpy(actual)), rel=1e-5)
         assert_weights(numpy(actual), right_weights(*arrays, cu_seqlens=OFFSETS, **keywords))
     assert_metrics(torch.compile(grpo_torch.combine_metrics, **options)(list(results_of())))
 
@@ -278,6 +372,7 @@ def test_no_value_is_read():
     weights = grpo_torch.rollout_weights(
         logps, sampler_logps, mask, bounds=BOUNDS, level="sequence", cu_seqlens=offsets
     )
+    assert grpo_torch.rollout_metrics(logps, sampler_logps, mask, weights=weights, cu_seqlens=offsets)["kl"].is_meta
     results = torch.utils._pytree.tree_map(lambda x: x.to("meta"), list(results_of()))
     assert weights.is_meta and all(x.is_meta for x in grpo_torch.combine_metrics(results).values())
 
