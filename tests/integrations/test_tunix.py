@@ -21,7 +21,7 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from tunix.tests import test_common as toys
 from xla_options import QUICK_FLAGS
 
-from grpo_jax.integrations.tunix import POLICY_LOSS, grpo_loss_fn
+from grpo_jax.integrations.tunix import POLICY_LOSS, compute_per_token_logps, grpo_loss_fn
 from grpo_jax.integrations.versions import is_at_least
 
 os.environ.setdefault("XLA_FLAGS", QUICK_FLAGS)  # read when the first array is made
@@ -137,12 +137,49 @@ def test_two_learner_steps_on_a_mesh_match(monkeypatch):
     assert_same_run(learn(make_cluster((2, 2)), POLICY_LOSS, kl_loss_mode="low_var_kl"), wanted)
 
 
-def test_a_stock_learner_keeps_its_results():
+def test_a_stock_learner_keeps_its_bits():
+    def run():
+        cluster = make_cluster(models=(Causal(jnp.bfloat16), toy_model(1)))
+        return flat(learn(cluster, "grpo", num_iterations=2))
+
     with stock_tunix(), pytest.MonkeyPatch.context() as patch:
         method = "_generate_and_compute_advantage"
         patch.setattr(GRPOLearner, method, getattr(GRPOLearner, method).__wrapped__)
-        wanted = learn(make_cluster(), "grpo", num_iterations=2)
-    assert_same_run(learn(make_cluster(), "grpo", num_iterations=2), wanted)
+        wanted = run()
+    assert np.linalg.norm(wanted) > 0
+    np.testing.assert_array_equal(run(), wanted)
+
+
+def test_any_other_caller_gets_tunixs_own_scores():
+    model, function = Causal(jnp.bfloat16), common.compute_per_token_logps
+    for batch in (example(None), packed(example(None))):
+        actual, wanted, ours = (
+            logps_of(model, batch, each, temperature=0.9)
+            for each in (function, function.__wrapped__, compute_per_token_logps)
+        )
+        assert np.array_equal(actual, wanted) and not np.array_equal(actual, ours)
+
+
+@pytest.mark.parametrize("policy_loss_fn", ["grpo", POLICY_LOSS])
+def test_the_agentic_learner_scores_its_trajectories_as_its_loss_does(policy_loss_fn):
+    model, batch, seen = Causal(jnp.bfloat16), example(None), []
+
+    def score_and_stop():
+        seen.append(logps_of(model, batch, common.compute_per_token_logps, temperature=0.9))
+        raise StopIteration
+
+    class Engine:
+        """The method's first use of the engine stands for its scoring, as a real one needs an agent."""
+
+        rollout = property(lambda self: score_and_stop())
+
+    learner = object.__new__(agentic_grpo_learner.GRPOLearner)
+    learner.algo_config = agentic_grpo_learner.GRPOConfig(policy_loss_fn=policy_loss_fn)
+    setattr(learner, "rl_engine" if SINCE_0_1_8 else "rl_cluster", Engine())
+    with pytest.raises(StopIteration):
+        learner._process_results([])
+    function = compute_per_token_logps if policy_loss_fn == POLICY_LOSS else common.compute_per_token_logps.__wrapped__
+    np.testing.assert_array_equal(seen[0], logps_of(model, batch, function, temperature=0.9))
 
 
 def test_a_learner_s_old_reference_and_current_logps_agree_in_bfloat16():
@@ -162,11 +199,9 @@ def test_a_learner_that_packs_takes_the_padded_step():
     assert_same_run(run(**{budget: 128}), run())
 
 
-def logps_of(model, batch, **keywords):
+def logps_of(model, batch, function=compute_per_token_logps, **keywords):
     packing = {"segment_ids": batch.segment_ids, "segment_positions": batch.segment_positions}
-    return common.compute_per_token_logps(
-        *nnx.split(model), batch.prompt_ids, batch.completion_ids, PAD, EOS, **packing, **keywords
-    )
+    return function(*nnx.split(model), batch.prompt_ids, batch.completion_ids, PAD, EOS, **packing, **keywords)
 
 
 def example(model, vocab=V):

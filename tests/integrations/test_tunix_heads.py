@@ -199,10 +199,9 @@ def test_no_token_is_clipped_on_policy_in_bfloat16(name):
     with through_logits(not linear):
         logps = logps_of(model, batch, temperature=0.9)
         batch = batch.replace(old_per_token_logps=logps, ref_per_token_logps=logps)
-        for loss_fn in (grpo_loss_fn, algo_core.grpo_loss_fn):
-            metrics, _ = run(loss_fn, model, batch, config)
-            assert metrics["pg_clipfrac"] == 0
-            assert metrics["log_ratio/abs_mean"] < 2e-6 and metrics["kl"] < 1e-11
+        metrics, _ = run(grpo_loss_fn, model, batch, config)
+    assert metrics["pg_clipfrac"] == 0
+    assert metrics["log_ratio/abs_mean"] < 2e-6 and metrics["kl"] < 1e-11
 
 
 @pytest.mark.parametrize("name", ["bfloat16_logits", "cast_to_bfloat16"])
@@ -227,8 +226,7 @@ def test_tunixs_chunk_size():
 def test_the_helper_returns_what_tunixs_does(layout):
     model, batch = toy_model(), layout(example(None))
     keywords = {"temperature": 0.7, "return_entropy" if SINCE_0_1_8 else "return_logits": True}
-    with stock_tunix():
-        logps, other = logps_of(model, batch, **keywords)
+    logps, other = logps_of(model, batch, common.compute_per_token_logps, **keywords)
     ours, our_other = logps_of(model, batch, **keywords)
     np.testing.assert_allclose(ours, logps, atol=1e-5)
     np.testing.assert_allclose(our_other[:, 1:], other[:, 1:], atol=1e-5)  # nothing predicts a packed row's first token

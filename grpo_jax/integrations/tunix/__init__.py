@@ -1,7 +1,7 @@
 """Tunix's GRPO loss on this library's kernels. Choose it with `GRPOConfig(policy_loss_fn=POLICY_LOSS)`.
 
-Importing this package registers the loss, replaces `tunix.rl.common.compute_per_token_logps` (see `scoring`), and
-wraps the methods in which the GRPO learners score a batch (see `learner`).
+Importing this package registers the loss, and lets a learner that has it score its batches with our function (see
+`scoring` and `learner`). Every other learner and caller gets Tunix's own code.
 """
 
 from grpo_jax.integrations.versions import require_trainer
@@ -12,8 +12,9 @@ from tunix.rl import function_registry  # noqa: E402
 
 from grpo_jax.integrations.tunix import learner, scoring  # noqa: E402
 from grpo_jax.integrations.tunix.loss import POLICY_LOSS, grpo_loss_fn  # noqa: E402
+from grpo_jax.integrations.tunix.scoring import compute_per_token_logps  # noqa: E402
 
-__all__ = ["POLICY_LOSS", "grpo_loss_fn"]
+__all__ = ["POLICY_LOSS", "compute_per_token_logps", "grpo_loss_fn"]
 
 function_registry.register_policy_loss_fn(POLICY_LOSS)(grpo_loss_fn)
 scoring.install()

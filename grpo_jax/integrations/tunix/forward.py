@@ -32,7 +32,7 @@ def _accepts(model: nnx.Module, keyword: str) -> bool:
     return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _logits(model: nnx.Module, tokens: Tokens, pad_id: int, eos_id: int, separate_sequences: bool) -> Array:
+def _logits(model: nnx.Module, tokens: Tokens, pad_id: int, eos_id: int) -> Array:
     segments = tokens.segment_ids
     ids, positions, attention_mask, not_padding = common.process_ids(
         tokens.prompt_tokens,
@@ -43,7 +43,7 @@ def _logits(model: nnx.Module, tokens: Tokens, pad_id: int, eos_id: int, separat
         tokens.segment_positions,
         **({} if tokens.token_mask is None else {"token_mask": tokens.token_mask}),
     )
-    if segments is not None and separate_sequences and RELEASE != "newer":
+    if segments is not None and RELEASE != "newer":
         # Tunix passes no mask. Without flash attention its models then see later tokens, and some see other sequences.
         attention_mask = jnp.tril(segments[:, :, None] == segments[:, None, :])
     keywords = {"positions": positions, "cache": None, "attention_mask": attention_mask}
@@ -60,11 +60,11 @@ def _logits(model: nnx.Module, tokens: Tokens, pad_id: int, eos_id: int, separat
 
 
 def run_to_head(
-    graphdef: nnx.GraphDef, state: nnx.State, tokens: Tokens, pad_id: int, eos_id: int, *, separate_sequences: bool
+    graphdef: nnx.GraphDef, state: nnx.State, tokens: Tokens, pad_id: int, eos_id: int
 ) -> LinearHead | OtherHead:
-    """`separate_sequences` makes each sequence of a packed row attend as it would in a row of its own."""
+    """Each sequence of a packed row attends as it would in a row of its own."""
 
     def logits_of(state: nnx.State) -> Array:
-        return _logits(nnx.merge(graphdef, state), tokens, pad_id, eos_id, separate_sequences)
+        return _logits(nnx.merge(graphdef, state), tokens, pad_id, eos_id)
 
     return find_head(Program(logits_of, state))

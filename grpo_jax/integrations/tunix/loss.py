@@ -11,7 +11,7 @@ from tunix.sft import utils
 from grpo_jax.integrations.tunix import objective_0_1_7, objective_0_1_8
 from grpo_jax.integrations.tunix.protocols import Config, Example
 from grpo_jax.integrations.tunix.release import RELEASE
-from grpo_jax.integrations.tunix.scoring import scoring_for
+from grpo_jax.integrations.tunix.scoring import our_scoring
 from grpo_jax.integrations.tunix.unknown import unknown_arguments, unknown_fields
 
 POLICY_LOSS = "grpo_jax"
@@ -44,5 +44,5 @@ def grpo_loss_fn(
         if not unknown:
             return objective_0_1_8.loss_output(*arguments, keywords)
         warnings.warn(f"grpo-loss does not know {', '.join(unknown)}, so Tunix's own objective runs.", stacklevel=2)
-    with scoring_for(ours=True):
+    with our_scoring():
         return algo_core.grpo_loss_fn(*arguments, **keywords)

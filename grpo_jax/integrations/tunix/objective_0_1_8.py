@@ -10,7 +10,7 @@ from tunix.rl import algo_core
 from tunix.sft import utils
 
 from grpo_jax.integrations.tunix.protocols import Config, Example
-from grpo_jax.integrations.tunix.scoring import scoring_for
+from grpo_jax.integrations.tunix.scoring import our_scoring
 from grpo_jax.integrations.tunix.sequences import Sequences, padded_length
 
 # Like the loss, these metrics are aggregated by `loss_agg_mode`.
@@ -23,7 +23,7 @@ def loss_output(
     sequences = Sequences.of(example)
 
     def tunixs_objective(config: Config) -> "utils.LossOutput":
-        with scoring_for(ours=True, mask=sequences.mask):
+        with our_scoring(mask=sequences.mask):
             return algo_core.grpo_loss_fn(model, example, config, pad_id, eos_id, **keywords)
 
     if sequences.starts is None:
