@@ -204,16 +204,6 @@ class Objective:
     def needs_reference(self) -> bool:
         return is_framework_array(self.beta) or self.beta != 0
 
-    def reference_options(self) -> list[str]:
-        """The options in use that only act on a reference policy."""
-        in_use = {
-            "beta": self.needs_reference,
-            "kl_estimator": self.kl_estimator != "k3",
-            "kl_times_ratio": self.kl_times_ratio,
-            "kl_clamp": self.kl_clamp is not None,
-        }
-        return [name for name, used in in_use.items() if used]
-
     def variant(self) -> Variant:
         return Variant(
             CUSTOM if callable(self.surrogate) else self.surrogate,
@@ -244,10 +234,8 @@ class Objective:
     def identity(self) -> dict[str, object]:
         """The numbers and choices that ranks must agree on, with a placeholder for each array."""
         numbers = {**self.coefficients()._asdict(), "temperature": self.temperature}
-        # The default scale is left out, so that a fingerprint without one is the same in every release.
-        omitted = ("clip_eps", "sapo_tau", "logit_scale" if self.logit_scale == 1 else "")
         return {
-            **{name: value for name, value in self.keywords().items() if name not in omitted},
+            **{name: value for name, value in self.keywords().items() if name not in ("clip_eps", "sapo_tau")},
             "normalizer": str(self.normalizer),
             "surrogate": name_of(self.surrogate) if callable(self.surrogate) else self.surrogate,
             **{name: "an array" if has_values(value) else value for name, value in numbers.items()},

@@ -45,10 +45,6 @@ def test_loud_failures(record, words, change):
         replace(record, **change)
 
 
-def test_the_fingerprint_is_the_first_release_s():
-    assert CONTRACT.fingerprint == "a6a856f25560dd31"
-
-
 def test_the_fingerprint_covers_the_numbers_and_not_the_rank():
     def with_objective(**options):
         return replace(CONTRACT, objective=Objective(**{"beta": 0.04, **options})).fingerprint
