@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from grpo_jax.semantics.advantages import Scaling
 from grpo_jax.semantics.custom import Custom
@@ -44,15 +45,24 @@ _SURROGATES: list[Custom] = []  # an operator takes a place in this list for a f
 def _place_of(function: FunctionType, *names: str) -> int:
     if (custom := Custom(function, names)) not in _SURROGATES:
         _SURROGATES.append(custom)
+    vars(function)["_grpo_identity"] = hex(id(function))
     return _SURROGATES.index(custom)
 
 
 def _registered(custom: Custom) -> int | None:
-    """Compiled code is reused for any function with the same code, so only one that its code identifies may be kept."""
+    """An operator keeps one function object, so each costs a compilation. Those that are made anew get traced.
+
+    The compiler tells functions apart only by their code, and by what traced code reads of them. So a kept function
+    gets an attribute of its own, which is read here. A copy may inherit that, and so the defaults are read too.
+    """
     function = custom.function
     if not isinstance(function, FunctionType) or "<" in function.__code__.co_qualname:
         return None
-    return _place_of(function, *custom.names)
+    for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        if isinstance(default, (int, float)):
+            guard_scalar(default)
+    place = _place_of(function, *custom.names)
+    return place if function._grpo_identity.startswith("0x") else None  # type: ignore[attr-defined]
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:

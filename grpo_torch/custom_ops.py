@@ -30,6 +30,18 @@ def can_fuse(backend: str, device: torch.device) -> bool:
     return kernels.can_fuse(backend, device)
 
 
+@torch.compiler.assume_constant_result
+def is_checking_for_nan() -> bool:
+    return torch.is_anomaly_check_nan_enabled()
+
+
+@torch.compiler.assume_constant_result
+def check_for_nan(on: bool) -> bool:
+    """Takes effect while the code is traced, and leaves nothing in the graph."""
+    torch.set_anomaly_enabled(torch.is_anomaly_enabled(), on)
+    return on
+
+
 @torch.compiler.disable
 def call_eagerly(function: Callable[P, R], *arguments: P.args, **keywords: P.kwargs) -> R:
     return function(*arguments, **keywords)

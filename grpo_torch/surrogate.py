@@ -22,6 +22,7 @@ def eager_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tens
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),  # in place of a checkpoint's
         torch.autograd.set_multithreading_enabled(False),
+        torch.autograd.set_detect_anomaly(False),  # a masked token's slope may be NaN, and is dropped
     ):
         logps, *constants = (x.clone() for x in arguments)  # the function may write to them
         try:
@@ -49,6 +50,16 @@ def terms_in_an_operator(custom: Custom, arguments: Sequence[Tensor]) -> CustomT
 
 
 def traced_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
-    """As torch.compile can trace it."""
-    slope, loss = torch.vmap(torch.func.grad_and_value(lambda *scalars: custom.loss(xp, *scalars)))(*arguments)
+    """As torch.compile can trace it, which it cannot while anomaly detection reads the values of each derivative."""
+    from grpo_torch.custom_ops import check_for_nan, is_checking_for_nan
+
+    checked = is_checking_for_nan()
+
+    def token_loss(*scalars: Tensor) -> Tensor:
+        loss = custom.loss(xp, *scalars)
+        check_for_nan(False)  # only now, as the caller's code may fail to trace
+        return loss
+
+    slope, loss = torch.vmap(torch.func.grad_and_value(token_loss))(*arguments)
+    check_for_nan(checked)
     return CustomTerms(loss.detach(), slope.detach())

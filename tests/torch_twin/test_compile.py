@@ -1,5 +1,8 @@
 """The functions under torch.compile."""
 
+import functools
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -118,6 +121,58 @@ def test_compile_runs_a_module_s_function_between_the_matmuls_and_traces_any_oth
         assert result.provenance["matmuls"] == matmuls and result.loss.item() == pytest.approx(wanted.loss, rel=1e-4)
         for actual, exact in zip(torch.autograd.grad(result.loss, leaves), chain(head, wanted.grad), strict=True):
             assert relative_error(numpy(actual), exact) < 2e-5
+
+
+def defined(source):
+    """Gives a new function of one code object for each factor, as a cell does that is run again."""
+    code = compile(source, "<cell>", "exec")
+
+    def define(factor, last):
+        exec(code, names := {"factor": factor, "torch": torch})
+        return names["scaled"]
+
+    return define
+
+
+def with_a_default(logp, old_logp, advantage, k=1.0):
+    return k * logp
+
+
+def copied(factor, last):
+    original = last or with_a_default
+    copy = types.FunctionType(original.__code__, original.__globals__, argdefs=(factor,))
+    return functools.update_wrapper(copy, original) if last else copy
+
+
+def changed_in_place(factor, last):
+    function = last or copied(factor, None)
+    function.__defaults__ = (factor,)
+    return function
+
+
+REDEFINITIONS = {
+    "default": defined("def scaled(logp, old, advantage, k=factor): return k * logp"),
+    "keyword": defined("def scaled(logp, old, advantage, *, k=factor): return k * logp"),
+    "tensor": defined("def scaled(logp, old, advantage, k=torch.tensor(factor)): return k * logp"),
+    "global": defined("def scaled(logp, old, advantage): return factor * logp"),
+    "copied": copied,
+    "changed_in_place": changed_in_place,
+}
+
+
+@pytest.mark.parametrize("how", REDEFINITIONS)
+def test_compile_runs_a_redefined_function_as_it_is_now(compiled, how):
+    loss, logps, functions = compiled(grpo_torch.grpo_loss_from_logps), -torch.ones(1, 2, device=DEVICE), [None]
+
+    def check(function, factor):
+        result = loss(logps.requires_grad_(), advantages=torch.ones(1, device=DEVICE), surrogate=function)
+        assert (result.loss.item(), torch.autograd.grad(result.loss, logps)[0].sum().item()) == (-factor, factor)
+
+    for factor in (1.0, 3.0, 5.0):
+        functions.append(REDEFINITIONS[how](factor, functions[-1]))
+        check(functions[-1], factor)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(functions[1], 5.0 if how == "changed_in_place" else 1.0)
 
 
 def test_compile_traces_a_lambda_once_for_all_lengths(compiled):
