@@ -19,6 +19,7 @@ from grpo_jax.semantics.records import (
     Carried,
     Entries,
     Evaluation,
+    Factors,
     Gradients,
     Held,
     Inputs,
@@ -55,7 +56,6 @@ class Context(Protocol):
     softmax: Softmax
     inverse_temperature: float | None  # unless it is among the tensors
     overwrite: bool
-    of_single_pass: Carried[Tensor] | None
     unspent: bool  # no backward pass has used up what the forward pass carried
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
@@ -103,44 +103,66 @@ class _Forward(NamedTuple):
     carried: Carried[Tensor] | None
 
 
+def _savable(x: Tensor | None) -> Tensor | None:
+    """Autograd refuses to save a tensor that was made in inference mode."""
+    return x.clone() if x is not None and not torch.compiler.is_compiling() and x.is_inference() else x
+
+
+def _fields_of(carried: Carried[Tensor]) -> tuple[Tensor | None, ...]:
+    return (
+        *(carried.unit_gradients or [None] * 4),
+        *(carried.factors or [None] * 3),
+        *(carried.held or [None] * 2),
+        _savable(carried.held_tokens),
+        carried.directions,
+        carried.entry_logits,
+        *(carried.entries or [None] * 3),
+    )
+
+
+def _carried_from(fields: Sequence[Any], unspent: bool) -> Carried[Tensor] | None:
+    """Undoes `_fields_of`. A backward pass uses gradients and held chunks up, so a second one starts afresh."""
+
+    def writable(x: Tensor | None) -> Tensor | None:
+        return x if x is None or torch.compiler.is_compiling() else x.data  # autograd is not told of the writes
+
+    unit_gradients, factors, (matrix, norms, held_tokens) = fields[:4], Factors(*fields[4:7]), fields[7:10]
+    directions, entry_logits, *entries = fields[10:]
+    if directions is not None:
+        return Carried(directions=directions)
+    if entry_logits is not None:
+        return Carried(entries=Entries(*entries), entry_logits=entry_logits)
+    if not unspent:
+        return None
+    if matrix is not None:
+        return Carried(held=Held(present(writable(matrix)), norms), held_tokens=held_tokens)
+    return Carried(Inputs(*[writable(x) for x in unit_gradients]), None if factors.matrix is None else factors)
+
+
 def _save(ctx: Context, done: _Forward, *own: Tensor | None) -> None:
-    """What a source carries goes through autograd, so that checkpointing and offloading reach it."""
-    batch, carried = done.scoring.batch, done.carried or Carried()
+    """Every tensor goes through autograd, so that checkpointing and offloading reach it."""
+    batch, carried = done.scoring.batch, done.carried
     ctx.steps, ctx.softmax, ctx.overwrite, ctx.unspent = done.steps, done.scoring.softmax, done.overwrite, True
-    ctx.of_single_pass = None if carried.unit_gradients is None else carried
     inverse = batch.inverse_temperature
     ctx.inverse_temperature, inverses = (None, inverse) if isinstance(inverse, Tensor) else (inverse, None)
     ctx.save_for_backward(
         *own,
-        batch.actions,
-        batch.temperature if isinstance(batch.temperature, Tensor) else None,
+        _savable(batch.actions),
+        _savable(batch.temperature) if isinstance(batch.temperature, Tensor) else None,
         inverses,
-        *(batch.support or [None] * 3),
+        *([None] * 3 if batch.support is None else [_savable(x) for x in batch.support]),
         *done.stats,  # of which the caller gets only copies, and may change those in place
-        carried.directions,
-        carried.held_tokens,
-        *(carried.held or [None] * 2),
-        carried.entry_logits,
-        *(carried.entries or [None] * 3),
         *done.scoring.inputs,
+        *(() if carried is None else _fields_of(carried)),
     )
 
 
 def _gradients(ctx: Context, saved: Sequence[Any], slopes: Slopes[Tensor]) -> Gradients[Tensor]:
     """`saved` is what `_save` added to a function's own tensors."""
     actions, temperature, inverses, support_ids, starts, ends, logps, entropy, top, log2_total, *rest = saved
-    directions, held_tokens, matrix, norms, entry_logits, segments, columns, offsets, scores, *parameters = rest
-    carried, compiling = None, torch.compiler.is_compiling()
-    if ctx.unspent and ctx.of_single_pass is not None:
-        carried = ctx.of_single_pass
-    elif ctx.unspent and matrix is not None:  # autograd is not told of the gradient that goes over it
-        carried = Carried(held=Held(matrix if compiling else matrix.data, norms), held_tokens=held_tokens)
-    elif directions is not None:
-        carried = Carried(directions=directions)
-    elif entry_logits is not None:
-        carried = Carried(entries=Entries(segments, columns, offsets), entry_logits=entry_logits)
-    if not compiling:  # autograd takes the unit gradients over without a copy; a second backward starts afresh
-        ctx.of_single_pass, ctx.unspent = None, False
+    (scores, *parameters), carried = rest[:4], _carried_from(rest[4:], ctx.unspent) if rest[4:] else None
+    if not torch.compiler.is_compiling():
+        ctx.unspent = False
     if ctx.overwrite:  # a kernel's writes are invisible to autograd
         torch.autograd.graph.increment_version(scores)
         scores = scores.detach()
@@ -175,7 +197,7 @@ class _Logps(torch.autograd.Function):
     def forward(ctx: Context, done: _Forward, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         stats, mask, has_entropy = done.stats, done.scoring.batch.mask, done.scoring.softmax.entropy
         movable = stats.logps != -torch.inf if mask is None else (stats.logps != -torch.inf) & mask
-        _save(ctx, done, movable, mask if has_entropy else None)
+        _save(ctx, done, movable, _savable(mask) if has_entropy else None)
         if has_entropy and not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # entropy that is only logged then costs nothing
         return (stats.logps.clone(), stats.entropy.clone()) if has_entropy else (stats.logps.clone(),)
