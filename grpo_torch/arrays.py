@@ -205,7 +205,7 @@ def dtype_name(x: Tensor) -> str:
 
 
 def name_of_dtype(value: object) -> str | None:
-    return _DTYPE_NAMES[value] if isinstance(value, torch.dtype) else None
+    return value if isinstance(value, str) else _DTYPE_NAMES[value] if isinstance(value, torch.dtype) else None
 
 
 def on_host(values: Sequence[object]) -> bool:

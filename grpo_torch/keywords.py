@@ -7,9 +7,10 @@ from torch import Tensor, dtype
 from grpo_jax.semantics import keywords, options
 
 BackendName: TypeAlias = Literal["triton", "native"]
+DTypeLike: TypeAlias = dtype | Literal["float32", "bfloat16", "float16"]
 Options: TypeAlias = options.Options[Tensor]
 BatchKeywords: TypeAlias = keywords.BatchKeywords[Tensor, BackendName]
 LossKeywords: TypeAlias = keywords.LossKeywords[Tensor, BackendName]
 ScoringKeywords: TypeAlias = keywords.ScoringKeywords[Tensor, BackendName]
-LinearLossKeywords: TypeAlias = keywords.LinearLossKeywords[Tensor, BackendName, dtype]
-LinearScoringKeywords: TypeAlias = keywords.LinearScoringKeywords[Tensor, BackendName, dtype]
+LinearLossKeywords: TypeAlias = keywords.LinearLossKeywords[Tensor, BackendName, DTypeLike]
+LinearScoringKeywords: TypeAlias = keywords.LinearScoringKeywords[Tensor, BackendName, DTypeLike]

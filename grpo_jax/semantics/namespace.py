@@ -121,7 +121,7 @@ class Framework(Ops[A], Protocol[A]):
     def is_array(self, value: object, /) -> TypeGuard[A]: ...
 
     def name_of_dtype(self, value: object, /) -> str | None:
-        """None unless it is one of the framework's dtypes."""
+        """None unless it is one of the framework's dtypes, or a name."""
 
     def asarray(self, x: A, /) -> A: ...
 

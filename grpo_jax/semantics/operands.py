@@ -59,8 +59,8 @@ def head_options(
     name, own = None if dtype is None else xp.name_of_dtype(dtype), xp.dtype_name(operands.inputs.scores)
     if dtype is not None and name not in ("float32", own):
         raise ValueError(
-            f"logits_dtype must be None, which rounds the logits to the matmul's {own}, or the framework's float32 "
-            f"dtype, got {dtype!r}."
+            f"logits_dtype must be None, which rounds the logits to the matmul's {own}, or 'float32', as that "
+            f"string or as the dtype of hidden's own framework; got {dtype!r}."
         )
     chunk = None if chunk_tokens is None else integer("chunk_tokens", chunk_tokens, 1)
     tiles = None if (given := keywords.get("num_vocab_tiles")) is None else integer("num_vocab_tiles", given, 1)

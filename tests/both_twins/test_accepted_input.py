@@ -2,7 +2,18 @@
 
 import numpy as np
 import pytest
-from batches import assert_same_bits, batch, check, packed, with_advantages, with_ref_logps, without
+from batches import (
+    assert_logps,
+    assert_same_bits,
+    batch,
+    check,
+    logps_of,
+    packed,
+    with_advantages,
+    with_ref_logps,
+    without,
+)
+from heads import logits_of, make_case, make_head
 
 NO_REFERENCE = without(batch(), "ref_logits", "beta")
 
@@ -64,3 +75,12 @@ def test_a_subclass_of_float_as_a_yaml_parser_gives_it(twin):
 
     numbers = {"beta": 0.1, "clip_eps": 0.3, "softcap": 9.0, "temperature": 0.5}
     assert_same_bits(twin.loss(**batch(**{k: Parsed(v) for k, v in numbers.items()})), twin.loss(**batch(**numbers)))
+
+
+def test_logits_dtype_by_its_name(portable):
+    head = make_head()
+    given = {**head, "action_ids": make_case(logits_of(head))["action_ids"]}
+    logps = portable.values("linear_token_logps", **given, logits_dtype="float32")
+    assert_logps(logps, logps_of(logits_of(head, rounded=False), given["action_ids"], {}))
+    with pytest.raises(ValueError, match=r"logits_dtype must be None, .* or 'float32'.* got 'float16'"):
+        portable.call("linear_token_logps", **given, logits_dtype="float16")
