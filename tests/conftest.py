@@ -17,6 +17,7 @@ if not HAS_GPU:
     os.environ.setdefault("XLA_FLAGS", QUICK_FLAGS)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which already have a core each
 triton_interpreter.patch_once_per_launch()
+triton_interpreter.check_read_only_arguments()
 # The workers share one GPU, so none may keep memory that it is not using.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")

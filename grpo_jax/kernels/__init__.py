@@ -1,7 +1,5 @@
 """JAX's backends. Pallas is imported only once it is wanted."""
 
-import importlib.util
-
 import jax
 from jax import Array
 
@@ -14,8 +12,6 @@ from grpo_jax.semantics.portable import Kernels
 def pallas_obstacle(platform: str) -> str | None:
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs jax 0.11.2 or newer, and so Python 3.12; found jax {jax.__version__}"
-    if importlib.util.find_spec("absl") is None:
-        return "Mosaic GPU imports absl-py, which is not installed; install the jax-cuda extra"
     if platform == "cpu":
         return None
     device = jax.local_devices(backend=platform)[0]

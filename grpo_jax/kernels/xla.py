@@ -131,7 +131,7 @@ class XlaKernels(Kernels[Array]):
         out = arrays.varying_like(jnp.zeros(entries.columns.shape, jnp.float32), (states, weight, entries))
         return self._by_stretches(step, entries.offsets, len(out), states.shape[1], out)
 
-    def weighted_sums(self, table: Array, terms: Terms[Array], like: Array) -> Array:
+    def weighted_sums(self, table: Array, operand: Array, terms: Terms[Array], like: Array) -> Array:
         count = len(terms.offsets) - 1
 
         def joined(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -139,7 +139,7 @@ class XlaKernels(Kernels[Array]):
 
         def step(at: Array, out: Array) -> Array:
             sums = terms.sums.at[at].get(mode="fill", fill_value=count)
-            products = chained(xp, terms.factors[at, None], xp.float32(table[terms.rows[at]]))
+            products = chained(xp, terms.factors[at, None], self.rows_as(table, terms.rows[at], operand))
             # A GPU adds to a repeated index in no fixed order, so each sum is added once, from its last term.
             _, running = lax.associative_scan(joined, (sums, products))
             return out.at[jnp.where(sums == jnp.append(sums[1:], count), count, sums)].add(running, mode="drop")

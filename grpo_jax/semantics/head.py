@@ -108,7 +108,7 @@ class Head(Generic[A]):
             if self.plan.fused or self.surrogate is not None or not score.shard.whole:
                 stats, held = score(chunk, hold)
                 tokens = with_custom_terms(self.kernels.xp, self.surrogate, stats.logps, chunk.batch)
-                slopes = self.kernels.lone_slopes(stats.logps, tokens, c, plan.variant)
+                slopes = self.kernels.lone_slopes(stats.logps, tokens, c, plan)
                 return self._differentiate(score.shard, chunk, stats, held, slopes)
             logits, unshifted = self.chunks.logits(chunk.head, self.plan), plan._replace(softmax=score.shard.softmax)
             stats, gradient = self.kernels.single_pass(logits[None], chunk.batch, c, unshifted, True)

@@ -132,14 +132,12 @@ class TruncatedHead(Truncated[A]):
 
     float32_logits: bool = False
 
-    def _operands(self, inputs: Inputs[A], shape: tuple[int, ...], offset: int) -> tuple[A, A]:
-        """The tokens' hidden states, and the weight in their dtype."""
+    def _states(self, inputs: Inputs[A], shape: tuple[int, ...], offset: int) -> A:
         rows = inputs.scores if inputs.scores.shape[1] == shape[1] else inputs.scores[:, offset : offset + shape[1]]
-        states = rows.reshape((prod(shape), rows.shape[2]))
-        return states, self.kernels.xp.cast_like(present(inputs.weight), states)
+        return rows.reshape((prod(shape), rows.shape[2]))
 
     def _logits(self, inputs: Inputs[A], entries: Entries[A], shape: tuple[int, ...], offset: int) -> A:
-        head = Inputs(*self._operands(inputs, shape, offset))._replace(bias=inputs.bias)
+        head = inputs._replace(scores=self._states(inputs, shape, offset))
         return self.kernels.multiplied_logits(head, entries, self.float32_logits)
 
     def _pulled_back(
@@ -153,19 +151,19 @@ class TruncatedHead(Truncated[A]):
         softmax: Softmax,
     ) -> Gradients[A]:
         kernels, xp, tiles = self.kernels, self.kernels.xp, axes.tiles or 1
-        states, weight = self._operands(inputs, stats.logps.shape, softmax.offset)
+        states, weight = self._states(inputs, stats.logps.shape, softmax.offset), present(inputs.weight)
         tokens = entries.segments if tiles == 1 else entries.segments // tiles
         of_hidden = of_weight = of_bias = None
         if self.wanted.scores:
             by_token = Terms(tokens, entries.columns, gradient, entries.offsets[::tiles])
-            rows = axes.over_columns(kernels.weighted_sums(weight, by_token, gradient if axes.sums_hidden else states))
-            rows = xp.cast_like(rows, states).reshape((*stats.logps.shape, states.shape[1]))
+            rows = kernels.weighted_sums(weight, states, by_token, gradient if axes.sums_hidden else states)
+            rows = xp.cast_like(axes.over_columns(rows), states).reshape((*stats.logps.shape, states.shape[1]))
             of_hidden = xp.pad_rows(rows, softmax.offset, inputs.scores.shape[1])
         if not (self.wanted.weight or self.wanted.bias):
             return Inputs(of_hidden)
 
         def summed(table: A, terms: Terms[A], parameter: A) -> A:
-            sums = kernels.weighted_sums(table, terms, gradient if axes.sums_parameters else parameter)
+            sums = kernels.weighted_sums(table, table, terms, gradient if axes.sums_parameters else parameter)
             return xp.cast_like(axes.over_tokens(sums), parameter)
 
         # Sorted by column, each row of the weight's gradient is one sum, so nothing needs an atomic addition.

@@ -105,21 +105,25 @@ def token_terms(
     advantage: A,
     weight: A | None,
     custom: tuple[A, A] | None,
+    valid: A | None,
 ) -> tuple[A, A, A, A, A, A]:
     """The policy and KL terms, their joint slopes in `log_ratio` and in `logp`, and the two clip flags.
 
-    `custom` is the loss and slope of the caller's function, and replaces the surrogate.
+    `custom` is the loss and slope of the caller's function, and replaces the surrogate. Where the advantage or the
+    weight is 0 the policy term has no slope, even if logp is NaN, unless the action is not `valid`.
     """
     ratio = xp.exp(log_ratio)
     if custom is None:
         pull = -advantage
         gain, gain_by_ratio, gain_by_logp = surrogate(xp, ratio, logp, advantage, c)
     else:  # NaN is how bad input shows, and the function may have selected it away
-        pull = xp.where((logp == logp) & (advantage == advantage), 1.0, float("nan"))
-        gain, gain_by_ratio, gain_by_logp = custom[0], xp.zeros_like(ratio), custom[1]
+        pull, sound = xp.where(advantage == advantage, 1.0, float("nan")), logp == logp
+        gain, gain_by_logp = xp.where(sound, custom[0], logp), xp.where(sound, custom[1], logp)
+        gain_by_ratio = xp.zeros_like(ratio)
     pull = pull if weight is None else pull * weight
-    by_ratio = times(xp, pull, gain_by_ratio)
-    by_logp = times(xp, pull, gain_by_logp)
+    pull = pull if valid is None else xp.where(valid, pull, float("nan"))
+    by_ratio = xp.where(pull == 0, 0.0, times(xp, pull, gain_by_ratio))
+    by_logp = xp.where(pull == 0, 0.0, times(xp, pull, gain_by_logp))
     kl = xp.zeros_like(ratio)
     if ref_logp is not None:
         gap = difference(xp, ref_logp, logp)
@@ -161,10 +165,13 @@ def lone_token_slopes(
     weight: A | None,
     length: A | None,
     custom: tuple[A, A] | None,
+    valid: A,
 ) -> tuple[A, A]:
     """`token_slopes` under a token-level ratio, where no other token matters."""
     log_ratio = log_ratio_of(xp, logp, old_logp)
-    terms = token_terms(xp, surrogate, estimator, variant, c, logp, log_ratio, ref_logp, advantage, weight, custom)
+    terms = token_terms(
+        xp, surrogate, estimator, variant, c, logp, log_ratio, ref_logp, advantage, weight, custom, valid
+    )
     return token_slopes(xp, c, logp, terms[2] + terms[3], length)
 
 

@@ -1,6 +1,11 @@
 """PyTorch's backends. Triton is imported only once it is wanted."""
 
 import functools
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
 
 import torch
 from torch import Tensor
@@ -8,6 +13,19 @@ from torch import Tensor
 from grpo_jax.semantics.backends import Backend, BackendTable
 from grpo_jax.semantics.portable import Kernels
 from grpo_torch.kernels.native import NativeKernels
+
+
+def _c_compiler_obstacle() -> str | None:
+    """On Linux, Triton builds a Python extension for its launches, with the compiler that is chosen here."""
+    if sys.platform != "linux":
+        return None
+    compiler = shutil.which(os.environ["CC"]) if "CC" in os.environ else shutil.which("gcc") or shutil.which("clang")
+    if compiler is None:
+        return "it needs a C compiler, and found none; install gcc, or set CC to one"
+    command = [compiler, "-E", "-I", sysconfig.get_path("include", "posix_prefix"), "-x", "c", "-"]
+    if subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True).returncode:
+        return f"the C compiler {compiler} cannot include Python.h; install the headers of Python and the C library"
+    return None
 
 
 @functools.cache
@@ -26,7 +44,7 @@ def triton_obstacle(device: torch.device) -> str | None:
         return "the tensors are on cpu; use a GPU, or set TRITON_INTERPRET=1 before Triton is imported"
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs compute capability 8.0 or newer"
-    return None
+    return None if triton.knobs.build.impl else _c_compiler_obstacle()
 
 
 def _load_triton(device: torch.device) -> Kernels[Tensor]:

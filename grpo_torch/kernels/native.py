@@ -74,10 +74,11 @@ class NativeKernels(Kernels[Tensor]):
             out[at] = super().dots(states, weight, Entries(entries.segments[at], entries.columns[at], entries.offsets))
         return out
 
-    def weighted_sums(self, table: Tensor, terms: Terms[Tensor], like: Tensor) -> Tensor:
+    def weighted_sums(self, table: Tensor, operand: Tensor, terms: Terms[Tensor], like: Tensor) -> Tensor:
         totals = terms.factors.new_zeros((len(terms.offsets), table.shape[1]))  # the spare terms go to the last
         for at in _stretches(terms.offsets, len(terms.factors), table.shape[1]):
-            products = chained(xp, terms.factors[at, None], table[terms.rows[at].clamp(max=len(table) - 1)])
+            rows = self.rows_as(table, terms.rows[at].clamp(max=len(table) - 1), operand)
+            products = chained(xp, terms.factors[at, None], rows)
             if totals.is_cpu:  # each of these two is deterministic only where it is used here
                 totals.index_add_(0, terms.sums[at], products)
             else:

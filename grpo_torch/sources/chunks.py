@@ -31,7 +31,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool = True) -> Ten
     beta = 0 if first else 1
     if a.dtype == total.dtype:
         return torch.addmm(total, a, b, beta=beta, out=total)
-    if a.is_cuda:
+    if a.is_cuda and (a.dtype != torch.bfloat16 or torch.cuda.get_device_capability(a.device) >= (8, 0)):
         return torch.addmm(total, a, b, beta=beta, out_dtype=torch.float32, out=total)
     return torch.addmm(total, a.float(), b.float(), beta=beta, out=total)
 
@@ -89,9 +89,9 @@ class _Order:
             self.flat = torch.nonzero_static(flags.flatten(), size=like.numel(), fill_value=0)[:, 0] % like.numel()
         self.index = self.flat // self.shape[1], self.flat % self.shape[1]
 
-    def strays(self) -> Tensor | None:
-        """The tokens that are taken although they are on no tour."""
-        return ~torch.stack(self.masks).any(0).flatten() if self.takes_all and self.masks else None
+    def strays(self, tours: int) -> Tensor | None:
+        """The tokens that are taken although they are on none of the first so many tours."""
+        return ~torch.stack(self.masks[:tours]).any(0).flatten() if self.takes_all and self.masks else None
 
     def pack(self, record: Record) -> Record:
         """A record of per-token and per-sequence arrays as one row."""
@@ -175,7 +175,8 @@ def sweep(
     sums = _Sums(kernels, own, wishes._replace(float32_hidden=wishes.float32_hidden or axes.sums_hidden))
     batch = order.pack(whole.batch if order.takes_all else whole.batch._replace(mask=None))
     stats, slopes = whole.stats and order.pack(whole.stats), whole.slopes and order.pack(whole.slopes)
-    positions, strays, parts = order.index[1] + offset, None if skips else order.strays(), []
+    positions, parts = order.index[1] + offset, []
+    unscored, without_gradient = (None, None) if skips else (order.strays(len(tours)), order.strays(1))
     rows = order.flat if hidden.shape[1] == order.shape[1] else order.index[0] * hidden.shape[1] + positions
 
     def gathered(at: slice) -> Tensor:
@@ -186,8 +187,8 @@ def sweep(
     def visit(tour: Tour[Tensor], at: slice, slots: int | None, only_chunk: bool) -> Held[Tensor] | None:
         """A function, so that each chunk's logits are freed before the next one's are allocated."""
         states, run = first_states.pop()[at] if tour is tours[0] and not at.start else gathered(at), (slice(None), at)
-        if strays is not None:
-            states.masked_fill_(strays[at, None], 0)
+        if unscored is not None:
+            states.masked_fill_(unscored[at, None], 0)
         head, held = Inputs(states, weight, bias), whole.held
         if held is not None:  # which may have been padded for a compiler
             held = Held(held.matrix[at, : len(weight)], None if held.norms is None else held.norms[at])
@@ -195,6 +196,8 @@ def sweep(
         visited = tour.visit(Chunk(head, *tokens, held, slots))
         parts.append(present(visited.stats))
         if visited.gradient is not None:
+            if without_gradient is not None:  # their states may be NaN
+                states.masked_fill_(without_gradient[at, None], 0)
             sums.add(head, visited, rows[at], only_chunk)
         return visited.held
 

@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+import torch
 from batches import (
     assert_logps,
     assert_matches,
@@ -20,7 +22,8 @@ from batches import (
     without,
 )
 from heads import HEAD, bound_of, chain, check_head, logits_of, make_case, make_head
-from twins import BFLOAT16, numpy, step
+from torch.utils._python_dispatch import TorchDispatchMode
+from twins import BFLOAT16, DEVICE, numpy, step
 
 from grpo_jax.semantics.portable.support import RUN
 from grpo_jax.semantics.reference import Distribution, supported_columns
@@ -196,3 +199,37 @@ FLAT = flat_supports({"support_ids": SUPPORTS})
 def test_bad_supports(portable, change, error, words):
     with pytest.raises(error, match=words):
         portable.call("grpo_loss", **{**supported_case(), **change}, check=True)
+
+
+def test_a_float32_weight_is_rounded_where_it_is_read(twin):
+    head = make_head(vocab=1003)
+    case = make_case(logits_of(head), support_ids=SUPPORTS)
+    master = {**head, "weight": head["weight"].astype(np.float32) * np.float32(1 + 2**-10)}  # which rounds to it
+    actual, wanted = (twin.loss("linear_grpo_loss", HEAD, **given, **case) for given in (master, head))
+    assert_same_bits(actual, wanted, ("loss", "logps", "grad"))
+    exact = chain(head, expected({**case, "policy_logits": logits_of(head)}).grad)[1]
+    assert actual.grads[1].dtype == np.float32 and relative_error(actual.grads[1], exact) < 2e-5
+
+
+def test_under_autocast_the_whole_weight_is_never_cast(torch_twin):
+    head = make_head(vocab=1003)
+    case, casts = make_case(logits_of(head), support_ids=SUPPORTS), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            out = function(*arguments, **keywords or {})
+            if getattr(out, "dtype", None) == torch.bfloat16:
+                casts.append(out.numel())
+            return out
+
+    with torch.autocast(DEVICE.type, torch.bfloat16), Watch():
+        torch_twin.loss("linear_grpo_loss", HEAD, **{name: x.astype(np.float32) for name, x in head.items()}, **case)
+    assert head["hidden"].size <= max(casts) < head["weight"].size / 10
+
+
+def test_in_jax_the_whole_weight_is_never_cast(jax_twin):
+    head = make_head(vocab=1003)
+    case = make_case(logits_of(head), support_ids=SUPPORTS)
+    step = jax.grad(lambda x, w: jax_twin.call("linear_grpo_loss", hidden=x, weight=w, **case).loss, (0, 1))
+    program = str(jax.make_jaxpr(step)(head["hidden"], head["weight"].astype(np.float32)))
+    assert "f32[1003," in program and "bf16[1003," not in program

@@ -1,33 +1,27 @@
-"""As a script: compiles the Triton kernels for a GPU that is not there, runs nothing, and prints a report."""
+"""As a script: compiles the Triton kernels for a GPU that is not there, runs nothing, and prints a report.
+
+python offline_triton.py <target> <report> [a version for Triton to claim]
+"""
 
 import dataclasses
+import itertools
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 import grpo_torch
+from grpo_jax.semantics.plan import Hold
+from grpo_jax.semantics.records import Batch, Inputs, Softmax
 from grpo_torch.kernels import BACKENDS
 
 TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
-
-
-class _Driver:
-    def __init__(self, target):
-        self.target = target
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
+SHARED_BYTES = {"sm90": 227 * 1024, "gfx942": 64 * 1024}
 
 
 def _with_addresses(x):
@@ -36,33 +30,63 @@ def _with_addresses(x):
     return x.data_ptr() if isinstance(x, torch.Tensor) else x
 
 
-def compile_only(target):
-    """Returns what collects each distinct compiled kernel, and each launch of a kept one. Lasts as long as the process.
+class Driver:
+    """Stands in for a GPU's driver, below all of Triton's own code, which refuses a kernel that the GPU cannot hold."""
 
-    Each such launch must be the one that Triton's own dispatch would make.
-    """
-    torch.version.hip = "7.0" if TARGETS[target].backend == "hip" else None  # read when the kernels are imported
-    from grpo_torch.kernels.triton import launch
+    def __init__(self, target):
+        self.target, self.kernels, self.launches, self.utils = target, [], [], self
+        torch.version.hip = "7.0" if target == "gfx942" else None  # read when the kernels are imported
+        triton.runtime.driver.set_active(self)
+        triton.knobs.runtime.kernel_load_start_hook.add(self.note)
+        BACKENDS.rows[0] = dataclasses.replace(BACKENDS.rows[0], obstacle=lambda device: None)
 
-    compiled, shortcuts, run, launch_kernel = {}, [], JITFunction.run, launch.Launcher.launch
+    def note(self, module, function, name, files, hash):
+        def text(suffix):
+            return "".join(Path(path).read_text() for file, path in files.items() if file.endswith(suffix))
 
-    def warm_up(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        compiled[id(kernel)] = kernel
-        return SimpleNamespace(function=kernel, packed_metadata="metadata", run=lambda *call: shortcuts.append(call))
+        self.kernels.append(SimpleNamespace(name=name, ttir=text(".ttir"), ptx=text(".ptx")))
 
-    def checked(self, programs, like, *arguments):
-        before = len(shortcuts)
-        arguments = [launch._dense(x) if place in self.kernel.dense else x for place, x in enumerate(arguments)]
-        launch_kernel(self, programs, like, *arguments)
-        if len(shortcuts) > before:
-            own, values = self.dispatch(programs, arguments).function, map(_with_addresses, arguments)
-            assert shortcuts[-1] == (programs, 1, 1, 0, own, "metadata", None, None, None, *values, *self.constants)
+    def get_current_target(self):
+        return TARGETS[self.target]
 
-    triton.runtime.driver.set_active(_Driver(TARGETS[target]))
-    JITFunction.run, launch.Launcher.launch = warm_up, checked
-    BACKENDS.rows[0] = dataclasses.replace(BACKENDS.rows[0], obstacle=lambda device: None)
-    return compiled, shortcuts
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 7
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": SHARED_BYTES[self.target]}
+
+    def load_binary(self, name, binary, shared, device):
+        self.kernels[-1].binary, self.kernels[-1].shared = binary, shared
+        return "module", self.kernels[-1], 0, 0, 1024
+
+    def unload_module(self, module):
+        pass
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, kernel, metadata, for_hooks, on_entry, on_exit, *arguments):
+            call = x, y, z, stream, id(kernel), metadata, _with_addresses(arguments)
+            self.launches.append(SimpleNamespace(kernel=kernel, call=call, direct=on_entry is None))
+
+        return launch
+
+    def check_direct_launches(self):
+        """From here on, each must be the launch that Triton itself would make."""
+        from grpo_torch.kernels.triton.launch import Launcher
+
+        launch = Launcher.launch
+
+        def checked(launcher, programs, like, *arguments):
+            before = len(self.launches)
+            launch(launcher, programs, like, *arguments)
+            if len(self.launches) > before and (ours := self.launches[-1]).direct and not hasattr(ours, "own"):
+                launcher.dispatch(programs, arguments)
+                ours.own = self.launches.pop()
+                assert ours.call == ours.own.call and not ours.own.direct
+
+        Launcher.launch = checked
 
 
 def step(function, shape, dtype=torch.bfloat16, **options):
@@ -74,12 +98,13 @@ def step(function, shape, dtype=torch.bfloat16, **options):
     function(logits, logits, ids, logps, logps[:, 0], ids == 0, **given).loss.backward()
 
 
-def main(target):
-    compiled, shortcuts = compile_only(target)
+def every_kernel(driver):
+    driver.check_direct_launches()
+    target, compiled = driver.target, driver.kernels
     step(grpo_torch.grpo_loss, (2, 2, 151936), single_pass=True)
     step(grpo_torch.distributed_grpo_loss, (2, 2, 151936))
-    wide = [kernel for kernel in compiled.values() if kernel.name.startswith(("row", "single", "tile"))]
-    narrow = [kernel.name for kernel in wide if ".v4.b32" not in kernel.asm.get("ptx", "")]
+    wide = [kernel for kernel in compiled if kernel.name.startswith(("row", "single", "tile"))]
+    narrow = [kernel.name for kernel in wide if ".v4.b32" not in kernel.ptx]
     step(grpo_torch.grpo_loss, (2, 2, 50257), torch.float16, softcap=30.0, vocab_size=7, ratio_level="sequence")
     hidden, ids = torch.zeros(2, 2, 37, requires_grad=True), torch.zeros(2, 2, dtype=torch.int64)
     sum(grpo_torch.ratio_kl(hidden, hidden, ids, backend="triton")).sum().backward()
@@ -96,10 +121,11 @@ def main(target):
     states, weight = (torch.zeros(*shape, 1536, dtype=torch.bfloat16, requires_grad=True) for shape in ((2, 2), (9,)))
     given = {**options, "support_ids": ids.new_zeros(256), "support_offsets": range(5), "check": False}
     given = {**given, "surrogate": lambda logp, *_: logp}
-    grpo_torch.linear_grpo_loss(states, weight, action_ids=ids, advantages=ids, **given).loss.backward()
+    for table in (weight, weight.float()):
+        grpo_torch.linear_grpo_loss(states, table, action_ids=ids, advantages=ids, **given).loss.backward()
     step(grpo_torch.grpo_loss, (2, 2, 37), torch.float32, support_ids=ids[..., None])
-    gathers = [kernel for kernel in compiled.values() if kernel.name.startswith(("dots", "run_sums", "weighted_sums"))]
-    narrow += [kernel.name for kernel in gathers if "ld.global.b16" in kernel.asm.get("ptx", "")]
+    gathers = [kernel for kernel in compiled if kernel.name.startswith(("dots", "run_sums", "weighted_sums"))]
+    narrow += [kernel.name for kernel in gathers if "ld.global.b16" in kernel.ptx]
 
     counts = []
     for sequences, length, x in ((2, 3, 0.0), (16, 1, 1.0), (3, 32, 0.37)) if target == "sm90" else ():
@@ -107,19 +133,53 @@ def main(target):
             schedule = {"beta": x, "clip_eps": x, "entropy_coef": x, "denominator": 1 + sequences * length}
             schedule["temperature"] = 1 + x
             step(grpo_torch.grpo_loss, (sequences, length, 37), torch.float32, single_pass=single_pass, **schedule)
-        counts.append((len(compiled), len(shortcuts)))
-    kernels = [kernel for kernel in compiled.values() if kernel.kernel]
-    report = {
-        "kernels": [kernel.name for kernel in kernels],
-        "most_threads": max(kernel.metadata.num_warps for kernel in kernels) * TARGETS[target].warp_size,
+        counts.append((len(compiled), sum(launch.direct for launch in driver.launches)))
+    return {
+        "kernels": [kernel.name for kernel in compiled],
         "narrow": narrow,
-        # The assembler waits after every matmul instruction if it cannot tell that the accumulators are left alone.
-        "serialised": [k.asm["sass"].count("gsb0, 0x1") == 0 for k in kernels if k.name == "fused_matmul_kernel"],
         "compiled_by_a_schedule": counts[-1][0] - counts[0][0] if counts else None,
-        "shortcuts_of_a_new_shape": counts[-1][1] - counts[-2][1] if counts else None,
+        "direct_launches_of_a_new_shape": counts[-1][1] - counts[-2][1] if counts else None,
     }
-    print(json.dumps(report))
+
+
+def fused_variants(driver):
+    """What the kernel holds, and in which dtype, with none and with all of the options that add to its epilogue."""
+    from triton.tools.disasm import get_sass
+
+    from grpo_torch.kernels.triton.fused_matmul import multiply
+
+    states, weight = (torch.zeros(rows, 1536, dtype=torch.bfloat16) for rows in (4, 1000))
+    ids, values = torch.zeros(1, 4, dtype=torch.int64), torch.ones(1, 4)
+    plain = Inputs(states, weight), Batch(ids, inverse_temperature=1.0), Softmax(None, 1000)
+    for hold, float32_logits, everything in itertools.product(get_args(Hold), (False, True), (False, True)):
+        head, batch, softmax = plain
+        if everything:
+            head = head._replace(bias=weight[:, 0].to(torch.float32 if float32_logits else torch.bfloat16))
+            batch, softmax = Batch(ids, ids == 0, inverse_temperature=values), Softmax(30.0, 999, entropy=True)
+        multiply(head, batch, values[0] if hold == "exponentials" else None, softmax, float32_logits, hold)
+    kernels = [kernel for kernel in driver.kernels if kernel.name == "fused_matmul_kernel"]
+    return {
+        "shared_bytes": [kernel.shared for kernel in kernels],
+        # The assembler waits after every matmul instruction if it cannot tell that the accumulators are left alone.
+        "serialised": ["gsb0, 0x1" not in get_sass(kernel.binary) for kernel in kernels],
+    }
+
+
+def small_then_large(driver):
+    """On ROCm, Triton addresses a tensor under 2 GiB with 32 bits. The large one's pages are never touched."""
+    from grpo_torch.kernels.triton.scale import scaled
+
+    for size in (8, 8, 2**29 + 8):
+        gradient = torch.empty(size)
+        scaled(gradient, torch.ones(()), gradient)
+    return {
+        "direct": [launch.direct for launch in driver.launches],
+        "pointers_of_32_bits": [launch.kernel.ttir.count("tt.pointer_range") for launch in driver.launches],
+    }
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    target, report, *version = sys.argv[1:]
+    if version:
+        (triton.__version__,) = version
+    print(json.dumps(globals()[report](Driver(target))))

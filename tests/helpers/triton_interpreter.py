@@ -1,13 +1,20 @@
-"""Makes Triton's interpreter several times faster on kernels that call many small functions, and its matmul exact."""
+"""Makes Triton's interpreter several times faster on kernels that call many small functions, and stricter."""
 
 import dataclasses
 import importlib.util
 import os
 
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def _is_in_use():
+    return os.environ.get("TRITON_INTERPRET") and importlib.util.find_spec("triton") is not None
+
 
 def patch_once_per_launch():
     """The interpreter rebinds all of `triton.language` at every nested call. Once for each module is enough."""
-    if not os.environ.get("TRITON_INTERPRET") or importlib.util.find_spec("triton") is None:
+    if not _is_in_use():
         return
     from triton.runtime import interpreter
 
@@ -25,6 +32,30 @@ def patch_once_per_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh
     _skip_unused_work(interpreter)
     _multiply_in_float64(interpreter)
+
+
+def check_read_only_arguments():
+    """A write to one would be lost whenever the launcher passes a copy."""
+    if not _is_in_use():
+        return
+    from grpo_torch.kernels.triton.launch import Launcher
+
+    dispatch = Launcher.dispatch
+
+    def checked(launcher, programs, arguments):
+        def tensors(places):
+            return [x for x in tree_leaves([arguments[place] for place in places]) if isinstance(x, torch.Tensor)]
+
+        def contents():
+            return [x.detach().as_strided([x.numel()], [1]).view(torch.uint8).numpy().tobytes() for x in read_only]
+
+        written = {x.data_ptr() for x in tensors(launcher.kernel.written)}
+        read_only = [x for x in tensors(launcher.kernel.dense) if x.data_ptr() not in written and x.numel()]
+        before = contents()
+        dispatch(launcher, programs, arguments)
+        assert contents() == before, "a kernel wrote to an argument that is not among its `writes`"
+
+    Launcher.dispatch = checked
 
 
 def _multiply_in_float64(interpreter):

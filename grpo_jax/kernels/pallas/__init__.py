@@ -67,8 +67,8 @@ class PallasKernels(XlaKernels):
         tokens, columns, _ = self.located(entries, len(states))
         return support_sums.dots(states, weight, tokens, columns, entries.offsets[-1:], self.interpreted)
 
-    def weighted_sums(self, table: Array, terms: Terms[Array], like: Array) -> Array:
-        return support_sums.weighted_sums(table, terms, like.dtype, self.interpreted)
+    def weighted_sums(self, table: Array, operand: Array, terms: Terms[Array], like: Array) -> Array:
+        return support_sums.weighted_sums(table, operand.dtype, terms, like.dtype, self.interpreted)
 
     def filled(self, logits: Array, values: Array, softmax: Softmax, overwrite: bool) -> Array:
         """The gradient's kernel writes a row without a slope at the speed of memory, and does not read it."""

@@ -35,6 +35,12 @@ def write_blocks(
         blocks.store(target, start, gradient)
 
 
+def is_live(row: Sequence[Array]) -> Array:
+    """Whether a row has a gradient. If it has none, its logits may hold anything."""
+    _, _, _, base, tilt, _ = row
+    return (base != 0) | (tilt != 0)
+
+
 def write_zeros(blocks: Blocks, target: Ref, starts: Sequence[Position]) -> None:
     for start in starts:
         blocks.store(target, start, blocks.full(0.0))
@@ -71,7 +77,7 @@ def row_gradient(
         rows_ref, actions_ref, values_ref, limit_ref = refs
         source, target, action = rows_ref.at[token], out_ref.at[token], actions_ref[token]
         row, row_limit = [values_ref[field, token] for field in range(6)], None if unpadded else limit_ref[0]
-        live = (row[3] != 0) | (row[4] != 0)
+        live = is_live(row)
 
         def write(starts: Sequence[Position], barrier: Ref | None = None) -> None:
             def gradient() -> None:

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import MASKED, Position, Ref, as_rows, launch, repeat, row_inputs
-from grpo_jax.kernels.pallas.row_gradient import write_blocks, write_zeros
+from grpo_jax.kernels.pallas.row_gradient import is_live, write_blocks, write_zeros
 from grpo_jax.kernels.pallas.scan import Scan, store_all
 from grpo_jax.semantics import terms
 from grpo_jax.semantics.plan import Plan
@@ -41,9 +41,13 @@ def single_pass(
     given = [i for i, value in enumerate(per_token) if value is not None]
 
     def factors_of(
-        logp: Array, entropy: Array, values: Sequence[Array | None], c: Coefficients[Array], inverse_temperature: Array
+        stats: Sequence[Array],
+        action: Array,
+        values: Sequence[Array | None],
+        c: Coefficients[Array],
+        inverse_temperature: Array,
     ) -> Sequence[Array]:
-        old_logp, ref_logp, advantage, weight, length = values
+        (logp, entropy, *_), (old_logp, ref_logp, advantage, weight, length) = stats, values
         slopes = terms.lone_token_slopes(
             xp,
             *terms.formulas_of(variant),
@@ -56,6 +60,7 @@ def single_pass(
             weight,
             length,
             None,
+            action >= 0,
         )
         return row_factors(xp, *slopes, logp, entropy, 1.0 / present(c.denominator), inverse_temperature)
 
@@ -80,6 +85,13 @@ def single_pass(
                 for index, block in enumerate(loaded):
                     blocks.store(kept_ref, kept_start(step, index), block)
 
+        def clear_part() -> None:
+            first = part * scan.part_blocks
+            repeat(0, scan.part_blocks, lambda i, _: write_zeros(blocks, target, [(first + i) * blocks.size]), None)
+
+        def clear_remainder() -> None:
+            write_zeros(blocks, target, blocks.starts(scan.remainder, blocks.width))
+
         def score() -> None:
             """One warpgroup merges the parts, publishes the row's factors and writes the remainder."""
             remainder, picked = scan.load_remainder(source, blocks.width), scan.picked(source, action)
@@ -90,12 +102,17 @@ def single_pass(
                 lambda of: tuple(blocks.load(lanes_ref, (of * fields + f) * blocks.size) for f in range(fields))
             )
             stats = scan.token_stats(picked, action, scan.finish(lanes, remainder, action))
-            row = (*stats[2:], *factors_of(stats[0], stats[1], values, coefficients, inverse_temperature))
+            row = (*stats[2:], *factors_of(stats, action, values, coefficients, inverse_temperature))
             for index, value in enumerate(row):
                 row_ref[index] = value
             plgpu.barrier_arrive(scored)
             store_all(stats_refs, token, stats)
-            write_blocks(blocks, target, remainder, scan.limit, action, (*row, inverse_temperature), softmax)
+            row = (*row, inverse_temperature)
+            lax.cond(
+                is_live(row),
+                lambda: write_blocks(blocks, target, remainder, scan.limit, action, row, softmax),
+                clear_remainder,
+            )
 
         def active_row() -> None:
             for field, lanes in enumerate(scan.scan_part(source, part, action, keep=keep if kept else None)):
@@ -115,19 +132,21 @@ def single_pass(
                 ]
                 write_blocks(blocks, target, loaded, None, action, row, softmax)
 
-            # Latest first, while L2 still has them.
-            write(scan.steps, False, last=True)
-            repeat(0, scan.steps - kept, lambda back, _: write(scan.steps - 1 - back, False), None)
-            repeat(0, kept, lambda step, _: write(step, True), None)
+            def write_part() -> None:
+                """Latest first, while L2 still has them."""
+                write(scan.steps, False, last=True)
+                repeat(0, scan.steps - kept, lambda back, _: write(scan.steps - 1 - back, False), None)
+                repeat(0, kept, lambda step, _: write(step, True), None)
+
+            lax.cond(is_live(row), write_part, clear_part)
 
         def masked_row() -> None:
-            first = part * scan.part_blocks
-            repeat(0, scan.part_blocks, lambda i, _: write_zeros(blocks, target, [(first + i) * blocks.size]), None)
+            clear_part()
 
             @pl.when(part == 0)
             def _() -> None:
                 store_all(stats_refs, token, [0.0] * 4)
-                write_zeros(blocks, target, blocks.starts(scan.remainder, blocks.width))
+                clear_remainder()
 
         lax.cond(action == MASKED, masked_row, active_row)
 

@@ -27,6 +27,15 @@ def _blocks(width: int) -> Blocks:
     return Blocks(width, size, size // WARPGROUP)
 
 
+def _as_operand(block: Array, dtype: jnp.dtype) -> Array:
+    """In float32, as a matmul in `dtype` would round it."""
+    return (
+        block.astype(jnp.float32)
+        if block.dtype == dtype
+        else block.astype(jnp.float32).astype(dtype).astype(jnp.float32)
+    )
+
+
 def dots(states: Array, weight: Array, tokens: Array, columns: Array, used: Array, interpreted: bool) -> Array:
     """Only the first `used[0]` entries are computed."""
     states, weight = _padded(states), _padded(weight)
@@ -40,7 +49,7 @@ def dots(states: Array, weight: Array, tokens: Array, columns: Array, used: Arra
         def products(entry: Array) -> Array:
             rows, total = (states_ref.at[tokens_ref[entry]], weight_ref.at[columns_ref[entry]]), blocks.full(0.0)
             for start in blocks.starts(0, blocks.width):
-                own, other = (blocks.load(row, start).astype(jnp.float32) for row in rows)
+                own, other = (_as_operand(blocks.load(row, start), states.dtype) for row in rows)
                 total += own * other
             return total
 
@@ -56,7 +65,7 @@ def dots(states: Array, weight: Array, tokens: Array, columns: Array, used: Arra
     ]
 
 
-def weighted_sums(table: Array, terms: Terms[Array], dtype: jnp.dtype, interpreted: bool) -> Array:
+def weighted_sums(table: Array, operand: jnp.dtype, terms: Terms[Array], dtype: jnp.dtype, interpreted: bool) -> Array:
     padded, sums, runs = _padded(table), len(terms.offsets) - 1, len(terms.factors) // RUN
     blocks = _blocks(padded.shape[1])
     own_blocks = next(n for n in range(SUM_BLOCKS, 0, -1) if blocks.width % (n * blocks.size) == 0)
@@ -68,12 +77,18 @@ def weighted_sums(table: Array, terms: Terms[Array], dtype: jnp.dtype, interpret
         part = lax.rem(program, jnp.int32(parts))
         return lax.div(program, jnp.int32(parts)), [(part * own_blocks + i) * blocks.size for i in range(own_blocks)]
 
-    def added(totals: list[Array], term: Callable[[Array], tuple[Ref, Array]], start: Array, end: Array) -> list[Array]:
+    def added(
+        totals: list[Array],
+        term: Callable[[Array], tuple[Ref, Array]],
+        start: Array,
+        end: Array,
+        rounding: jnp.dtype = operand,
+    ) -> list[Array]:
         """In order. `term` gives a row and its factor."""
 
         def add(totals: list[Array], first: Array, depth: int) -> list[Array]:
             for row, factor in [term(first + i) for i in range(depth)]:
-                loaded = [blocks.load(row, at).astype(jnp.float32) for at in place()[1]]
+                loaded = [_as_operand(blocks.load(row, at), rounding) for at in place()[1]]
                 products = [chained(xp, blocks.full(1.0) * factor, x) for x in loaded]
                 totals = [total + product for total, product in zip(totals, products, strict=True)]
             return totals
@@ -102,7 +117,9 @@ def weighted_sums(table: Array, terms: Terms[Array], dtype: jnp.dtype, interpret
         if runs:
             first, last = lax.div(start + RUN - 1, jnp.int32(RUN)), lax.div(end, jnp.int32(RUN))
             totals = added(totals, term, start, jnp.where(first < last, first * RUN, start))
-            totals = added(totals, lambda i: (refs[0].at[i], jnp.float32(1)), first, jnp.maximum(first, last))
+            totals = added(
+                totals, lambda i: (refs[0].at[i], jnp.float32(1)), first, jnp.maximum(first, last), refs[0].dtype
+            )
             start = jnp.where(first < last, last * RUN, start)
         store(refs[-1], added(totals, term, start, end))
 

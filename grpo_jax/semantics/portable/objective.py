@@ -8,7 +8,17 @@ from grpo_jax.semantics.advantages import Scaling, normalize
 from grpo_jax.semantics.custom import TokenFunction
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Batch, Coefficients, CustomTerms, Slopes, Summary, Support, Totals, present
+from grpo_jax.semantics.records import (
+    Batch,
+    Coefficients,
+    CustomTerms,
+    Slopes,
+    Softmax,
+    Summary,
+    Support,
+    Totals,
+    present,
+)
 from grpo_jax.semantics.sums import Ragged, Rows, Segments, fold
 
 
@@ -22,6 +32,10 @@ def per_token(sequences: Segments[A], value: A | None) -> A | None:
 
 def masked(xp: Ops[A], mask: A | None, value: A) -> A:
     return value if mask is None else xp.where(mask, value, 0)
+
+
+def in_vocabulary(actions: A, softmax: Softmax) -> A:
+    return (actions >= 0) & (actions < softmax.vocab_size)
 
 
 def as_scalars(xp: Ops[A], c: Coefficients[A | float], like: A) -> Coefficients[A]:
@@ -100,10 +114,8 @@ class ObjectiveKernels(Generic[A]):
         sequences = sequences_of(xp, batch, actions.shape[1])
         pull, weights = present(per_token(sequences, batch.advantages)), per_token(sequences, batch.weights)
         if plan.variant.surrogate == terms.CUSTOM:  # which may have a slope where the advantage is 0
-            pull = xp.zeros_like(pull) + 1.0
-        moving = (
-            ((pull if weights is None else pull * weights) != 0) | (actions < 0) | (actions >= plan.softmax.vocab_size)
-        )
+            pull = xp.where(pull == pull, 1.0, pull)
+        moving = ((pull if weights is None else pull * weights) != 0) | ~in_vocabulary(actions, plan.softmax)
         if plan.variant.ratio_level == "sequence":  # where each token takes a share of the others' slopes
             moving = moving | (sequences.spread(sequences.total(masked(xp, batch.mask, xp.float32(moving)))) > 0)
         for coefficient in everywhere:
@@ -134,6 +146,7 @@ class ObjectiveKernels(Generic[A]):
         log_ratio = own_log_ratio = terms.log_ratio_of(xp, logps, batch.old_logps)
         if variant.ratio_level != "token":
             log_ratio = xp.broadcast_to(sequences.spread(total(own_log_ratio)) / length, logps.shape)
+        valid = None if batch.actions is None else in_vocabulary(batch.actions, plan.softmax)
         policy, kl, by_ratio, by_logp, clipped_low, clipped_high = terms.token_terms(
             xp,
             *terms.formulas_of(variant),
@@ -145,13 +158,12 @@ class ObjectiveKernels(Generic[A]):
             present(per_token(sequences, batch.advantages)),
             per_token(sequences, batch.weights),
             batch.custom,
+            valid,
         )
         if variant.ratio_level == "sequence":
             by_ratio = sequences.spread(total(by_ratio)) / length
         slopes = terms.token_slopes(xp, scalars, logps, by_ratio + by_logp, length if variant.sequence_mean else None)
-        invalid = none
-        if batch.actions is not None:
-            invalid = (batch.actions < 0) | (batch.actions >= plan.softmax.vocab_size)
+        invalid = none if valid is None else ~valid
         flags = [xp.float32(flag) for flag in (mask, clipped_low, clipped_high, invalid)]
         totals = total(xp.stack([policy, kl, entropy, -own_log_ratio, *flags]))
         return Totals(totals[:4], xp.int32(totals[4:])), Slopes(*(masked(xp, mask, slope) for slope in slopes))

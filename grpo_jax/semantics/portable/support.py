@@ -82,7 +82,7 @@ class SupportKernels(VocabularyKernels[A], ABC):
         return self.xp.float32(logits[tokens // length, tokens % length + offset, columns])
 
     def multiplied_logits(self, head: Inputs[A], entries: Entries[A], float32_logits: bool) -> A:
-        """Each entry's, in float32, from `[tokens, H]` hidden states and a weight of their dtype."""
+        """Each entry's, in float32, from `[tokens, H]` hidden states and a weight of any dtype."""
         xp = self.xp
 
         def rounded(x: A) -> A:
@@ -93,10 +93,17 @@ class SupportKernels(VocabularyKernels[A], ABC):
             logits = logits + rounded(head.bias[self.located(entries, head.scores.shape[0])[1]])
         return rounded(logits)
 
+    def rows_as(self, table: A, rows: A, operand: A) -> A:
+        """These rows in float32, as a matmul with `operand` would round them. No other row is cast."""
+        xp, picked = self.xp, table[rows]
+        if xp.dtype_name(table) != xp.dtype_name(operand):
+            picked = xp.materialize(xp.cast_like(picked, operand))
+        return xp.float32(picked)
+
     def dots(self, states: A, weight: A, entries: Entries[A]) -> A:
         """Each entry's row of `[tokens, H]` states times its row of the weight, in float32. Spare ones are junk."""
         xp, (tokens, columns, _) = self.xp, self.located(entries, states.shape[0])
-        return tree_sum(xp, xp.float32(states[tokens]) * xp.float32(weight[columns]))
+        return tree_sum(xp, xp.float32(states[tokens]) * self.rows_as(weight, columns, states))
 
     def entry_stats(self, logits: A, entries: Entries[A], batch: Batch[A], softmax: Softmax, longest: int) -> A:
         """Tile statistics, from each entry's logit. No segment is longer than `longest`."""
@@ -129,8 +136,8 @@ class SupportKernels(VocabularyKernels[A], ABC):
         return xp.where(used & ((base != 0) | (tilt != 0)), gradient, 0.0)
 
     @abstractmethod
-    def weighted_sums(self, table: A, terms: Terms[A], like: A) -> A:
-        """`[sums, H]`, added in float32 in a fixed order, and rounded once to the dtype of `like`."""
+    def weighted_sums(self, table: A, operand: A, terms: Terms[A], like: A) -> A:
+        """`[sums, H]`: of `rows_as`, added in float32 in a fixed order, and rounded once to the dtype of `like`."""
 
     @abstractmethod
     def filled(self, logits: A, values: A, softmax: Softmax, overwrite: bool) -> A:

@@ -6,8 +6,8 @@ from grpo_jax.semantics import softmax as sm
 from grpo_jax.semantics import terms
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.plan import Hold, Plan
-from grpo_jax.semantics.portable.objective import as_scalars, masked, per_token
-from grpo_jax.semantics.records import Batch, Coefficients, Held, Inputs, RowStats, Slopes, Softmax, Variant, present
+from grpo_jax.semantics.portable.objective import as_scalars, in_vocabulary, masked, per_token
+from grpo_jax.semantics.records import Batch, Coefficients, Held, Inputs, RowStats, Slopes, Softmax, present
 from grpo_jax.semantics.sums import Rows, tree_sum
 
 
@@ -93,7 +93,7 @@ class VocabularyKernels(Generic[A]):
         top = xp.amax(fields[0], -1)
         weighted = fields[3] if softmax.entropy else xp.zeros_like(fields[1])
         total, weighted = sm.rebased(xp, fields[0], fields[1], weighted, top[..., None], inverse_temperature[..., None])
-        valid = (actions >= 0) & (actions < softmax.vocab_size)
+        valid = in_vocabulary(actions, softmax)
         others = top, tree_sum(xp, total), tree_sum(xp, weighted)
         logps, entropy, top, log2_total = sm.token_stats(
             xp, fields[2].sum(-1), valid, others, inverse_temperature, softmax.softcap
@@ -147,12 +147,12 @@ class VocabularyKernels(Generic[A]):
     ) -> tuple[RowStats[A], A]:
         """Statistics, and the gradient for an upstream gradient of 1. `batch` is unpacked; `c` has a denominator."""
         stats = self.row_stats(logits, batch, plan.softmax)
-        slopes = self.lone_slopes(stats.logps, batch, c, plan.variant)
+        slopes = self.lone_slopes(stats.logps, batch, c, plan)
         return stats, self.row_gradient(logits, batch, stats, slopes, plan.softmax, 0, overwrite)
 
-    def lone_slopes(self, logps: A, batch: Batch[A], c: Coefficients[A | float], variant: Variant) -> Slopes[A]:
+    def lone_slopes(self, logps: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan) -> Slopes[A]:
         """The slopes of a single pass, which takes the same `batch` and `c`."""
-        xp, scalars = self.xp, as_scalars(self.xp, c, logps)
+        xp, variant, scalars = self.xp, plan.variant, as_scalars(self.xp, c, logps)
         by_logp, by_entropy = terms.lone_token_slopes(
             xp,
             *terms.formulas_of(variant),
@@ -165,6 +165,7 @@ class VocabularyKernels(Generic[A]):
             per_token(Rows(xp), batch.weights),
             per_token(Rows(xp), batch.lengths),
             batch.custom,
+            in_vocabulary(present(batch.actions), plan.softmax),
         )
         by_logp, by_entropy = masked(xp, batch.mask, by_logp), masked(xp, batch.mask, by_entropy)
         return Slopes(by_logp, by_entropy, xp.scalar(1.0, logps), scalars.denominator)

@@ -10,7 +10,7 @@ BLOCK = tl.constexpr(8192)
 MAX_TOKENS = 1 << 16  # one program counts them; beyond this a library sum is faster
 
 
-@kernel()
+@kernel(writes=["out"])
 def count_kernel(mask: Value, out: Value, tokens: tl.int32) -> None:
     counts = tl.zeros((BLOCK,), tl.int32)
     start = 0

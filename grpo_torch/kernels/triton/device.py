@@ -2,6 +2,8 @@
 
 import ast
 import functools
+import inspect
+import linecache
 import math
 import types
 from collections.abc import Hashable
@@ -26,15 +28,17 @@ class DeviceOps:
     maximum, where, zeros_like = tl.maximum, tl.where, tl.zeros_like
 
 
-class _Formula(triton.JITFunction):
-    """A shared function, compiled without its annotations, which Triton would try to evaluate."""
-
-    def parse(self) -> ast.Module:
-        tree = super().parse()
-        tree.body[0].returns = None
-        for argument in tree.body[0].args.args:
-            argument.annotation = None
-        return tree
+def _jit(function: types.FunctionType, module: types.ModuleType) -> object:
+    """A shared function, defined again in `module` without its annotations, which Triton would try to evaluate."""
+    (definition,) = ast.parse(inspect.getsource(function)).body
+    assert isinstance(definition, ast.FunctionDef)
+    definition.returns = None
+    for argument in definition.args.args:
+        argument.annotation = None
+    source, file = ast.unparse(definition) + "\n", f"<{module.__name__}.{definition.name}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads the source
+    exec(compile(source, file, "exec"), vars(module))
+    return triton.jit(getattr(module, definition.name))
 
 
 @functools.cache
@@ -47,7 +51,7 @@ def _compiled(module: types.ModuleType) -> Any:
         if isinstance(value, float):
             setattr(copy, name, tl.constexpr(value))
         elif isinstance(value, types.FunctionType) and value.__module__ == module.__name__:
-            setattr(copy, name, _Formula(types.FunctionType(value.__code__, vars(copy), name)))
+            setattr(copy, name, _jit(value, copy))
         elif isinstance(value, types.FunctionType) and value.__module__ == host_softmax.__name__:
             setattr(copy, name, getattr(_compiled(host_softmax), name))
     return copy

@@ -16,7 +16,7 @@ COLUMNS, BLOCK = tl.constexpr(TILE_COLUMNS), tl.constexpr(1024)
 THREADS = 128
 
 
-@kernel("states", "weight")
+@kernel(writes=["guesses"], strided=["states", "weight"])
 def guess_kernel(
     states: Value,
     states_stride: tl.int64,
@@ -47,7 +47,7 @@ def guess_kernel(
     tl.store(guesses + token, fused.guess_from(XP, logit, softcap))
 
 
-@kernel("matrix")
+@kernel(writes=["matrix", "norms"], strided=["matrix"])
 def finish_kernel(
     matrix: Value,
     stride: tl.int64,

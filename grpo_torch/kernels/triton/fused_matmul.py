@@ -119,7 +119,7 @@ def _exponentiate(
     return sums
 
 
-@kernel()
+@kernel(writes=["out", "tiles"])
 def fused_matmul_kernel(
     states: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,

@@ -29,7 +29,7 @@ def _moment(rewards: Value, first: Value, end: Value, mean: Value, SQUARED: tl.c
     return tl.div_rn(tl.sum(total, 0), (end - first).to(tl.float32))
 
 
-@kernel()
+@kernel(writes=["out"])
 def group_norm_kernel(rewards: Value, boundaries: Value, out: Value, size: tl.int64, eps: Value) -> None:
     group = tl.program_id(0).to(tl.int64)
     first, end = group * size, (group + 1) * size

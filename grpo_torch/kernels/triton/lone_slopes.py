@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from grpo_jax.semantics.plan import Plan
 from grpo_jax.semantics.records import Batch, Coefficients, Slopes, Variant
 from grpo_torch.kernels.triton.device import (
     XP,
@@ -24,7 +25,7 @@ from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 BLOCK = tl.constexpr(128)
 
 
-@kernel()
+@kernel(writes=["slopes"])
 def lone_slopes_kernel(
     logps: Value,
     tokens: tl.int32,
@@ -35,12 +36,14 @@ def lone_slopes_kernel(
     lengths_per_token: tl.int32,
     coefficients: Value,
     slopes: Value,
+    vocab_size: tl.int32,
     SURROGATE: tl.constexpr,
     ESTIMATOR: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     sequence, active = token // length, load_active(batch.mask, token, token < tokens)
+    action = tl.load(batch.actions + token, active, 0)
     found = terms.lone_token_slopes(
         XP,
         SURROGATE,
@@ -54,6 +57,7 @@ def lone_slopes_kernel(
         load_either(batch.weights, weights_per_token, sequence, token, active),
         load_either(batch.lengths, lengths_per_token, sequence, token, active) if VARIANT.sequence_mean else None,
         None if batch.custom is None else load_custom(batch, token, active),
+        (action >= 0) & (action < vocab_size),
     )
     for field in tl.static_range(2):
         slope = tl.where(active, found[field] / load_scalar(coefficients.denominator), 0.0)
@@ -65,11 +69,9 @@ def _launcher(variant: Variant) -> Launcher:
     return lone_slopes_kernel.configured(threads=BLOCK.value, **formulas(variant))
 
 
-def lone_slopes(
-    logps: Tensor, batch: Batch[Tensor], c: Coefficients[Tensor | float], variant: Variant
-) -> Slopes[Tensor]:
+def lone_slopes(logps: Tensor, batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan) -> Slopes[Tensor]:
     slopes = torch.empty_like(logps), torch.empty_like(logps)
-    _launcher(variant).launch(
+    _launcher(plan.variant).launch(
         -(-logps.numel() // BLOCK.value),
         logps,
         logps,
@@ -79,5 +81,6 @@ def lone_slopes(
         *map(is_per_token, (batch.advantages, batch.weights, batch.lengths)),
         c,
         slopes,
+        plan.softmax.vocab_size,
     )
     return Slopes(*slopes)

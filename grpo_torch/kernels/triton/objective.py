@@ -37,6 +37,12 @@ def _log_ratios(logps: Value, batch: Value, token: Value, active: Value) -> Valu
 
 
 @triton.jit
+def _is_valid(actions: Value, token: Value, active: Value, vocab_size: Value) -> Value:
+    action = tl.load(actions + token, active, 0)
+    return (action >= 0) & (action < vocab_size)
+
+
+@triton.jit
 def _length_and_mean_log_ratio(logps: Value, batch: Value, start: Value, end: Value) -> Value:
     lengths, log_ratios = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
     while start < end:
@@ -71,6 +77,7 @@ def _walk(
         token = start + tl.arange(0, BLOCK)
         active = load_active(batch.mask, token, token < end)
         logp, own_log_ratio = _log_ratios(logps, batch, token, active)
+        valid = None if batch.actions is None else _is_valid(batch.actions, token, active, vocab_size)
         policy, kl, by_ratio, by_logp, low, high = terms.token_terms(
             XP,
             SURROGATE,
@@ -83,6 +90,7 @@ def _walk(
             load_either(batch.advantages, advantages_per_token, index, token, active),
             load_either(batch.weights, weights_per_token, index, token, active),
             None if batch.custom is None else load_custom(batch, token, active),
+            valid,
         )
         slope = (shared_slope if VARIANT.ratio_level == "sequence" else by_ratio) + by_logp
         final = terms.token_slopes(XP, c, logp, slope, length if VARIANT.sequence_mean else None)
@@ -96,14 +104,13 @@ def _walk(
         actives += active.to(tl.int32)
         lows += (active & low).to(tl.int32)
         highs += (active & high).to(tl.int32)
-        if batch.actions is not None:
-            action = tl.load(batch.actions + token, active, 0)
-            invalids += ((action < 0) | (action >= vocab_size)).to(tl.int32)
+        if valid is not None:
+            invalids += 1 - valid.to(tl.int32)
         start += BLOCK
     return (policies, kls, entropies, drifts), (actives, lows, highs, invalids), tl.sum(ratio_slopes, 0)
 
 
-@kernel()
+@kernel(writes=["slopes", "totals"])
 def sequence_terms_kernel(
     logps: Value,
     entropy: Value,
@@ -147,7 +154,7 @@ def _field(values: Value, FIELD: tl.constexpr) -> Value:
     return tl.sum(tl.where(tl.arange(0, 4) == FIELD, values, 0), 0)
 
 
-@kernel()
+@kernel(writes=["out"])
 def summarize_kernel(
     totals: Value, sequences: tl.int32, coefficients: Value, out: Value, SEQUENCE_MEAN: tl.constexpr
 ) -> None:

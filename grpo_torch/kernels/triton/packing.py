@@ -11,7 +11,7 @@ from grpo_torch.kernels.triton.launch import Value, kernel
 BLOCK = tl.constexpr(1024)
 
 
-@kernel()
+@kernel(writes=["out"])
 def delimit_kernel(given: Value, out: Value, sequences: tl.int32, tokens: tl.int64, scores: tl.int64) -> None:
     """`given` and `out` hold the offsets, the mask, and the `scores` rewards or advantages."""
     offsets, mask, values = given

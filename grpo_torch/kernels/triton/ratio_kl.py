@@ -11,7 +11,7 @@ from grpo_torch.kernels.triton.launch import Value, kernel
 BLOCK = tl.constexpr(1024)
 
 
-@kernel()
+@kernel(writes=["out"])
 def ratio_kl_kernel(logps: Value, batch: Value, out: Value, tokens: tl.int64) -> None:
     token = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     active = load_active(batch.mask, token, token < tokens)
@@ -22,7 +22,7 @@ def ratio_kl_kernel(logps: Value, batch: Value, out: Value, tokens: tl.int64) ->
         tl.store(out[field] + token, values[field], token < tokens)
 
 
-@kernel()
+@kernel(writes=["out"])
 def ratio_kl_slope_kernel(slopes: Value, upstream: Value, out: Value, tokens: tl.int64) -> None:
     token = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = token < tokens

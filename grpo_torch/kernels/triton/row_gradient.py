@@ -125,7 +125,7 @@ def narrowed(column: Value, S: tl.constexpr) -> Value:
     return tl.where((column >= 0) & (column < S.limit), column, -1).to(tl.int32)
 
 
-@kernel("source", "target")
+@kernel(writes=["target"], strided=["source", "target"])
 def row_gradient_kernel(
     source: Value,
     source_b: tl.int64,

@@ -12,7 +12,7 @@ from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.scan import geometry, score_row, store_stats
 
 
-@kernel("logits")
+@kernel(writes=["stats"], strided=["logits"])
 def row_stats_kernel(
     logits: Value,
     stride_b: tl.int64,

@@ -12,7 +12,7 @@ from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 BLOCK, ROW_BLOCK = tl.constexpr(4096), tl.constexpr(1024)
 
 
-@kernel()
+@kernel(writes=["target"])
 def scale_kernel(source: Value, factor: Value, target: Value, size: tl.int64) -> None:
     start = tl.program_id(0).to(tl.int64) * BLOCK
     at = start + tl.arange(0, BLOCK)
@@ -22,7 +22,7 @@ def scale_kernel(source: Value, factor: Value, target: Value, size: tl.int64) ->
         tl.store(target + at, tl.load(source + at, at < size).to(tl.float32) * tl.load(factor), at < size)
 
 
-@kernel()
+@kernel(writes=["target"])
 def scale_rows_kernel(source: Value, scales: Value, target: Value, places: Value, WIDTH: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     scale, place = None if scales is None else tl.load(scales + row), row if places is None else tl.load(places + row)
@@ -51,6 +51,7 @@ def put_rows(target: Tensor, at: Tensor, rows: Tensor, scales: Tensor | None) ->
 
 
 def scaled(gradient: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+    gradient = gradient.contiguous()
     target = gradient if gradient.dtype == like.dtype else torch.empty_like(gradient, dtype=like.dtype)
     size = gradient.numel()
     _launcher.launch(-(-size // BLOCK.value), gradient, gradient, factor, target, size)

@@ -37,7 +37,7 @@ def _locate(index: Value, all_rows: Value, rows: Value, length: Value, offset: V
     return b, t, b * length + t - offset, (index < all_rows) & (t >= offset) & (t < offset + length)
 
 
-@kernel("source", "target")
+@kernel(writes=["target", "stats"], strided=["source", "target"])
 def single_pass_kernel(
     source: Value,
     source_b: tl.int64,
@@ -88,8 +88,9 @@ def single_pass_kernel(
             logp, row_entropy, top, log2_total = score_row(
                 source_row, action, inverse_temperature, softcap, entropy, G, "evict_last"
             )
+            valid = narrowed(action, S) >= 0
             by_logp, by_entropy = terms.lone_token_slopes(
-                XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens, None
+                XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens, None, valid
             )
             at_action, base, tilt = sm.row_factors(
                 XP, by_logp, by_entropy, logp, row_entropy, scale, inverse_temperature

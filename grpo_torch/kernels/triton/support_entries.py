@@ -28,7 +28,7 @@ def _first_above(ascending: Value, size: Value, values: Value) -> Value:
     return low
 
 
-@kernel()
+@kernel(writes=["out"])
 def vet_supports_kernel(
     support: Value, actions: Value, out: Value, tokens: tl.int64, slots: tl.int64, vocab_size: tl.int32
 ) -> None:
@@ -58,7 +58,7 @@ def vet_supports_kernel(
         token += tl.num_programs(0)
 
 
-@kernel()
+@kernel(writes=["out"])
 def list_slots_kernel(
     support: Value,
     actions: Value,
@@ -87,7 +87,7 @@ def list_slots_kernel(
     tl.store(out[1] + at, token, inside)
 
 
-@kernel()
+@kernel(writes=["out"])
 def drop_repeats_kernel(
     columns: Value,
     order: Value,
@@ -108,7 +108,7 @@ def drop_repeats_kernel(
     tl.store(out[1] + at, tl.where(kept, column, width), at < size)
 
 
-@kernel()
+@kernel(writes=["out", "offsets"])
 def group_kernel(
     ascending: Value, order: Value, values: Value, out: Value, offsets: Value, size: tl.int64, count: tl.int32
 ) -> None:

@@ -10,7 +10,7 @@ from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 BLOCK = tl.constexpr(256)
 
 
-@kernel("logits")
+@kernel(writes=["logits", "values"], strided=["logits"])
 def listed_logits_kernel(
     logits: Value,
     stride_b: tl.int64,

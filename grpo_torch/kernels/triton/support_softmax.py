@@ -22,7 +22,7 @@ def _others(logits: Value, entries: Value, start: Value, end: Value, action: Val
     return tl.where(is_action, EXCLUDED, sm.capped(XP, x, softcap)), tl.where(is_action & (at < end), x, 0.0)
 
 
-@kernel()
+@kernel(writes=["out"])
 def entry_stats_kernel(
     logits: Value,
     entries: Value,
@@ -61,7 +61,7 @@ def entry_stats_kernel(
         tl.store(fields + 3 * tokens, tl.sum(weighteds, 0))
 
 
-@kernel()
+@kernel(writes=["out"])
 def entry_gradient_kernel(
     logits: Value,
     entries: Value,

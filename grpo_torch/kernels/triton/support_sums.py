@@ -23,7 +23,13 @@ def _rounded(x: Value, DTYPE: tl.constexpr) -> Value:
     return nearest_bfloat16(x) if DTYPE.is_bf16() else x.to(DTYPE).to(tl.float32)
 
 
-@kernel("states", "weight")
+@triton.jit
+def _as_operand(x: Value, DTYPE: tl.constexpr) -> Value:
+    """In float32, as a matmul in `DTYPE` would round it."""
+    return x.to(tl.float32) if x.dtype == DTYPE else _rounded(x.to(tl.float32), DTYPE)
+
+
+@kernel(writes=["out"], strided=["states", "weight"])
 def dots_kernel(
     states: Value,
     states_stride: tl.int64,
@@ -49,7 +55,8 @@ def dots_kernel(
         for start in tl.static_range(0, HIDDEN, BLOCK):
             column = start + tl.arange(0, BLOCK)[None, :]
             own = tl.load(state[:, None] + column, column < HIDDEN, 0.0).to(tl.float32)
-            products = tl.fma(own, tl.load(row[:, None] + column, column < HIDDEN, 0.0).to(tl.float32), products)
+            other = _as_operand(tl.load(row[:, None] + column, column < HIDDEN, 0.0), states.dtype.element_ty)
+            products = tl.fma(own, other, products)
         logits = tl.sum(products, 1)
         if bias is not None:
             logits += _rounded(tl.load(bias + tl.load(entries.columns + at)).to(tl.float32), dtype)
@@ -59,7 +66,14 @@ def dots_kernel(
 
 @triton.jit
 def _add_terms(
-    total: Value, table: Value, terms: Value, start: Value, end: Value, WIDTH: tl.constexpr, DEPTH: tl.constexpr
+    total: Value,
+    table: Value,
+    terms: Value,
+    start: Value,
+    end: Value,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OPERAND: tl.constexpr,
 ) -> Value:
     """In order. Each step's loads are in flight together."""
     first_row, stride, column = table
@@ -67,7 +81,7 @@ def _add_terms(
         for step in tl.static_range(DEPTH):
             factor = tl.load(terms.factors + start + step, start + step < end, 0.0)
             row = aligned(first_row + tl.load(terms.rows + start + step, start + step < end, 0) * stride, 16)
-            total += factor * tl.load(row + column, column < tl.where(factor != 0, WIDTH, 0), 0.0).to(tl.float32)
+            total += factor * _as_operand(tl.load(row + column, column < tl.where(factor != 0, WIDTH, 0), 0.0), OPERAND)
         start += DEPTH
     return total
 
@@ -79,7 +93,7 @@ def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Value:
     return (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * BLOCK + tl.arange(0, BLOCK)
 
 
-@kernel("table")
+@kernel(writes=["runs"], strided=["table"])
 def run_sums_kernel(
     table: Value,
     stride: tl.int64,
@@ -89,17 +103,18 @@ def run_sums_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    OPERAND: tl.constexpr,
 ) -> None:
     run, column = _place(WIDTH, BLOCK)
     start, end = run * RUN_TERMS, (run + 1) * RUN_TERMS
     own = tl.load(terms.sums + start)
     if (own < sums) & (own == tl.load(terms.sums + end - 1)):
         total = tl.zeros((BLOCK,), tl.float32)
-        total = _add_terms(total, (table, stride, column), terms, start, end, WIDTH, 4 * DEPTH)
+        total = _add_terms(total, (table, stride, column), terms, start, end, WIDTH, 4 * DEPTH, OPERAND)
         tl.store(runs + run * WIDTH + column, total, column < WIDTH)
 
 
-@kernel("table")
+@kernel(writes=["out"], strided=["table"])
 def weighted_sums_kernel(
     table: Value,
     stride: tl.int64,
@@ -109,19 +124,20 @@ def weighted_sums_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    OPERAND: tl.constexpr,
 ) -> None:
     index, column = _place(WIDTH, BLOCK)
     start, end, inside = tl.load(terms.offsets + index), tl.load(terms.offsets + index + 1), column < WIDTH
     total, run = tl.zeros((BLOCK,), tl.float32), tl.cdiv(start, RUN_TERMS)
     if (run + 1) * RUN_TERMS <= end:
-        total = _add_terms(total, (table, stride, column), terms, start, run * RUN_TERMS, WIDTH, DEPTH)
+        total = _add_terms(total, (table, stride, column), terms, start, run * RUN_TERMS, WIDTH, DEPTH, OPERAND)
         while (run + 1) * RUN_TERMS <= end:
             for step in tl.static_range(DEPTH):
                 whole = (run + step + 1) * RUN_TERMS <= end
                 total += tl.load(runs + (run + step) * WIDTH + column, inside & whole, 0.0)
             run += DEPTH
         start = end // RUN_TERMS * RUN_TERMS
-    total = _add_terms(total, (table, stride, column), terms, start, end, WIDTH, DEPTH)
+    total = _add_terms(total, (table, stride, column), terms, start, end, WIDTH, DEPTH, OPERAND)
     tl.store(out + index * WIDTH + column, total, inside, eviction_policy="evict_first")
 
 
@@ -133,8 +149,8 @@ def _dots_launcher(hidden_size: int, rounded: bool) -> Launcher:
 
 
 @functools.cache
-def _sum_launchers(width: int) -> tuple[Launcher, ...]:
-    shape = {"WIDTH": width, "BLOCK": SUM_COLUMNS, "DEPTH": SUM_DEPTH}
+def _sum_launchers(width: int, operand: str) -> tuple[Launcher, ...]:
+    shape = {"WIDTH": width, "BLOCK": SUM_COLUMNS, "DEPTH": SUM_DEPTH, "OPERAND": getattr(tl, operand)}
     return tuple(each.configured(SUM_THREADS, **shape) for each in (run_sums_kernel, weighted_sums_kernel))
 
 
@@ -152,10 +168,10 @@ def multiplied_logits(head: Inputs[Tensor], entries: Entries[Tensor], float32_lo
     return out
 
 
-def weighted_sums(table: Tensor, terms: Terms[Tensor], like: Tensor) -> Tensor:
+def weighted_sums(table: Tensor, operand: Tensor, terms: Terms[Tensor], like: Tensor) -> Tensor:
     table, width, sums = arrays.aligned(table), table.shape[1], len(terms.offsets) - 1
     runs, out = terms.factors.new_empty((len(terms.factors) // RUN, width)), like.new_empty((sums, width))
-    (of_runs, of_sums), parts = _sum_launchers(width), -(-width // SUM_COLUMNS)
+    (of_runs, of_sums), parts = _sum_launchers(width, arrays.dtype_name(operand)), -(-width // SUM_COLUMNS)
     of_runs.launch(len(runs) * parts, out, table, table.stride(0), terms, sums, runs)
     of_sums.launch(sums * parts, out, table, table.stride(0), terms, runs, out)
     return out

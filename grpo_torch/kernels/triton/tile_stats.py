@@ -27,7 +27,7 @@ from grpo_torch.kernels.triton.scan import fixed_point, geometry, load_picked, s
 MERGE_TOKENS, MERGE_TILES, MERGE_THREADS = 16, 128, 256
 
 
-@kernel("logits")
+@kernel(writes=["out"], strided=["logits"])
 def tile_stats_kernel(
     logits: Value,
     stride_b: tl.int64,
@@ -98,7 +98,7 @@ def _merged(
     return top, total, tl.sum(picked, 0), tl.sum(weighteds, 0).to(tl.float32) * (1.0 / SCALE)
 
 
-@kernel()
+@kernel(writes=["out"])
 def combine_tiles_kernel(
     tiles: Value,
     tokens: tl.int64,
@@ -121,7 +121,7 @@ def combine_tiles_kernel(
         tl.store(out + start + field * tokens + token, fields[field], token < tl.where(field < 3 + entropy, tokens, 0))
 
 
-@kernel()
+@kernel(writes=["stats"])
 def merge_tiles_kernel(
     tiles: Value,
     tokens: tl.int64,
