@@ -58,7 +58,7 @@ def from_a_head(vocab, width, dtype=jnp.bfloat16, supports=0, **options):
 def cases(device):
     """The fused matmul's shared memory depends on what it holds, and in which dtype. Lowering checks that it fits.
 
-    With the advantages unknown, each step of a head also has the variant that only scores, and holds nothing.
+    Without an entropy bonus, a step also has the variant that holds nothing, for the tokens without a gradient.
     """
     sharded = {"mesh": jax.sharding.Mesh([device], "x"), "logits_spec": jax.P()}
     return {
@@ -78,7 +78,7 @@ def compiled_kernels(loss, leaves, device):
         result = loss(*arguments)
         return result.loss, result
 
-    on_device = jax.sharding.SingleDeviceSharding(device)
+    on_device = jax.sharding.make_single_device_sharding(device)
     shapes = [*leaves, ((B, T), jnp.int32), ((B, T), jnp.float32)]
     function = jax.jit(jax.grad(step, range(len(leaves)), has_aux=True))
     lowered = function.lower(*(jax.ShapeDtypeStruct(*shape, sharding=on_device) for shape in shapes))
