@@ -7,6 +7,7 @@ import re
 
 import pytest
 from processes import ROOT, run_all
+from twins import require
 
 import grpo_jax
 import grpo_torch
@@ -27,6 +28,21 @@ def test_the_twins_export_the_same_api(name):
         assert first == second
     else:
         assert twins[0] is twins[1] or type(twins[0]) is type(twins[1]) is grpo_jax.semantics.registry.KernelRegistry
+
+
+def test_the_version_is_the_changelog_s_latest():
+    latest = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert grpo_jax.__version__ == grpo_torch.__version__ == latest
+
+
+def test_the_pallas_kernels_need_no_absl():
+    require("pallas")
+    program = (
+        "import sys; sys.modules.update(absl=None); import grpo_jax, jax.numpy as jnp; "
+        "logps = grpo_jax.token_logps(jnp.zeros((1, 4)), jnp.zeros(1, int), backend='pallas'); "
+        "print('probability', jnp.exp(logps).round(4))"
+    )
+    assert "probability [0.25]" in run_all([["-c", program]])[0]
 
 
 def test_each_twin_works_without_the_other_framework():
