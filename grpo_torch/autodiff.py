@@ -136,6 +136,8 @@ def _carried_from(fields: Sequence[Any], unspent: bool) -> Carried[Tensor] | Non
         return None
     if matrix is not None:
         return Carried(held=Held(present(writable(matrix)), norms), held_tokens=held_tokens)
+    if factors.matrix is None and all(x is None for x in unit_gradients):  # no token needed a chunk
+        return None
     return Carried(Inputs(*[writable(x) for x in unit_gradients]), None if factors.matrix is None else factors)
 
 

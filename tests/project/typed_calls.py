@@ -38,7 +38,7 @@ def in_pytorch(x: torch.Tensor, array: jax.Array) -> None:
     grpo_torch.grpo_loss_from_logps(x, temperature=0.7)  # error
     grpo_torch.token_logps(x, x, beta=0.1)  # error
     grpo_torch.token_logps(x, x, chunk_tokens=4096)  # error
-    grpo_torch.linear_grpo_loss(x, x, logits_dtype="float32")  # error
+    grpo_torch.linear_grpo_loss(x, x, logits_dtype="float23")  # error
     grpo_torch.distributed_grpo_loss(x, normalizer="mean")  # error
     grpo_torch.group_advantages(x, std="all")  # error
     grpo_torch.bridge.cross_check(x, jax_backend="triton")  # error

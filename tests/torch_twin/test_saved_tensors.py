@@ -49,6 +49,17 @@ def test_hooks_see_the_early_gradients_of_a_head(torch_twin, hooks, chunk_tokens
             assert relative_error(numpy(actual), factor * exact) < bound_of(torch_twin)
 
 
+@pytest.mark.parametrize("single_pass", [False, True])
+@pytest.mark.parametrize("advantage", [0.0, 1.0])
+def test_a_head_that_alone_is_trained_always_gets_a_gradient(torch_twin, single_pass, advantage):
+    """Without an advantage the forward pass has nothing to save, and a fused single pass saves only factors."""
+    head = make_head()
+    case = make_case(logits_of(head), advantages=np.full(4, advantage, np.float32), single_pass=single_pass)
+    grad = torch_twin.loss("linear_grpo_loss", ["weight"], **head, **case).grad
+    wanted = chain(head, expected({**case, "policy_logits": logits_of(head)}).grad)[1]
+    assert relative_error(grad, wanted) < bound_of(torch_twin) if advantage else not grad.any()
+
+
 def test_autograd_takes_an_early_gradient_without_a_copy():
     head, addresses = {name: x.astype(np.float32) for name, x in make_head().items()}, []
     leaves = {name: tensor(x).requires_grad_() for name, x in head.items()}
