@@ -9,9 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from counting import COMPLETION_LENGTH, PROMPT_LENGTH
 
+from grpo_jax import TokenTree
+
 WIDTH, HEADS, LAYERS = 64, 4, 2
 # Shapes are static under jit, so a support has room for this many ids, and the sampler keeps no more.
 TOP_K = 64
+
+
+def to_tree(by_row: jax.Array, tree: TokenTree[jax.Array]) -> jax.Array:
+    """[B, L, H] to [N, H]. The rows that share a token agree on its value, so any one of them serves."""
+    places = jnp.zeros_like(tree.ids).at[tree.index.ravel()].set(jnp.arange(tree.index.size))
+    return by_row.reshape(tree.index.size, -1)[places]
 
 
 @jax.tree_util.register_dataclass
@@ -23,17 +31,19 @@ class Transformer:
     layers: int = field(metadata={"static": True})
     heads: int = field(metadata={"static": True})
 
-    def hidden(self, tokens: jax.Array) -> jax.Array:
-        """Tokens [B, L] to final hidden states [B, L, H]."""
-        x = self.weights["wte.weight"][tokens] + self.weights["wpe.weight"][: tokens.shape[1]]
+    def hidden(self, tokens: jax.Array, tree: TokenTree[jax.Array] | None = None) -> jax.Array:
+        """Tokens [B, L] to final hidden states [B, L, H]. Given their `tree`, each distinct prefix is computed once."""
+        ids, positions = (tokens, jnp.arange(tokens.shape[1])) if tree is None else (tree.ids, tree.positions)
+        x = self.weights["wte.weight"][ids] + self.weights["wpe.weight"][positions]
         for block in (f"h.{layer}" for layer in range(self.layers)):
             qkv = self._linear(f"{block}.attn.c_attn", self._norm(f"{block}.ln_1", x))
+            qkv = qkv if tree is None else qkv[tree.index]  # Only attention mixes tokens, so only it needs the rows.
             q, k, v = jnp.unstack(qkv.reshape(*tokens.shape, 3, self.heads, -1), axis=2)
-            attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
-            x += self._linear(f"{block}.attn.c_proj", attended.reshape(x.shape))
+            attended = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(*tokens.shape, -1)
+            x += self._linear(f"{block}.attn.c_proj", attended if tree is None else to_tree(attended, tree))
             inner = self._linear(f"{block}.mlp.c_fc", self._norm(f"{block}.ln_2", x))
             x += self._linear(f"{block}.mlp.c_proj", jax.nn.gelu(inner))
-        return self._norm("ln_f", x)
+        return self._norm("ln_f", x) if tree is None else self._norm("ln_f", x)[tree.index]
 
     @property
     def head_weight(self) -> jax.Array:
@@ -42,9 +52,9 @@ class Transformer:
     def head(self, hidden: jax.Array) -> jax.Array:
         return hidden @ self.head_weight.T
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
+    def __call__(self, tokens: jax.Array, tree: TokenTree[jax.Array] | None = None) -> jax.Array:
         """Tokens [B, L] to logits [B, L, V]."""
-        return self.head(self.hidden(tokens))
+        return self.head(self.hidden(tokens, tree))
 
     def _linear(self, name: str, x: jax.Array) -> jax.Array:
         return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]

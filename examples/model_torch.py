@@ -1,7 +1,7 @@
 """Language models for the PyTorch examples, and sampling from them.
 
 A model maps tokens [B, L] to logits [B, L, V], or to the last position's [B, 1, V] with `last_only`. Its
-logits are `head(hidden(tokens))`.
+logits are `head(hidden(tokens))`. Given the rows' `tree`, it returns the same from each distinct prefix once.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,15 @@ import torch
 from counting import COMPLETION_LENGTH, PROMPT_LENGTH
 from torch import Tensor, nn
 
+from grpo_torch import TokenTree
+
 WIDTH, HEADS, LAYERS = 64, 4, 2
+
+
+def to_tree(by_row: Tensor, tree: TokenTree[Tensor]) -> Tensor:
+    """[B, L, ...] to [N, ...]. The rows that share a token agree on its value, so any one of them serves."""
+    places = torch.arange(tree.index.numel(), device=by_row.device)
+    return by_row.flatten(0, 1)[torch.zeros_like(tree.ids).scatter(0, tree.index.flatten(), places)]
 
 
 class Block(nn.Module):
@@ -23,10 +31,12 @@ class Block(nn.Module):
             nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH)
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.project(attended.transpose(1, 2).flatten(2))
+    def forward(self, x: Tensor, tree: TokenTree[Tensor] | None) -> Tensor:
+        """Only attention mixes tokens, so on a tree only attention needs the rows."""
+        qkv = self.qkv(x) if tree is None else self.qkv(x)[tree.index]
+        q, k, v = qkv.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        x = x + self.project(attended if tree is None else to_tree(attended, tree))
         return x + self.mlp(x)
 
 
@@ -37,19 +47,27 @@ class SmallTransformer(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, WIDTH)
         self.positions = nn.Parameter(0.3 * torch.randn(PROMPT_LENGTH + COMPLETION_LENGTH, WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
+        self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, vocab_size, bias=False)
 
-    def hidden(self, tokens: Tensor) -> Tensor:
-        return self.blocks(self.embedding(tokens) + self.positions[: tokens.shape[1]])
+    def hidden(self, tokens: Tensor, tree: TokenTree[Tensor] | None = None) -> Tensor:
+        ids, positions = (tokens, slice(tokens.shape[1])) if tree is None else (tree.ids, tree.positions)
+        x = self.embedding(ids) + self.positions[positions]
+        for block in self.blocks:
+            x = block(x, tree)
+        return self.norm(x) if tree is None else self.norm(x)[tree.index]
 
-    def forward(self, tokens: Tensor, last_only: bool = False) -> Tensor:
-        hidden = self.hidden(tokens)
+    def forward(self, tokens: Tensor, tree: TokenTree[Tensor] | None = None, last_only: bool = False) -> Tensor:
+        hidden = self.hidden(tokens, tree)
         return self.head(hidden[:, -1:] if last_only else hidden)
 
 
 class Pretrained(nn.Module):
-    """A causal language model from the Hugging Face Hub."""
+    """A causal language model from the Hugging Face Hub.
+
+    It computes the rows and ignores a tree, which not every architecture can take. `model_grpo_loss` finds that out.
+    """
 
     def __init__(self, name: str) -> None:
         from transformers import AutoModelForCausalLM
@@ -62,7 +80,7 @@ class Pretrained(nn.Module):
     def head(self) -> nn.Linear:
         return self.model.get_output_embeddings()
 
-    def hidden(self, tokens: Tensor) -> Tensor:
+    def hidden(self, tokens: Tensor, tree: TokenTree[Tensor] | None = None) -> Tensor:
         return self.model.base_model(tokens, use_cache=False).last_hidden_state
 
     def has_plain_head(self) -> bool:
@@ -70,7 +88,7 @@ class Pretrained(nn.Module):
         tokens = torch.arange(PROMPT_LENGTH)[None]
         return torch.allclose(self(tokens), self.head(self.hidden(tokens)), atol=1e-4)
 
-    def forward(self, tokens: Tensor, last_only: bool = False) -> Tensor:
+    def forward(self, tokens: Tensor, tree: TokenTree[Tensor] | None = None, last_only: bool = False) -> Tensor:
         return self.model(tokens, use_cache=False, logits_to_keep=1 if last_only else 0).logits
 
 

@@ -16,11 +16,20 @@ import numpy as np
 from counting import BETA, LOGITS_OFFSET, PROMPT_LENGTH, SAMPLES_PER_PROMPT, Progress, Settings, Task
 from model_jax import Transformer, pretrained, sample, sample_top_p, small_transformer
 
-from grpo_jax import GRPOLossResult, grpo_loss, linear_grpo_loss, linear_token_logps, token_logps
+from grpo_jax import GRPOLossResult, TokenTree, grpo_loss, linear_grpo_loss, linear_token_logps, token_logps, token_tree
+
+Tree = TokenTree[jax.Array]
+
+
+def tree_of(tokens: np.ndarray) -> Tree:
+    """With room for each prompt once and all its completions: a size that never changes, so `jit` compiles once."""
+    rows, length = tokens.shape
+    return token_tree(tokens, size=rows // SAMPLES_PER_PROMPT * PROMPT_LENGTH + rows * (length - PROMPT_LENGTH))
 
 
 class Batch(NamedTuple):
     tokens: jax.Array
+    tree: Tree
     rewards: jax.Array
     mask: jax.Array
     old_logps: jax.Array
@@ -29,15 +38,15 @@ class Batch(NamedTuple):
 
 @jax.jit
 def make_batch(
-    policy: Transformer, reference: Transformer, tokens: jax.Array, rewards: jax.Array, mask: jax.Array
+    policy: Transformer, reference: Transformer, tokens: jax.Array, tree: Tree, rewards: jax.Array, mask: jax.Array
 ) -> Batch:
-    old_logps = token_logps(policy(tokens), tokens[:, PROMPT_LENGTH:], mask, logits_offset=LOGITS_OFFSET)
-    return Batch(tokens, rewards, mask, old_logps, reference(tokens))
+    old_logps = token_logps(policy(tokens, tree), tokens[:, PROMPT_LENGTH:], mask, logits_offset=LOGITS_OFFSET)
+    return Batch(tokens, tree, rewards, mask, old_logps, reference(tokens, tree))
 
 
 def vocabulary_loss(policy: Transformer, batch: Batch) -> tuple[jax.Array, GRPOLossResult]:
     result = grpo_loss(
-        policy(batch.tokens),
+        policy(batch.tokens, batch.tree),
         batch.ref_logits,
         batch.tokens[:, PROMPT_LENGTH:],
         batch.old_logps,
@@ -54,6 +63,7 @@ class SupportBatch(NamedTuple):
     """A batch whose softmax covers only each token's support: the ids that the sampler could draw."""
 
     tokens: jax.Array
+    tree: Tree
     rewards: jax.Array
     mask: jax.Array
     support_ids: jax.Array
@@ -61,10 +71,10 @@ class SupportBatch(NamedTuple):
     ref_logps: jax.Array
 
 
-def head_arguments(model: Transformer, tokens: jax.Array, support_ids: jax.Array) -> dict[str, Any]:
+def head_arguments(model: Transformer, tokens: jax.Array, tree: Tree, support_ids: jax.Array) -> dict[str, Any]:
     """A support is a handful of ids, so the loss starts from hidden states and multiplies out only their logits."""
     return {
-        "hidden": model.hidden(tokens),
+        "hidden": model.hidden(tokens, tree),
         "weight": model.head_weight,
         "action_ids": tokens[:, PROMPT_LENGTH:],
         "support_ids": support_ids,
@@ -73,13 +83,15 @@ def head_arguments(model: Transformer, tokens: jax.Array, support_ids: jax.Array
 
 
 @jax.jit
-def support_logps(model: Transformer, tokens: jax.Array, mask: jax.Array, support_ids: jax.Array) -> jax.Array:
-    return linear_token_logps(**head_arguments(model, tokens, support_ids), mask=mask)
+def support_logps(
+    model: Transformer, tokens: jax.Array, tree: Tree, mask: jax.Array, support_ids: jax.Array
+) -> jax.Array:
+    return linear_token_logps(**head_arguments(model, tokens, tree, support_ids), mask=mask)
 
 
 def support_loss(policy: Transformer, batch: SupportBatch) -> tuple[jax.Array, GRPOLossResult]:
     result = linear_grpo_loss(
-        **head_arguments(policy, batch.tokens, batch.support_ids),
+        **head_arguments(policy, batch.tokens, batch.tree, batch.support_ids),
         old_logps=batch.old_logps,
         ref_logps=batch.ref_logps,
         rewards=batch.rewards,
@@ -112,12 +124,15 @@ def train(reference: Transformer, task: Task, settings: Settings) -> list[float]
         if settings.top_p is None:
             tokens = np.asarray(generate(policy, prompts, key))
             rewards, mask = task.score(tokens, answers)
-            batch = make_batch(policy, reference, tokens, rewards, mask)
+            batch = make_batch(policy, reference, tokens, tree_of(tokens), rewards, mask)
         else:
             tokens, support_ids = jax.device_get(generate_top_p(policy, prompts, key, settings.top_p))
             rewards, mask = task.score(tokens, answers)
-            old_logps, ref_logps = (support_logps(model, tokens, mask, support_ids) for model in (policy, reference))
-            batch = SupportBatch(tokens, rewards, mask, support_ids, old_logps, ref_logps)
+            tree = tree_of(tokens)
+            old_logps, ref_logps = (
+                support_logps(model, tokens, tree, mask, support_ids) for model in (policy, reference)
+            )
+            batch = SupportBatch(tokens, tree, rewards, mask, support_ids, old_logps, ref_logps)
         for _ in range(counting.UPDATES_PER_BATCH):
             policy, state, result = update(policy, state, batch, settings.learning_rate)
         shown = task.show(tokens[0], mask[0])

@@ -17,19 +17,19 @@ from counting import BETA, LOGITS_OFFSET, PROMPT_LENGTH, SAMPLES_PER_PROMPT, Pro
 from model_torch import Model, Pretrained, SmallTransformer, sample, sample_top_p
 from torch import Tensor, nn
 
-from grpo_torch import GRPOLossResult, grpo_loss, linear_grpo_loss, linear_token_logps, token_logps
+from grpo_torch import GRPOLossResult, grpo_loss, linear_grpo_loss, linear_token_logps, token_logps, token_tree
 
 
 def vocabulary_loss(
     policy: Model, reference: Model, tokens: Tensor, rewards: Tensor, mask: Tensor
 ) -> Callable[[], GRPOLossResult]:
     """Scores a fresh batch, and returns its loss for each update to call."""
-    actions = tokens[:, PROMPT_LENGTH:]
+    actions, tree = tokens[:, PROMPT_LENGTH:], token_tree(tokens)  # so that each prompt is computed once
     with torch.no_grad():
-        old_logps = token_logps(policy(tokens), actions, mask, logits_offset=LOGITS_OFFSET)
-        ref_logits = reference(tokens)
+        old_logps = token_logps(policy(tokens, tree), actions, mask, logits_offset=LOGITS_OFFSET)
+        ref_logits = reference(tokens, tree)
     return lambda: grpo_loss(
-        policy(tokens),
+        policy(tokens, tree),
         ref_logits,
         actions,
         old_logps,
@@ -50,10 +50,11 @@ def support_loss(
     """
     # The sizes differ widely, so the ids are listed end to end and not padded.
     ids, offsets = allowed.nonzero()[:, -1], nn.functional.pad(allowed.sum(-1).flatten().cumsum(0), (1, 0))
+    tree = token_tree(tokens)
 
     def arguments(model: Model) -> dict[str, Any]:
         return {
-            "hidden": model.hidden(tokens),
+            "hidden": model.hidden(tokens, tree),
             "weight": model.head.weight,
             "bias": model.head.bias,
             "action_ids": tokens[:, PROMPT_LENGTH:],

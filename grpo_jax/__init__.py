@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     )
     from grpo_jax.semantics.options import Objective, TokenNormalizer
     from grpo_jax.semantics.result import GRPOLossResult
+    from grpo_jax.semantics.tree import TokenTree
+    from grpo_jax.tree import token_tree
 
 __version__ = "0.2.0"  # of both packages; the build reads it too
 
@@ -35,6 +37,7 @@ __all__ = [
     "Objective",
     "ShardingSpec",
     "TokenNormalizer",
+    "TokenTree",
     "combine_metrics",
     "distributed_grpo_loss",
     "distributed_token_logps",
@@ -51,11 +54,13 @@ __all__ = [
     "rollout_weights",
     "token_logps",
     "token_logps_and_entropy",
+    "token_tree",
 ]
 
 _MODULES = (
     *("semantics.contracts", "semantics.options", "semantics.result"),
     *("advantages", "logps", "loss", "objective", "linear", "distributed", "registry", "rollouts", "metrics"),
+    *("tree", "semantics.tree"),  # in this order, as both have a token_tree
 )
 
 

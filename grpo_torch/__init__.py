@@ -7,6 +7,7 @@ from grpo_jax import __version__ as __version__
 from grpo_jax.semantics.contracts import GRPOLossContract, LogprobContract, LossContractError, ShardingSpec
 from grpo_jax.semantics.options import Objective, TokenNormalizer
 from grpo_jax.semantics.result import GRPOLossResult
+from grpo_jax.semantics.tree import TokenTree
 from grpo_torch.advantages import group_advantages
 from grpo_torch.distributed import distributed_grpo_loss, distributed_token_logps, distributed_token_logps_and_entropy
 from grpo_torch.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
@@ -16,6 +17,7 @@ from grpo_torch.metrics import combine_metrics
 from grpo_torch.objective import grpo_loss_from_logps
 from grpo_torch.registry import kernel_registry
 from grpo_torch.rollouts import rollout_metrics, rollout_weights
+from grpo_torch.tree import token_tree
 
 __all__ = [
     "GRPOLossContract",
@@ -25,6 +27,7 @@ __all__ = [
     "Objective",
     "ShardingSpec",
     "TokenNormalizer",
+    "TokenTree",
     "combine_metrics",
     "distributed_grpo_loss",
     "distributed_token_logps",
@@ -41,6 +44,7 @@ __all__ = [
     "rollout_weights",
     "token_logps",
     "token_logps_and_entropy",
+    "token_tree",
 ]
 
 

@@ -128,6 +128,18 @@ def assert_sampled_from_the_nucleus(allowed, logits, tokens, top_p, top_k=None):
     assert np.take_along_axis(allowed, np.asarray(tokens)[:, counting.PROMPT_LENGTH :, None], -1).all()
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_the_tree_gives_the_logits_of_the_rows(framework, monkeypatch):
+    module, example, tokens = shrink(monkeypatch, framework), load(f"train_{framework}"), rollouts()[0]
+    if framework == "torch":
+        model, tokens = module.SmallTransformer(len(counting.WORDS)).requires_grad_(False), module.torch.tensor(tokens)
+        tree = example.token_tree(tokens)
+    else:
+        model, tree = module.small_transformer(len(counting.WORDS), 0), example.tree_of(tokens)
+    assert len(tree.ids) < 0.6 * np.prod(tokens.shape)
+    np.testing.assert_allclose(model(tokens, tree), model(tokens), atol=2e-3)
+
+
 def test_torch_trains_on_what_the_sampler_could_draw(monkeypatch):
     model, example = shrink(monkeypatch, "torch"), load("train_torch")
     import torch

@@ -65,7 +65,7 @@ def test_an_eager_step_on_a_cpu_imports_no_compiler():
 
 
 @pytest.mark.parametrize("package", ["grpo_jax", "grpo_torch"])
-@pytest.mark.parametrize("module", ["loss", "logps", "advantages"])
+@pytest.mark.parametrize("module", ["loss", "logps", "advantages", "tree"])
 def test_docstrings(package, module):
     outcome = doctest.testmod(importlib.import_module(f"{package}.{module}"))
     assert outcome.attempted and not outcome.failed
