@@ -39,6 +39,8 @@ class GRPOLossResult(Generic[ArrayT]):
     """How many active ids lie outside the vocabulary. Any makes the loss NaN."""
     provenance: dict[str, Any]
     """What ran: at least `backend`, `passes` and the `reason` for that number."""
+    aux_loss: ArrayT | None = None
+    """The auxiliary loss of a mixture of experts' routers, which only `model_grpo_loss` can have."""
 
     def __iter__(self) -> Iterator[ArrayT]:
         return iter((self.loss, self.policy_loss, self.kl))

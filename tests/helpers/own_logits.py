@@ -1,4 +1,4 @@
-"""`model_grpo_loss` beside float64 arithmetic on a model's own logits."""
+"""`model_grpo_loss` beside float64 arithmetic on the logits that a model gives each row alone."""
 
 import contextlib
 import copy
@@ -30,19 +30,41 @@ def make_batch(seed=0):
     return {name: value.to(DEVICE) for name, value in batch.items()}
 
 
+def make_groups(seed=0, prompts=(9, 5, 12), samples=3, longest=11):
+    """Groups in shuffled order, whose prompts begin alike and are padded on either side. The second is silent."""
+    generator = torch.Generator().manual_seed(seed)
+    count, width = len(prompts) * samples, max(prompts)
+    ids = torch.randint(3, V - 10, (count, width + longest), generator=generator)
+    present = torch.zeros_like(ids)
+    texts = torch.randint(3, V - 10, (len(prompts), width), generator=generator)
+    texts[:, :2] = texts[0, :2]
+    for row in range(count):
+        length = prompts[row // samples]
+        start = (width - length) * (row % 2)
+        ids[row, start : start + length], present[row, start : start + length] = texts[row // samples, :length], 1
+    mask = torch.arange(longest) < torch.randint(1, longest + 1, (count, 1), generator=generator)
+    present[:, width:] = mask
+    advantages = torch.randn(count, generator=generator) * (torch.arange(count) // samples != 1)
+    batch = {"input_ids": ids, "attention_mask": present, "completion_mask": mask, "advantages": advantages}
+    order = torch.randperm(count, generator=generator)
+    return {name: value[order].to(DEVICE) for name, value in batch.items()}
+
+
 def logps_of(logits, batch, temperature=TEMPERATURE):
     rows = (logits[:, -T - 1 : -1].double() / temperature).log_softmax(-1)
     return torch.where(batch["completion_mask"], rows.gather(-1, batch["input_ids"][:, -T:, None])[..., 0], 0)
 
 
 def loss_of(logps, batch):
-    """On-policy GRPO with the k3 estimate of the KL, as a mean over tokens."""
-    gap = batch["ref_logps"] - logps
-    terms = -batch["advantages"][:, None] * (logps - logps.detach()).exp() + BETA * (gap.exp() - gap - 1)
-    return terms[batch["completion_mask"]].mean()
+    """On-policy GRPO as a mean over tokens, with the k3 estimate of the KL if the batch has a reference."""
+    terms = -batch["advantages"].reshape(len(logps), -1) * (logps - logps.detach()).exp()
+    if "ref_logps" in batch:
+        gap = batch["ref_logps"] - logps
+        terms = terms + BETA * (gap.exp() - gap - 1)
+    return terms[batch["completion_mask"].bool()].mean()
 
 
-def _whole(x):
+def whole(x):
     """Through the host, as `full_tensor()` crashes with gloo on a GPU."""
     if not isinstance(x, DTensor):
         return x
@@ -54,21 +76,43 @@ def _whole(x):
 def gradients_of(model):
     found = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters() if p.requires_grad]
     model.zero_grad()
-    return [_whole(g).double() for g in found]
+    return [whole(g).double() for g in found]
+
+
+def logps_alone(model, batch, model_inputs=None, temperature=TEMPERATURE):
+    """Each row is run by itself, without its padding. `model_inputs` have one entry for each row."""
+    input_ids, wanted = batch["input_ids"], batch["completion_mask"].bool()
+    present = torch.ones_like(input_ids) if batch.get("attention_mask") is None else batch["attention_mask"]
+    rows = [torch.zeros(wanted.shape[1], dtype=torch.float64, device=wanted.device)] * len(wanted)
+    for row in sorted(range(len(wanted)), key=lambda row: int(present[row].sum())):  # rotary frequencies only grow
+        if wanted[row].any():
+            kept = present[row].bool()
+            more = {name: x[row, None] for name, x in (model_inputs or {}).items()}
+            more = {name: x[:, kept] if x.shape[:2] == (1, len(kept)) else x for name, x in more.items()}
+            ids = input_ids[row, kept]
+            more |= {"use_cache": False} if hasattr(model, "config") else {}
+            logits = model(input_ids=ids[None], attention_mask=torch.ones_like(ids)[None], **more).logits[
+                0, -len(ids) :
+            ]
+            logps = (logits[:-1].double() / temperature).log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
+            places = kept.cumsum(0)[-wanted.shape[1] :] - 2
+            rows[row] = torch.where(wanted[row], logps[places.clamp(min=0)], 0)
+    return torch.stack(rows)
 
 
 def expected(model, batch, model_inputs=None, dtype=torch.float64):
     """The log-probabilities, the loss and the gradients, from a copy of the model in `dtype`."""
     model = copy.deepcopy(model).to(dtype)
     more = {name: x.to(dtype) if x.is_floating_point() else x for name, x in (model_inputs or {}).items()}
-    logps = logps_of(model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **more).logits, batch)
+    logps = logps_alone(model, batch, more)
     loss = loss_of(logps, batch)
     loss.backward()
     return logps.detach(), loss.detach(), gradients_of(model)
 
 
 def our_loss(model, batch, **keywords):
-    return model_grpo_loss(model, **batch, **{"beta": BETA, "temperature": TEMPERATURE, **keywords})
+    defaults = {"beta": BETA if "ref_logps" in batch else 0.0, "temperature": TEMPERATURE}
+    return model_grpo_loss(model, **batch, **{**defaults, **keywords})
 
 
 def our_logps(model, batch, **keywords):

@@ -1,5 +1,6 @@
 """`model_grpo_loss` and `model_token_logps` against float64 on each model's own logits."""
 
+import importlib.util
 from pathlib import Path
 
 import peft
@@ -52,10 +53,8 @@ def test_families(kind):
     if kind in ("recurrent_gemma", "bert") and transformers.__version__.startswith("4."):
         pytest.skip("in transformers 4, the first keeps state between passes, and the second fails in float64")
     model = tiny_model(kind, **FAMILIES[kind]).eval()
-    # In float64, Gemma 2's own attention gives left padding a NaN gradient.
-    batch = {**BATCH, "attention_mask": None} if kind == "gemma2" else BATCH
-    wanted, before = expected(model, batch), attributes(model)
-    assert_own_logits(model, wanted, batch, tolerance=2e-4)
+    wanted, before = expected(model, BATCH), attributes(model)
+    assert_own_logits(model, wanted, BATCH, tolerance=2e-4)
     assert [entry[:2] + entry[3:4] for entry in attributes(model)] == [entry[:2] + entry[3:4] for entry in before]
 
 
@@ -149,9 +148,12 @@ def test_models_that_are_not_causal_language_models():
         our_logps(AutoModelForSeq2SeqLM.from_config(BartConfig(vocab_size=V, d_model=8, **sizes)), BATCH)
 
 
-def test_two_ranks(tmp_path):
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "deepspeed", pytest.param("tp", marks=tiny_models.needs_the_tree)])
+def test_two_ranks(tmp_path, wrapper):
+    if wrapper == "deepspeed" and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
     script = Path(__file__).with_name("transformers_two_ranks.py")
-    outputs = run_all([[script, rank, tmp_path / "store"] for rank in range(2)], seconds=400)
+    outputs = run_all([[script, rank, tmp_path, wrapper] for rank in range(2)], seconds=240)
     assert all("all cases passed" in output for output in outputs)
 
 

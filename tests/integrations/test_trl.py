@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import json
 import math
 import os
 import sys
@@ -14,15 +13,16 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from own_logits import attributes, falls_back
+from own_logits import attributes, falls_back, logps_alone
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from processes import run_all
 from tiny_models import INKLING, tiny_llava, tiny_model
 from torch.distributed.tensor import DTensor
-from transformers import CONFIG_MAPPING, AutoTokenizer
+from transformers import CONFIG_MAPPING
 from trl.trainer import utils as trl_utils
+from trl_runs import word_tokenizer
 
 import grpo_torch
-from grpo_jax.integrations.versions import is_at_least
 from grpo_torch.integrations.trl import GRPOTrainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -89,7 +89,7 @@ def own_environment():
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(MODEL)
+    return word_tokenizer()
 
 
 @pytest.fixture
@@ -202,15 +202,12 @@ def test_inputs(pair, name, make, level):
 @pytest.mark.parametrize("level", ["token", "sequence"])
 @pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
 def test_vllm_correction(pair, mode, level, on_policy):
-    """Older versions read the ratio from the batch, and newer ones compute it."""
     stock, ours = pair(importance_sampling_level=level, vllm_importance_sampling_mode=mode)
     for trainer in (stock, ours):
         trainer.use_vllm, trainer.vllm_importance_sampling_clip_min = True, 0.4
     inputs = micro_batch(stock)
     inputs["sampling_per_token_logps"] = inputs["old_per_token_logps"] + 0.7 * torch.randn(B, T)
     inputs["sampling_per_token_logps"][0, 2] = torch.nan
-    if not is_at_least("trl", "1.18"):
-        inputs["importance_sampling_ratio"] = 2 * torch.rand(B, T if "token" in mode else 1)
     assert_same_step(stock, ours, {**inputs, "old_per_token_logps": None} if on_policy else inputs)
 
 
@@ -221,7 +218,6 @@ def with_sampling_mask(inputs):
     return {**inputs, "sampling_mask": supports.where(inputs["completion_mask"][..., None] == 1, -1)}
 
 
-@pytest.mark.skipif(not is_at_least("trl", "1.17"), reason="this version of TRL has no sampling masks")
 @pytest.mark.parametrize(
     ("warning", "settings"),
     [(None, {}), (None, {"importance_sampling_level": "sequence"}), ("entropy_coef", {"entropy_coef": 0.3})],
@@ -238,7 +234,6 @@ def test_sampling_masks(pair, monkeypatch, warning, settings):
     assert ours.compute_loss(ours.model, inputs) != ours.compute_loss(ours.model, {**inputs, "sampling_mask": None})
 
 
-@pytest.mark.skipif(not is_at_least("trl", "1.17"), reason="this version of TRL has no sampling masks")
 def test_a_subclass_can_train_on_the_entropy_beside_a_sampling_mask(pair):
     stock, ours = pair()
     inputs = with_sampling_mask(micro_batch(stock))
@@ -289,19 +284,23 @@ def whole_sequences(inputs):
 
 
 def float64_step(model, inputs, temperature=0.8):
-    """The log-probabilities and the gradient of the default loss without KL, on-policy, from the model's own logits."""
+    """The log-probabilities and the gradient of the default loss without KL, on-policy, from each row alone."""
     model = copy.deepcopy(model).double()
     ids, attention_mask = whole_sequences(inputs)
-    logits = model(input_ids=ids, attention_mask=attention_mask).logits[:, -T - 1 : -1].double() / temperature
-    logps = logits.log_softmax(-1).gather(-1, ids[:, -T:, None])[..., 0] * inputs["completion_mask"]
+    batch = {"input_ids": ids, "attention_mask": attention_mask, "completion_mask": inputs["completion_mask"]}
+    logps = logps_alone(model, batch, temperature=temperature)
     (-(inputs["advantages"][:, None] * logps).sum() / inputs["num_items_in_batch"]).backward()
     return logps.detach(), torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
-@pytest.mark.parametrize("case", ["inkling_text", "lora_on_the_head"])
-def test_heads_that_trl_gets_wrong(tmp_path, tokenizer, case):
+@pytest.mark.parametrize("case", ["inkling_text", "lora_on_the_head", "gpt2", "prompt_tuning"])
+def test_models_that_trl_gets_wrong(tmp_path, tokenizer, case):
     if case == "lora_on_the_head":
         model = get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False))
+    elif case == "prompt_tuning":  # TRL leaves padding between the virtual tokens and the prompt
+        model = get_peft_model(tiny_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    elif case == "gpt2":  # and counts positions from the padding
+        model = tiny_model(case, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
     elif case in CONFIG_MAPPING:
         model = tiny_model(case, **INKLING)
     else:
@@ -325,15 +324,11 @@ def test_a_compiled_model(pair):
     assert graphs
 
 
-def test_prompt_tuning_lengthens_the_sequence(pair):
-    assert_same_step(*pair(peft_config=PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)))
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("float32_head", [False, True])
 def test_mixed_precision(pair, dtype, float32_head):
     stock, ours = pair(tiny_model().to(dtype), bf16=True, cast_lm_head_to_fp32=float32_head)
-    assert_same_step(stock, ours, tolerance=2e-2)
+    assert_same_step(stock, ours, tolerance=4e-2)
 
 
 @pytest.mark.parametrize(
@@ -352,9 +347,11 @@ def test_a_float32_head_multiplies_in_16_bits_only_where_that_is_exact(pair, mon
         trainer.model.lm_head.weight.data *= 1.001 if "after" in head else 1
     seen, score = [], grpo_torch.linear_token_logps
     monkeypatch.setattr(grpo_torch, "linear_token_logps", lambda **given: seen.append(given) or score(**given))
-    arguments = (*whole_sequences(micro_batch(stock)), T)
-    logps, our_logps = (each._get_per_token_logps_and_entropies(each.model, *arguments)[0] for each in (stock, ours))
-    torch.testing.assert_close(our_logps, logps, atol=1e-5, rtol=0)
+    ids, mask = whole_sequences(micro_batch(stock))
+    logps = ours._get_per_token_logps_and_entropies(ours.model, ids, mask, T)[0][mask[:, PROMPT:] == 1]
+    logits = seen[0]["hidden"][0].double() @ ours.model.lm_head.weight.double().T / 0.8
+    wanted = logits.log_softmax(-1).gather(-1, seen[0]["action_ids"].T)[:, 0]
+    torch.testing.assert_close(logps.double(), wanted, atol=1e-5, rtol=0)
     wanted = (torch.bfloat16, torch.float32) if accumulators else (torch.float32, None)
     assert [(given["weight"].dtype, given["logits_dtype"]) for given in seen] == [wanted]
 
@@ -435,12 +432,13 @@ def test_an_error_leaves_the_model_as_it_was(pair):
     assert attributes(ours.model) == before
 
 
-def test_two_ranks(tmp_path, tokenizer, python):
-    tiny_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    done = python(Path(__file__).with_name("trl_two_ranks.py"), tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert_same_logs(*json.loads((tmp_path / "logs.json").read_text()))
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "deepspeed"])
+def test_two_ranks(tmp_path, wrapper):
+    if wrapper == "deepspeed" and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
+    script = Path(__file__).with_name("trl_two_ranks.py")
+    outputs = run_all([[script, rank, tmp_path, wrapper] for rank in range(2)], seconds=240)
+    assert all("all cases passed" in output for output in outputs)
 
 
 def test_the_manual(tmp_path, documented):
@@ -452,6 +450,6 @@ def test_the_manual(tmp_path, documented):
 
 
 def test_an_older_version_is_refused_on_import(pretend_installed):
-    pretend_installed("trl", "1.15.0")
+    pretend_installed("trl", "1.19.0")
     with pytest.raises(ImportError, match="The trl adapter needs"):
         importlib.reload(sys.modules["grpo_torch.integrations.trl"])

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("version", ["1.16", "1.16.0", "1.16.1.dev0", "1.16.0+local", "1.20.3"])
+@pytest.mark.parametrize("version", ["1.20", "1.20.0", "1.20.1.dev0", "1.20.0+local", "1.20.3"])
 def test_accepts_the_range(pretend_installed, version):
     pretend_installed("trl", version)
     assert require_trainer("trl") is None
@@ -25,10 +25,10 @@ def test_a_newer_version_gets_one_warning(pretend_installed, version):
     assert is_newer("trl")
 
 
-@pytest.mark.parametrize("version", ["1.15.9", "1.2.0", "0.29.1", "unknown"])
+@pytest.mark.parametrize("version", ["1.19.9", "1.2.0", "0.29.1", "unknown"])
 def test_refuses_older_versions(pretend_installed, version):
     pretend_installed("trl", version)
-    with pytest.raises(ImportError, match=f"needs trl>=1.16, but {version} is installed"):
+    with pytest.raises(ImportError, match=f"needs trl>=1.20, but {version} is installed"):
         require_trainer("trl")
 
 

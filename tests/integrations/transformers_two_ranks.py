@@ -1,5 +1,7 @@
-"""Run by `test_transformers.py` as each of two ranks: DDP and FSDP2 give the mean of the ranks' float64 gradients."""
+"""Run by `test_transformers.py` as each of two ranks: every wrapper gives the ranks' float64 gradients."""
 
+import copy
+import functools
 import itertools
 import sys
 
@@ -7,6 +9,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from own_logits import (
     DEVICE,
     assert_gradients,
@@ -15,13 +18,17 @@ from own_logits import (
     gradients_of,
     loss_of,
     make_batch,
+    make_groups,
     our_logps,
     our_loss,
 )
-from tiny_models import tiny_model
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from tiny_models import HAS_THE_TREE, tiny_model
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from two_ranks import import_deepspeed, join, leave, shard
+
+import grpo_torch
 
 MODELS = {
     "plain": lambda: tiny_model("phi"),
@@ -38,14 +45,6 @@ POLICIES = {
 
 def lora(*targets):
     return peft.get_peft_model(tiny_model(), peft.LoraConfig(target_modules=list(targets), init_lora_weights=False))
-
-
-def shard(model, policy, head_alone):
-    options = {"mesh": dist.init_device_mesh(DEVICE, (2,)), "mp_policy": policy, "reshard_after_forward": True}
-    layers = [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]
-    for module in (*layers, *[model.get_output_embeddings()] * head_alone, model):
-        fully_shard(module, **options)
-    return model
 
 
 def check(name, wrap, tolerance=1e-4):
@@ -77,35 +76,124 @@ def check(name, wrap, tolerance=1e-4):
             assert [isinstance(parameter, DTensor) for parameter in model.parameters()] == kinds
 
 
-def check_global_batch(name):
-    """With `dp_group`, the loss is that of both ranks' sequences together."""
-    model, batches = MODELS[name]().to(DEVICE), [make_batch(seed) for seed in range(2)]
-    batches[1]["completion_mask"][0, 2:] = False
-    _, loss, wanted = expected(model, {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]})
-    model = DistributedDataParallel(model)
-    with falls_back("peft" if name == "lora on the head" else None):
-        result = our_loss(model, batches[dist.get_rank()], dp_group=dist.group.WORLD)
-    (2 * result.loss).backward()
+def uneven_batches():
+    """Rank 1 has only silent rows, and fewer tokens."""
+    batches = [make_groups(seed) for seed in range(2)]
+    batches[1]["advantages"].zero_()
+    batches[1]["completion_mask"][:4, 2:] = False
+    return batches[dist.get_rank()], {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+
+
+def check_global_batch(model, wrap, reason=None, layout="tree"):
+    """With `dp_group`, the loss and its gradient are those of both ranks' sequences together."""
+    own, both = uneven_batches()
+    _, loss, wanted = expected(model, both)
+    model = wrap(model)
+    with falls_back(reason):
+        for _ in range(3):
+            result = our_loss(model, own, dp_group=dist.group.WORLD)
+            result.loss.backward()
+            assert result.loss.item() == pytest.approx(loss.item(), rel=1e-4)
+            assert_gradients(gradients_of(model), wanted, 2e-4)
+            assert result.provenance["layout"] == (layout if HAS_THE_TREE else "padded")
+            assert DEVICE != "cpu" or (result.provenance["backward_tokens"] == 0) == (dist.get_rank() == 1)
+        our_loss(model, own).loss.backward()  # the ranks must agree on their passes without dp_group too
+        share = both["completion_mask"].sum() / both["completion_mask"][:9].sum() / 2
+        assert_gradients(gradients_of(model), [share * x for x in wanted], 2e-4)
+
+
+def check_a_group_that_spans_the_ranks():
+    (own, both), model = uneven_batches(), tiny_model().to(DEVICE)
+    rewards = torch.tensor([1.0] * 6 + [2.0] * 3 + [5.0] * 3 + [3.0] * 6, device=DEVICE)
+    wanted = expected(model, {**both, "advantages": grpo_torch.group_advantages(rewards, samples_per_prompt=6)})[2]
+    model, given = DistributedDataParallel(model), {**own, "advantages": None, "samples_per_prompt": 6}
+    our_loss(model, given, rewards=rewards.chunk(2)[dist.get_rank()], dp_group=dist.group.WORLD).loss.backward()
+    assert_gradients(gradients_of(model), wanted, 2e-4)
+    bad = {**own, "completion_mask": own["completion_mask"] | (dist.get_rank() == 1)}
+    with pytest.raises(ValueError, match=r"DP rank 1 has bad input.*train on padding"):
+        our_loss(model, bad, dp_group=dist.group.WORLD)
+
+
+def check_a_routers_loss():
+    (own, both), sizes = uneven_batches(), {"num_experts_per_tok": 2, "num_local_experts": 4}
+    model = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5, **sizes).to(DEVICE)
+    halves = [{key: x[rows] for key, x in both.items()} for rows in (slice(9), slice(9, 18))]
+    loss = sum(our_loss(model, half, denominator=float(both["completion_mask"].sum())).loss for half in halves)
+    loss.backward()
+    wanted, model = gradients_of(model), shard(model)
+    result = our_loss(model, own, dp_group=dist.group.WORLD)
+    result.loss.backward()
     assert result.loss.item() == pytest.approx(loss.item(), rel=1e-4)
-    assert_gradients(gradients_of(model), wanted, 1e-4)
+    assert_gradients(gradients_of(model), wanted, 2e-4)
 
 
-def main(rank, store):
-    if DEVICE == "cuda":
-        torch.cuda.init()  # or the mesh would give rank 1 a second GPU
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def under_ddp():
     for name in MODELS:
         for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
-            print(name, "DDP", options, flush=True)
-            check(name, lambda model, options=options: DistributedDataParallel(model, **options))
-        check_global_batch(name)
+            print(name, options, flush=True)
+            wrap = functools.partial(DistributedDataParallel, **options)
+            check(name, wrap)
+            check_global_batch(MODELS[name]().to(DEVICE), wrap, "peft" if name == "lora on the head" else None)
+    check_a_group_that_spans_the_ranks()
+
+
+def under_fsdp2():
+    for name in MODELS:
         for policy, head_alone in itertools.product(POLICIES, [False] if "tied" in name else [False, True]):
-            print(name, "FSDP2", policy, head_alone, flush=True)
-            tolerance = 1e-4 if policy == "float32" else 8e-2
-            check(name, lambda model, p=policy, alone=head_alone: shard(model, POLICIES[p], alone), tolerance)
-    dist.destroy_process_group()
-    print("all cases passed")
+            print(name, policy, head_alone, flush=True)
+            wrap = functools.partial(shard, policy=POLICIES[policy], head_alone=head_alone)
+            check(name, wrap, 1e-4 if policy == "float32" else 8e-2)
+        check_global_batch(MODELS[name]().to(DEVICE), shard, "peft" if name == "lora on the head" else None)
+    if HAS_THE_TREE:
+        check_a_routers_loss()
+        check_global_batch(tiny_model("doge").to(DEVICE), shard, layout="padded")  # whose trial raises halfway
+        dynamic = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
+        for wrap in (
+            shard,
+            functools.partial(DistributedDataParallel, broadcast_buffers=False),
+        ):  # a pass for each long row's length
+            check_global_batch(tiny_model(**dynamic).to(DEVICE), wrap, layout="padded")
+
+
+def under_deepspeed():
+    """One step of SGD shows the gradient. DeepSpeed scales it in `engine.backward`, or else in a hook."""
+    deepspeed, (own, both) = import_deepspeed(), uneven_batches()
+    for stage, name, by_engine in itertools.product(range(4), ("scaled", "tied and capped"), (True, False)):
+        if not (stage or by_engine):  # which DeepSpeed refuses
+            continue
+        print(stage, name, by_engine, flush=True)
+        model = MODELS[name]().to(DEVICE)
+        wanted, before = expected(model, both)[2], copy.deepcopy(model)
+        config = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2, "gradient_clipping": 0}
+        config |= {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True}
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 1.0), config=config)[0]
+        with falls_back(None):
+            for _ in range(2):
+                result = our_loss(engine, own, dp_group=dist.group.WORLD)
+                engine.backward(result.loss) if by_engine else result.loss.backward()
+                engine.step()
+        assert (result.provenance["layout"], result.provenance["matmuls"]) == ("tree", 3)
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            moves = [(a - b).double() for a, b in zip(before.parameters(), model.parameters(), strict=True)]
+        assert_gradients(moves, wanted, 1e-3)
+
+
+def under_tensor_parallelism(folder):
+    model, batch = tiny_model(vocab_size=100).to(DEVICE), make_groups()
+    wanted = expected(model, batch)[0]
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder)
+    dist.barrier()
+    plan = transformers.distributed.DistributedConfig(tp_size=2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan)
+    for has_gradient in (False, True, False):
+        with torch.set_grad_enabled(has_gradient):
+            torch.testing.assert_close(our_loss(model, batch).logps.double(), wanted, atol=1e-4, rtol=0)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    rank, folder, wrapper = sys.argv[1:]
+    join(int(rank), folder)
+    cases = {"ddp": under_ddp, "fsdp2": under_fsdp2, "deepspeed": under_deepspeed}
+    cases.get(wrapper, functools.partial(under_tensor_parallelism, folder))()
+    leave()

@@ -1,40 +1,50 @@
-"""Run by `test_trl.py` on a folder with a model: both trainers on two CPU ranks."""
+"""Run by `test_trl.py` as each of two CPU ranks: both trainers under DDP, FSDP2 or DeepSpeed."""
 
-import json
-import os
-import signal
 import sys
-from pathlib import Path
+import warnings
 
 import torch
 import trl
-from test_trl import (
-    PROMPTS,
-    T,
-    assert_same_step,
-    config,
-    float64_step,
-    micro_batch,
-    reward,
-    step,
-    train,
-    whole_sequences,
-)
+from accelerate import DistributedType, PartialState
+from own_logits import whole
+from test_trl import PROMPTS, T, assert_same_step, config, float64_step, micro_batch, reward, step, whole_sequences
 from tiny_models import tiny_model
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import AutoTokenizer
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from trl_runs import assert_same_run, every_other_group, run, word_tokenizer
+from two_ranks import import_deepspeed, join, leave, shard
 
 from grpo_torch.integrations.trl import GRPOTrainer
 
 
+def silent_on_rank_one(row):
+    return torch.distributed.get_rank() == 1 or every_other_group(row)
+
+
+CASES = [
+    {"silent": silent_on_rank_one},
+    {"silent": silent_on_rank_one, "loss_type": "bnpo", "num_iterations": 2},
+    {"silent": silent_on_rank_one, "top_entropy_quantile": 0.5},
+    {"silent": silent_on_rank_one, "gradient_accumulation_steps": 1, "per_device_train_batch_size": 8},
+    {"silent": lambda _: False, "steps_per_generation": 2, "entropy_coef": 0.1, "use_adaptive_entropy": True},
+]
+
+
+def compare(**keywords):
+    print(keywords, flush=True)
+    ours = run(GRPOTrainer, **keywords)
+    assert_same_run(ours, run(trl.GRPOTrainer, **keywords))
+    return ours[2]
+
+
+def under_ddp(rank, folder):
+    for case in (*CASES, {"beta": 0.1, "ddp_find_unused_parameters": True}):
+        assert isinstance(compare(**case).model_wrapped, torch.nn.parallel.DistributedDataParallel)
+
+
 def sharded(cls, folder, head_alone=False, dtype=None, **settings):
-    """Accelerate offers FSDP only on accelerators, so this shards the model itself."""
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    trainer = cls(tiny_model().train(), reward, config(folder, **settings), PROMPTS, processing_class=tokenizer)
+    trainer = cls(tiny_model().train(), reward, config(folder, **settings), PROMPTS, processing_class=word_tokenizer())
     trainer.beta, trainer.current_gradient_accumulation_steps = 0.1, 1
-    mesh = torch.distributed.init_device_mesh("cpu", (2,))
-    for module in (*trainer.model.model.layers, *[trainer.model.lm_head] * head_alone, trainer.model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, dtype, dtype))
+    shard(trainer.model, MixedPrecisionPolicy(dtype, dtype, dtype), head_alone)
     return trainer
 
 
@@ -61,26 +71,44 @@ def check_that_nothing_is_clipped_on_policy(folder):
     assert (gradient - wanted).norm() < 1e-3 * wanted.norm()
 
 
-def rank_main(rank, folder):
-    signal.alarm(400)  # a rank whose peer has failed would wait for ever
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+def under_fsdp2(rank, folder):
+    def prepare(trainer):
+        """Accelerate offers FSDP only on accelerators, so this shards the model itself."""
+        shard(trainer.model)
+        trainer.accelerator.prepare_model = lambda model, **_: model
+        trainer._get_grad_norm = lambda *_, **__: None
 
-    settings = {"beta": 0.04, "num_iterations": 2, "learning_rate": 1e-2, "ddp_find_unused_parameters": True}
-    logs = [train(cls, folder, reward, config(folder, **settings), PROMPTS) for cls in (GRPOTrainer, trl.GRPOTrainer)]
-    if rank == 0:
-        Path(folder, "logs.json").write_text(json.dumps(logs))
-
+    for case in CASES:
+        compare(prepare=prepare, **case)
     stock, ours = sharded(trl.GRPOTrainer, folder), sharded(GRPOTrainer, folder)
-    assert ours.accelerator.distributed_type == "MULTI_CPU"  # so the runs above were under DDP
     inputs = micro_batch(stock)
     inputs["completion_mask"][rank] = 0  # so that the ranks differ
     assert_same_step(stock, ours, inputs)
     check_a_head_that_is_its_own_unit(rank, folder)
     check_that_nothing_is_clipped_on_policy(folder)
-    torch.distributed.destroy_process_group()
 
+
+def under_deepspeed(rank, folder):
+    """DeepSpeed keeps its gradients to itself, so the weights after training are compared."""
+    deepspeed = import_deepspeed()
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)  # it would want an accelerator
+    start = torch.cat([x.detach().flatten() for x in tiny_model().parameters()])
+    for stage, case in zip((2, 3, 3, 1), CASES, strict=False):
+        sizes = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+        engine = {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True, **sizes}
+        moves = []
+        for base in (GRPOTrainer, trl.GRPOTrainer):
+            print(stage, case, base, flush=True)
+            model = run(base, lambda: MODELS.pop(), deepspeed=engine, use_cpu=False, **case)[2].model
+            with deepspeed.zero.GatheredParameters(list(model.parameters())):
+                moves.append(torch.cat([whole(x.detach()).flatten() for x in model.parameters()]) - start)
+        assert (moves[0] - moves[1]).norm() < 1e-3 * moves[1].norm() > 1e-6
+
+
+MODELS = [tiny_model() for _ in range(8)]  # built before ZeRO-3 is on, which would initialise them its own way
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(rank_main, (sys.argv[1],), nprocs=2)
+    warnings.filterwarnings("error", ".*(TRL's own head|full logits|saves less)")
+    join(int(sys.argv[1]), sys.argv[2])
+    {"ddp": under_ddp, "fsdp2": under_fsdp2, "deepspeed": under_deepspeed}[sys.argv[3]](int(sys.argv[1]), sys.argv[2])
+    leave()

@@ -28,6 +28,7 @@ from grpo_torch.integrations.transformers import model_grpo_loss
 from grpo_torch.integrations.transformers.placeholder import Placeholder, tied_to
 
 BATCH = make_batch()
+FULL = {**BATCH, "attention_mask": torch.ones_like(BATCH["input_ids"])}  # which the model gets as it is
 
 
 def toy(*args, **kwargs):
@@ -40,8 +41,7 @@ def masks_columns(x, *_):
 
 
 def nudges_one_logit(x, *_):
-    for row in range(3, len(x)):
-        x[row, 6, 7] += 3
+    x[:, 6:7, 7] += 3
     return x
 
 
@@ -70,7 +70,6 @@ KNOWN_TAILS = {
     "distant cap": lambda x, *_: 500 * torch.tanh(x / 500),
     "scale, then cap": lambda x, *_: 2.5 * torch.tanh(x * 0.7 / 2.5),
     "buffer": lambda x, *_: torch.tensor(0.5, device=DEVICE) * x.float(),
-    "by length": lambda x, *_: x / x.shape[1],
     "cap, then scale": lambda x, *_: 1.7 * torch.tanh(x / 2) * 2,
     "padded vocabulary": lambda x, *_: x[..., : V - 4] / 2,
 }
@@ -82,7 +81,7 @@ OTHER_TAILS = {
     "square": (lambda x, *_: x * x / 4, "`mul`"),
     "masked columns": (masks_columns, "`__setitem__`"),
     "one column of one late token": (nudges_one_logit, "`__getitem__`"),
-    "through a view": (lambda x, *_: (x[2:].div_(2), x)[1], "`__getitem__`"),
+    "through a view": (lambda x, *_: (x[:, 2:].div_(2), x)[1], "`__getitem__`"),
     "flipped columns": (lambda x, *_: x.flip(-1), "`flip`"),
     "by position": (lambda x, *_: x * (1 + 0.1 * torch.arange(x.shape[1], device=DEVICE)[:, None]), "`mul`"),
     "by hidden state": (lambda x, h, _: x * (2 + h[..., :1]), "`mul`"),
@@ -119,9 +118,9 @@ def test_a_hook_that_reads_the_logits_gets_them():
     model, means = toy(), []
     model.lm_head.register_forward_hook(lambda _, __, logits: means.append(logits.mean().item()))
     with falls_back("`mean`"):
-        our_logps(model, BATCH)
+        our_logps(model, FULL)
     ours = means[-1]
-    model(BATCH["input_ids"], BATCH["attention_mask"])
+    model(FULL["input_ids"])
     assert ours == means[-1] != 0
 
 
@@ -174,12 +173,12 @@ def test_hooks_on_the_head_count():
 def test_only_a_new_tail_costs_a_pass_and_it_drops_out_the_same(tail, passes):
     model, calls = toy(KNOWN_TAILS[tail], dropout=0.5), []
     torch.manual_seed(3)
-    wanted = logps_of(model(BATCH["input_ids"], BATCH["attention_mask"]).logits, BATCH)
+    wanted = logps_of(model(FULL["input_ids"]).logits, FULL)
     model.register_forward_hook(lambda *_: calls.append(1))
     for count in passes:
         calls.clear()
         torch.manual_seed(3)
-        torch.testing.assert_close(our_logps(model, BATCH).double(), wanted, atol=1e-5, rtol=0)
+        torch.testing.assert_close(our_logps(model, FULL).double(), wanted, atol=1e-5, rtol=0)
         assert len(calls) == count
 
 

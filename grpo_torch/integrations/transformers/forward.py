@@ -1,164 +1,236 @@
-"""One forward pass of a model as the user holds it, with its tokens scored from the head wherever that is exact."""
+"""A batch's forward passes through a model as the user holds it, scored from the head wherever that is exact.
+
+Each pass yields the states that predict its scored tokens. The last pass joins them, and scores all tokens in one call,
+so the result is the whole batch's however the rows were split.
+"""
 
 import contextlib
-import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
-from typing import Generic, NamedTuple, Protocol, TypeVar, cast
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, TypeVar, cast
+from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from grpo_torch.integrations.transformers.head import Visit, is_plain
+from grpo_torch.integrations.transformers.attention import UnfitForTreeError
+from grpo_torch.integrations.transformers.batch import Batch, Setting
+from grpo_torch.integrations.transformers.gather import gather
+from grpo_torch.integrations.transformers.head import Operands, Visit, why_not_plain
+from grpo_torch.integrations.transformers.knowledge import Knowledge, knowledge_of
+from grpo_torch.integrations.transformers.layouts import LayoutName, Pass
+from grpo_torch.integrations.transformers.model import Model, Output
+from grpo_torch.integrations.transformers.packing import Packing
+from grpo_torch.integrations.transformers.passes import Planner, Step
 from grpo_torch.integrations.transformers.placeholder import tied_to
-from grpo_torch.integrations.transformers.scorers import Logits, Scorer
+from grpo_torch.integrations.transformers.rows import Flags, upload
+from grpo_torch.integrations.transformers.scorers import LinearHead, Logits, Scorer
 from grpo_torch.integrations.transformers.tail import Tail
 
 R = TypeVar("R")
 
-
-class Output(Protocol):
-    logits: Tensor
+_NO_GRAPH_BREAK = "torch.compile may not break its graph"
+_MOST_ATTEMPTS = 6  # one for each thing that a pass can teach, and one more
+_WARNED: WeakSet[nn.Module] = WeakSet()
 
 
 class Scored(NamedTuple, Generic[R]):
     scores: R
-    output: Output  # the model's own, though its logits need not be
+    provenance: dict[str, object]
+    output: Output  # of the last pass, though its logits need not be the model's
+    last: Pass  # which holds all rows if the model's routers report
 
 
-# By the outermost wrapper, whose calls all ranks make together. A string says why the logits are needed.
-_LEARNT: WeakKeyDictionary[nn.Module, Tail | str] = WeakKeyDictionary()
-_WARNED: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+class _LearntError(Exception):
+    """A pass showed that it rested on a wrong guess. `Knowledge` has the better one."""
 
 
-def causal_lm(model: nn.Module) -> nn.Module:
-    """The language model inside the wrappers, which may hold a critic too."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = (module for module in modules if hasattr(type(module), "get_output_embeddings"))
-    outermost = next(found, None)
-    with_head = (x for x in chain([outermost], found) if x is not None and x.get_output_embeddings() is not None)  # type: ignore[operator]
-    inner = next(with_head, outermost)
-    name = type(model if inner is None else inner).__name__
-    is_seq2seq = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
-    if inner is None or is_seq2seq or name.endswith(("MaskedLM", "Classification")):
-        raise TypeError(
-            f"model must be a Hugging Face causal language model or a wrapper of one, got {name}. "
-            "For another model, call linear_grpo_loss or linear_token_logps on its hidden states."
-        )
-    if getattr(inner, "dtype", None) == torch.float64:
-        raise TypeError("model must have float16, bfloat16 or float32 weights, got float64. Pass model.float().")
-    return inner
+class _Attempt(Generic[R]):
+    """All passes, on what is known of the model now."""
 
-
-class _Call(Generic[R]):
     def __init__(
         self,
-        model: nn.Module,
-        inputs: Mapping[str, object],
-        shape: torch.Size,
+        model: Model,
+        known: Knowledge,
+        batch: Batch,
+        steps: list[Step],
         score: Callable[[Scorer], R],
         float32: bool,
     ) -> None:
-        self.model, self.shape, self.score, self.float32 = model, shape, score, float32
-        self.inner, self.input_ids = causal_lm(model), cast(Tensor, inputs["input_ids"])
-        self.head: nn.Module = self.inner.get_output_embeddings()  # type: ignore[operator]
-        self.takes = inspect.signature(type(self.inner).forward).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.takes.values())
-        self.inputs = {"use_cache": False, **inputs} if takes_any or "use_cache" in self.takes else inputs
+        self.model, self.known, self.batch, self.steps = model, known, batch, steps
+        self.score, self.float32 = score, float32
+        self.obstacle = "DataParallel splits the batch" if isinstance(model.outer, nn.DataParallel) else None
+        self.obstacle = self.obstacle or why_not_plain(model.head)
+        self.guess = self.obstacle or known.tail
+        self.parts: list[Tensor] = []
+        # Uploaded before the first pass, behind which a large copy would wait.
+        scored = [batch.rows.scored_in(step.rows) for step in steps]
+        self.places = [step.one.places_of(batch.rows.scored[own] - 1) for step, own in zip(steps, scored, strict=True)]
+        self.indices = [upload(places, batch.device) for places in self.places]
+        self.order = upload(np.argsort(np.concatenate(scored)), batch.device) if len(steps) > 1 else None
+        self.packing = Packing(batch)
 
-    def obstacle(self) -> str | None:
-        if isinstance(self.model, nn.DataParallel):
-            return "DataParallel splits the batch"
-        if is_plain(self.head):
-            return None
-        if self.head is None:
-            return "it names no output layer"
-        kind = next(cls for cls in type(self.head).__mro__ if not cls.__name__.startswith("FSDP"))
-        return f"its output layer is a {kind.__module__}.{kind.__name__}"
+    def _joined(self, last: Tensor) -> Tensor:
+        if self.order is None:
+            return last
+        return torch.cat([*self.parts, last]).index_select(0, self.order.to(last.device))
 
-    def _run(self, visit: Visit[R], **more: int) -> tuple[Tensor, Output]:
-        with visit.at(self.head) if visit.tail is not None or self.float32 else contextlib.nullcontext():
-            output = self.model(**self.inputs, **more)
-        logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", None)
-        if logits is None:
-            raise TypeError(
-                f"model returns no logits. Load it with AutoModelForCausalLM, not {type(self.inner).__name__}."
+    def _from_head(self, number: int, guess: Tail) -> tuple[R | Tensor, Output]:
+        one, is_last = self.steps[number].one, number == len(self.steps) - 1
+
+        def take(operands: Operands) -> R | Tensor:
+            hidden = operands.hidden  # which prompt tuning makes longer
+            hidden = hidden if hidden.shape[1] == one.shape[1] else hidden[:, -one.shape[1] :]
+            states = gather(hidden.flatten(0, 1), self.indices[number])
+            if not is_last:
+                return states
+            return self.score(LinearHead(operands._replace(hidden=self._joined(states)), guess, self.packing))
+
+        visit = Visit(take, one.shape, self.float32)
+        with visit.at(cast(nn.Module, self.model.head)):
+            output = self.model.run(one)
+        if visit.error is not None:
+            raise visit.error
+        if visit.watch is None and number == 0:  # so these are the real logits
+            self.guess = visit.why_not
+            return self._score_logits(number, output.logits, self.indices[0], visit.multiplied), output
+        tail = visit.why_not if visit.watch is None else visit.watch.tail(output.logits)
+        if tail != guess:
+            self.known.tail = tail
+            raise _LearntError
+        return tied_to(output.logits, cast(R | Tensor, visit.taken), self.batch.device if is_last else None), output
+
+    def _from_logits(self, number: int) -> tuple[R | Tensor, Output]:
+        """A tail that we do not know gets all rows, as it may count their positions."""
+        one, index, kept = self.steps[number].one, self.indices[number], dict[str, Tensor | int]()
+        width = one.shape[1]
+        if self.obstacle and "logits_to_keep" in self.model.takes:
+            rows, columns = np.divmod(self.places[number], width)
+            if one.is_tree:  # whose prompts lie between its completions
+                wanted, places = np.unique(columns, return_inverse=True)
+                kept["logits_to_keep"], width = upload(wanted, self.batch.device), len(wanted)
+            else:
+                first = int(columns.min(initial=width - 1))
+                kept["logits_to_keep"] = width = width - first
+                places = rows * width + columns - first
+            index = upload(places, self.batch.device)
+        visit: Visit[R] = Visit(None, one.shape, self.float32)
+        with visit.at(self.model.head) if self.float32 and self.model.head else contextlib.nullcontext():
+            output = self.model.run(one, **kept)
+        return self._score_logits(number, output.logits, index, True, width), output
+
+    def _score_logits(
+        self, number: int, logits: Tensor, index: Tensor, multiplied: bool, width: int | None = None
+    ) -> R | Tensor:
+        model, columns, width = self.model, logits.shape[-1], width or self.steps[number].one.shape[1]
+        if model.vocabulary not in (None, columns) and (columns == model.width or not multiplied):
+            raise ValueError(
+                f"model returns logits of width {columns}, but its vocabulary has {model.vocabulary} ids. If its "
+                "forward is set to return hidden states, turn that off, or call linear_grpo_loss on them."
             )
-        return logits, output
-
-    def from_logits(self, reason: str, all_rows: bool) -> Scored[R]:
-        """A tail that we do not know gets `all_rows`, as it may count their positions."""
-        last_rows = {} if all_rows or "logits_to_keep" not in self.takes else {"logits_to_keep": self.shape[1] + 1}
-        return self._score_logits(*self._run(Visit(self.score, self.shape, None, self.float32), **last_rows), reason)
-
-    def _score_logits(self, logits: Tensor, output: Output, reason: str) -> Scored[R]:
-        scores = self.score(Logits(logits, self.shape[1]))
-        if not _WARNED.get(self.inner):
-            _WARNED[self.inner] = True
+        logits = logits if logits.shape[1] == width else logits[:, -width:]
+        part = logits.flatten(0, 1).index_select(0, index.to(logits.device))
+        if number < len(self.steps) - 1:
+            return part
+        scores = self.score(Logits(self._joined(part), self.packing))
+        if model.inner not in _WARNED:
+            _WARNED.add(model.inner)
             warnings.warn(
-                f"{type(self.inner).__name__} is scored from its full logits, because {reason}. The result is right, "
+                f"{model.name} is scored from its full logits, because {self.guess}. The result is right, "
                 "but it takes more time and memory, and logits_dtype and chunk_tokens have no effect.",
                 stacklevel=1,
             )
-        return Scored(scores, output)
+        return scores
 
-    def from_head(self, guess: Tail) -> Scored[R] | Tail | str:
-        """The scores if `guess` is the model's tail, or else that tail, or else why the logits are needed."""
-        visit = Visit(self.score, self.shape, guess, self.float32)
-        try:
-            logits, output = self._run(visit)
-        except RuntimeError as error:
-            if type(error).__name__ == "Unsupported":  # which torch.compile raises, and does not export
-                return "torch.compile may not break its graph at the output layer"
-            raise
-        if visit.error is not None:
-            raise visit.error
-        if visit.watch is None:  # so these are the real logits
-            return self._score_logits(logits, output, visit.why_not)
-        tail = visit.watch.tail(logits)
-        return Scored(tied_to(logits, cast(R, visit.scores), self.input_ids.device), output) if tail == guess else tail
+    def _run(self, number: int) -> tuple[R | Tensor, Output]:
+        with torch.no_grad() if self.steps[number].silent else contextlib.nullcontext():
+            return self._from_logits(number) if isinstance(self.guess, str) else self._from_head(number, self.guess)
+
+    def run(self) -> tuple[R, Output]:
+        self.parts += (cast(Tensor, self._run(number)[0]) for number in range(len(self.steps) - 1))
+        return cast(tuple[R, Output], self._run(len(self.steps) - 1))
 
 
-def _replays(like: Tensor) -> Iterator[None]:
-    """Each turn starts from the same random state, so that a repeated pass drops out what the first did."""
+def random_state(like: Tensor) -> Callable[[], None]:
+    """A function that restores it, so that a repeated pass drops out what the first did."""
     on_host, on_devices = torch.get_rng_state(), get_device_states(like)
-    while True:
-        yield
+
+    def restore() -> None:
         torch.set_rng_state(on_host)
         if on_devices[0]:
             set_device_states(*on_devices, device_type=like.device.type)
 
+    return restore
+
+
+@contextlib.contextmanager
+def _learning(model: Model, known: Knowledge, layout: LayoutName) -> Iterator[None]:
+    """Turns whatever else a pass can teach into a `_LearntError`."""
+    hooks = known.hooks.acting(model.modules)
+    try:
+        with known.hooks.watching(model.modules, only_new=True):
+            yield
+    except UnfitForTreeError as error:
+        known.no_tree = str(error)
+        raise _LearntError from error
+    except RuntimeError as error:
+        unsupported = type(error).__name__ == "Unsupported"  # which torch.compile raises, and does not export
+        if not unsupported or (layout == "padded" and isinstance(known.tail, str)):
+            raise
+        known.no_tree, known.tail = _NO_GRAPH_BREAK, f"{_NO_GRAPH_BREAK} at the output layer"
+        raise _LearntError from error
+    if model.implementation and known.hooks.acting(model.modules) - hooks:
+        raise _LearntError
+
+
+def _refuse_to_repeat(batch: Batch, reason: str) -> None:
+    for name, value in batch.others.items():
+        if not all(isinstance(x, Tensor | np.ndarray | np.generic | Setting | None) for x in tree_leaves(value)):
+            raise ValueError(
+                f"The model must run again, because {reason}, but its first pass may have changed "
+                f"model_inputs[{name!r}]. Pass only tensors and plain values, or call again with a fresh one."
+            )
+
 
 @torch.compiler.disable
 def score_model(
-    model: nn.Module,
-    inputs: Mapping[str, object],
-    shape: torch.Size,
+    model: Model,
+    batch: Batch,
     score: Callable[[Scorer], R],
+    *,
+    layout: LayoutName | None = None,
+    silent: Flags | None = None,
     float32: bool = False,
 ) -> Scored[R]:
-    """Runs `model(**inputs)`, and `score` on what gives the logits of the last `shape[1]` tokens.
+    """Runs the model on the batch, and `score` on what gives the scored tokens' logits. `silent` rows need no gradient.
 
-    The pass guesses that the model's tail is as it last was, at first that there is none, and checks the guess
-    afterwards. If it was wrong the pass is repeated, so `score` must have no side effects.
+    The passes guess that the model is as it last was, and check the guess. If it was wrong they are repeated, so
+    `score` must have no side effects. With `float32`, the output layer is one that TRL has cast.
     """
-    call = _Call(model, inputs, shape, score, float32)
-    if reason := call.obstacle():
-        return call.from_logits(reason, all_rows=False)
-    learnt, replays = _LEARNT.get(model, Tail()), _replays(call.input_ids)
-    for _ in range(2):
-        if isinstance(learnt, str):
-            break
-        next(replays)
-        outcome = call.from_head(learnt)
-        if isinstance(outcome, Scored):
-            _LEARNT[model] = learnt
-            return outcome
-        learnt = outcome
-    reason = learnt if isinstance(learnt, str) else "what it does to its logits changes from call to call"
-    next(replays)
-    _LEARNT[model] = reason
-    return call.from_logits(reason, all_rows=True)
+    known, restore, tails = knowledge_of(model), random_state(batch.input_ids), set()
+    for _ in range(_MOST_ATTEMPTS):
+        chosen = known.layout(model, batch, layout)
+        routes = known.reports_router_loss or model.reports_router_loss(batch.settings)
+        steps = Planner(model, batch, chosen, routes).steps(silent)
+        tails.add(known.tail)
+        if len(tails) > 2 and isinstance(known.tail, Tail):
+            known.tail = "what it does to its logits changes from call to call"
+        with contextlib.suppress(_LearntError):
+            with _learning(model, known, chosen.name):
+                scores, output = _Attempt(model, known, batch, steps, score, float32).run()
+            if routes or output.aux_loss is None:
+                provenance = {
+                    "layout": chosen.name,
+                    "layout_reason": chosen.reason,
+                    "model_tokens": sum(step.one.size for step in steps),
+                    "backward_tokens": sum(step.one.size for step in steps if not step.silent)
+                    * torch.is_grad_enabled(),
+                }
+                return Scored(scores, provenance, output, steps[-1].one)
+            known.reports_router_loss = True
+        _refuse_to_repeat(batch, "its first pass showed how to score it")
+        restore()
+    raise RuntimeError("model changes at every forward pass, so no layout holds. Call grpo_loss on its logits.")

@@ -6,24 +6,27 @@ The tokens are scored inside the layer's forward, because FSDP holds the weight 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from grpo_torch.integrations.transformers.placeholder import Placeholder, Watch
-from grpo_torch.integrations.transformers.scorers import LinearHead, Scorer
-from grpo_torch.integrations.transformers.tail import Tail
 
 R = TypeVar("R")
 
 
-def is_plain(head: nn.Module | None) -> bool:
+def why_not_plain(head: nn.Module | None) -> str | None:
     """PEFT's `modules_to_save` only chooses between copies of the layer."""
+    if head is None:
+        return "it names no output layer"
     copies = getattr(head, "modules_to_save", None)
     layers = [getattr(head, "original_module", None), *copies.values()] if isinstance(copies, nn.ModuleDict) else [head]
-    return all(isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward for layer in layers)
+    if all(isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward for layer in layers):
+        return None
+    kind = next(cls for cls in type(head).__mro__ if not cls.__name__.startswith("FSDP"))
+    return f"its output layer is a {kind.__module__}.{kind.__name__}"
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
@@ -43,27 +46,39 @@ class _InPlaceOfLinear(TorchFunctionMode):
         return (self.replacement if func is nn.functional.linear else func)(*args, **(kwargs or {}))
 
 
-def _exact_in_16_bits(head: LinearHead, dtype: torch.dtype, stored: Tensor) -> LinearHead:
-    """A float32 head on operands of `dtype`, with float32 accumulators, if that rounds nothing."""
-    needs_float32_gradient = torch.is_grad_enabled() and stored.requires_grad and stored.dtype != dtype
-    if dtype.itemsize == 2 and not needs_float32_gradient:
-        weight = stored.to(dtype)
-        if weight is stored or torch.equal(weight.to(stored.dtype), stored):
-            return head._replace(hidden=head.hidden.to(dtype), weight=weight, logits_dtype=torch.float32)
-    return head._replace(hidden=head.hidden.float())
+class Operands(NamedTuple):
+    """What the output layer was about to multiply."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    uncast: tuple[torch.dtype, Tensor] | None  # in a float32 head: the hidden states' dtype and the weight, before it
+
+    def for_kernels(self) -> tuple[Tensor, Tensor, torch.dtype | None]:
+        """With the logits' dtype. A float32 head runs on 16-bit operands with float32 sums, if that rounds nothing."""
+        if self.uncast is None:
+            return self.hidden, self.weight, None
+        dtype, stored = self.uncast
+        needs_float32_gradient = torch.is_grad_enabled() and stored.requires_grad and stored.dtype != dtype
+        if dtype.itemsize == 2 and not needs_float32_gradient:
+            weight = stored.to(dtype)
+            if weight is stored or torch.equal(weight.to(stored.dtype), stored):
+                return self.hidden.to(dtype), weight, torch.float32
+        return self.hidden.float(), self.weight, None
 
 
 class Visit(Generic[R]):
-    """Scores the tokens with `tail` as the guess of the model's, or with None lets the layer compute its logits.
+    """Hands the operands of a pass of this shape to `take`, or with None lets the layer compute its logits.
 
     With `float32`, the layer is one that TRL has cast, and autocast does not apply to it.
     """
 
-    def __init__(self, score: Callable[[Scorer], R], shape: torch.Size, tail: Tail | None, float32: bool) -> None:
-        self.score, self.shape, self.tail, self.float32 = score, shape, tail, float32
-        self.scores: R | None = None
+    def __init__(self, take: Callable[[Operands], R] | None, shape: tuple[int, int], float32: bool) -> None:
+        self.take, self.shape, self.float32 = take, shape, float32
+        self.taken: R | None = None
         self.watch: Watch | None = None
         self.error: Exception | None = None
+        self.multiplied = False
         self.why_not = "its forward does not multiply by its output layer"
 
     @contextlib.contextmanager
@@ -77,13 +92,15 @@ class Visit(Generic[R]):
             if before is not None:
                 layer.forward = before
 
-    def _can_score(self, hidden: Tensor, weight: Tensor, stored: Tensor) -> bool:
+    def _can_take(self, layer: nn.Module, hidden: Tensor, weight: Tensor) -> bool:
         if not all(type(x) in (Tensor, nn.Parameter) for x in (hidden, weight)):
             self.why_not = f"its output layer multiplies by a {type(weight).__name__}"
         elif hidden.ndim != 3 or len(hidden) != self.shape[0] or hidden.shape[1] < self.shape[1]:
             self.why_not = f"its output layer gets hidden states of shape {list(hidden.shape)}"
+        elif weight.shape != layer.weight.shape or len(weight) < layer.out_features:  # type: ignore[operator]
+            self.why_not = "its output layer multiplies by only a part of its weight"
         else:
-            return weight.shape == stored.shape
+            return True
         return False
 
     def linear(
@@ -91,20 +108,20 @@ class Visit(Generic[R]):
     ) -> Tensor:
         """`dtype` is that of the hidden states as the layer got them."""
         stored: Tensor = layer.weight  # type: ignore[assignment]
+        self.multiplied = True
         with torch.autocast(input.device.type, enabled=False) if self.float32 else contextlib.nullcontext():
-            if self.tail is None or not self._can_score(input, weight, stored):
+            if self.take is None or not self._can_take(layer, input, weight):
                 return nn.functional.linear(input, weight, bias)
             if self.watch is not None:
                 self.watch.objection = "it uses its output layer more than once"
                 return nn.functional.linear(input, weight, bias)
-            head = LinearHead(input, weight, bias, self.tail, self.shape[1])
             try:
-                self.scores = self.score(_exact_in_16_bits(head, dtype, stored) if self.float32 else head)
+                self.taken = self.take(Operands(input, weight, bias, (dtype, stored) if self.float32 else None))
             except Exception as error:  # raised later, as FSDP is left halfway by a forward that does not finish
                 self.error = error
             with torch.no_grad():
                 like = nn.functional.linear(input[:0, 0], weight[:0])
-        placeholder, self.watch = Placeholder.after(self.scores, (*input.shape[:-1], len(weight)), like)
+        placeholder, self.watch = Placeholder.after(self.taken, (*input.shape[:-1], len(weight)), like)
         return placeholder
 
 
@@ -113,5 +130,7 @@ def _forward(
     visit: Visit[R], layer: nn.Module, own_forward: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor
 ) -> Tensor:
     hidden = (*args, *kwargs.values())[0]
+    if getattr(own_forward, "__func__", None) is nn.Linear.forward:  # ZeRO-3 replaces the function that it calls
+        return visit.linear(layer, hidden.dtype, hidden, layer.weight, layer.bias)  # type: ignore[arg-type]
     with _InPlaceOfLinear(functools.partial(visit.linear, layer, hidden.dtype)):
         return own_forward(*args, **kwargs)

@@ -22,8 +22,8 @@ _ARITHMETIC = {"mul", "rmul", "imul", "multiply", "div", "idiv", "truediv", "itr
 _COPIES = {"to", "float", "double", "half", "bfloat16", "type_as", "contiguous", "clone", "detach"}
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow"))}
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real"}
-# The autograd nodes that pass each gradient on as it is: ours, DDP's and FSDP's.
-_PASSING_NODES = ("_Blank", "Alias", "_DDPSink", "RegisterPreBackward", "RegisterPostBackward")
+# The autograd nodes that pass each gradient on as it is: ours, DDP's, FSDP's and DeepSpeed's.
+_PASSING_NODES = ("_Blank", "Alias", "_DDPSink", "RegisterPreBackward", "RegisterPostBackward", "BackwardFunction")
 
 
 class _Blank(torch.autograd.Function):
@@ -47,6 +47,7 @@ class Watch:
     source: Node | None = None
     objection: str | None = None
     over: bool = False
+    scaling_hooks: list[Callable[[Tensor], Tensor | None]] = dataclasses.field(default_factory=list)
 
     def object_to(self, operation: str) -> None:
         if self.over:
@@ -137,8 +138,13 @@ class Placeholder(Tensor):
         own = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
         if args and (followed := own._followed(name, func, args, kwargs)) is not None:
             return followed
-        if name == "register_hook" and not getattr(args[1], "func", args[1]).__module__.startswith("torch.distributed"):
-            own.watch.object_to("a backward hook")
+        if name == "register_hook":
+            home = getattr(getattr(args[1], "func", args[1]), "__module__", None) or ""
+            if home.startswith("deepspeed."):  # it scales the gradient, so it belongs on the real one
+                own.watch.scaling_hooks.append(args[1])
+                return super().__torch_function__(func, (), (own, lambda _: None), kwargs)
+            if not home.startswith("torch.distributed"):
+                own.watch.object_to("a backward hook")
         # After an objection this pass is discarded. It only has to finish, so that FSDP is not left halfway.
         writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
         if (writes and args[0] is own) or kwargs.get("out") is own:
@@ -151,7 +157,22 @@ class Placeholder(Tensor):
         return tree_map_only(Tensor, lambda x: x.as_subclass(Tensor).clone(), result)
 
 
-def tied_to(logits: Tensor, scores: R, device: torch.device) -> R:
-    """The same values on `device`, whose backward pass first runs the hooks that wrappers have put on `logits`."""
-    zero = _Blank.apply(logits.as_subclass(Tensor), (), torch.empty(0, dtype=torch.float32, device=device))
-    return tree_map_only(Tensor, lambda x: x.to(device) + zero if x.requires_grad else x.to(device), scores)
+def tied_to(logits: Tensor, scores: R, device: torch.device | None) -> R:
+    """The same values, whose backward pass first runs the hooks that wrappers have put on `logits`.
+
+    A call's results are moved to `device`. None is for the states of an earlier pass, whose gradient comes scaled.
+    """
+    zero = _Blank.apply(
+        logits.as_subclass(Tensor), (), torch.empty(0, dtype=torch.float32, device=device or logits.device)
+    )
+    hooks = logits.watch.scaling_hooks if device is not None and isinstance(logits, Placeholder) else []
+
+    def tied(x: Tensor) -> Tensor:
+        if not x.requires_grad:
+            return x.to(device)
+        x = x.to(zero.device) + zero
+        for hook in hooks:
+            x.register_hook(hook)
+        return x
+
+    return tree_map_only(Tensor, tied, scores)

@@ -1,4 +1,4 @@
-"""TRL's correction for the gap between vLLM's probabilities and the policy's, which 1.20 computes in the loss."""
+"""TRL's correction for the gap between vLLM's probabilities and the policy's."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,14 +1,20 @@
 """What TRL's scoring method calls in place of the model, and what it must leave to TRL."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from grpo_torch.integrations.transformers.forward import Output, causal_lm, score_model
-from grpo_torch.integrations.transformers.scorers import Keywords, Scorer
+from grpo_torch.integrations.transformers.batch import read_batch
+from grpo_torch.integrations.transformers.forward import score_model
+from grpo_torch.integrations.transformers.model import Model
+from grpo_torch.integrations.transformers.packing import Keywords
+from grpo_torch.integrations.transformers.rows import Flags
+from grpo_torch.integrations.transformers.scorers import Scorer
+from grpo_torch.integrations.trl.router import balance_loss, router_load
 
 IMAGE_INPUTS = (
     "pixel_values",
@@ -22,14 +28,14 @@ IMAGE_INPUTS = (
     "mm_token_type_ids",
     "image_position_ids",
 )
-_FOR_THE_MODEL = {"input_ids", "attention_mask", "output_router_logits", *IMAGE_INPUTS}
-_FOR_THE_HEAD = {"labels", "fused_lm_head", "support_ids"}
+_FOR_THE_MODEL = {"output_router_logits", *IMAGE_INPUTS}
+_KNOWN = {"input_ids", "attention_mask", "labels", "fused_lm_head", "support_ids", *_FOR_THE_MODEL}
 _IGNORED = -100
 
 EntropyUse = Literal["none", "logged", "perhaps trained", "trained"]
 
-Score = Callable[[Scorer, Keywords, Tensor], Mapping[str, Any]]
-"""From a scorer, the keywords that describe the tokens, and their mask, to the fields that TRL reads."""
+Score = Callable[[Scorer, Keywords], Mapping[str, Any]]
+"""From a scorer and the keywords that describe the sampling, to the fields that TRL reads."""
 
 
 class UnknownToAdapterError(Exception):
@@ -44,47 +50,53 @@ class Outputs:
         raise UnknownToAdapterError(f"the output {name}")
 
 
-StandIn = Callable[..., Outputs]
-
-
-def token_scores(scorer: Scorer, tokens: Keywords, mask: Tensor, *, entropy: EntropyUse) -> dict[str, Tensor]:
+def token_scores(scorer: Scorer, sampling: Keywords, *, entropy: EntropyUse) -> dict[str, Tensor]:
     """TRL's entropy is the whole vocabulary's, also where its log-probabilities are a support's."""
-    keywords = {**tokens, "mask": mask}
     if entropy == "none":
-        return {"log_probs": scorer.logps(keywords)}
-    truncated, whole = tokens["support_ids"] is not None, {"support_ids": None, "entropy_bonus": entropy == "trained"}
+        return {"log_probs": scorer.logps(sampling)}
+    truncated, whole = sampling["support_ids"] is not None, {"support_ids": None, "entropy_bonus": entropy == "trained"}
     with torch.no_grad() if truncated and entropy == "logged" else contextlib.nullcontext():
-        logps, entropies = scorer.logps_and_entropy({**keywords, **whole})
-    return {"log_probs": scorer.logps(keywords) if truncated else logps, "entropy": entropies}
+        logps, entropies = scorer.logps_and_entropy({**sampling, **whole})
+    return {"log_probs": scorer.logps(sampling) if truncated else logps, "entropy": entropies}
 
 
-def _router_loss(model: nn.Module, output: Output, attention_mask: Tensor) -> Tensor:
-    """Many models report their routers' logits but no loss. TRL gives those Mixtral's."""
-    if isinstance(loss := getattr(output, "aux_loss", None), Tensor):
-        return loss
-    if not hasattr(output, "router_logits"):
-        raise UnknownToAdapterError("a model whose output lacks its routers' logits")
-    if not output.router_logits:  # none of its layers has experts
-        return torch.zeros((), device=output.logits.device)
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    chosen = causal_lm(model).config.get_text_config().num_experts_per_tok  # type: ignore[operator,union-attr]
-    return load_balancing_loss_func(output.router_logits, output.router_logits[0].shape[-1], chosen, attention_mask)
+def experts_per_token(model: Model) -> int:
+    return getattr(model.config, "num_experts_per_tok", 1)
 
 
-def stand_in(model: nn.Module, length: int, score: Score, *, temperature: float, float32: bool) -> StandIn:
+@dataclasses.dataclass
+class StandIn:
     """TRL's method cuts a batch and its images into parts, and calls this on each for its last `length` tokens."""
 
-    def call(*positional: object, **inputs: Any) -> Outputs:
-        unknown = [name for name in inputs.keys() - _FOR_THE_MODEL - _FOR_THE_HEAD if inputs[name] is not None]
+    model: Model
+    length: int
+    score: Score
+    temperature: float
+    float32: bool
+    mask: Tensor | None = None  # if there is one part: fewer tokens than TRL would score
+    silent: Flags | None = None
+    outputs: Outputs | None = None  # of the last part
+
+    def __call__(self, *positional: object, **inputs: Any) -> Outputs:
+        unknown = [name for name in inputs.keys() - _KNOWN if inputs[name] is not None]
         if unknown or positional or not inputs.get("fused_lm_head") or "labels" not in inputs:
             raise UnknownToAdapterError(", ".join(sorted(unknown)) or "this way of calling the model")
-        ids, supports = inputs["labels"][:, -length:], inputs.get("support_ids")
-        supports = None if supports is None else supports[:, -length:]
-        tokens, mask = {"action_ids": ids, "support_ids": supports, "temperature": temperature}, ids != _IGNORED
-        own = {name: value for name, value in inputs.items() if name in _FOR_THE_MODEL}
-        fields, output = score_model(model, own, ids.shape, lambda scorer: score(scorer, tokens, mask), float32)
-        aux_loss = _router_loss(model, output, own["attention_mask"]) if own.get("output_router_logits") else None
-        return Outputs({**fields, "aux_loss": aux_loss})
-
-    return call
+        last, supports = slice(inputs["labels"].shape[1] - self.length, None), inputs.get("support_ids")
+        sampling = {"support_ids": None if supports is None else supports[:, last], "temperature": self.temperature}
+        own = {"output_router_logits": False} if self.model.reports_router_loss({}) else {}
+        own |= {name: value for name, value in inputs.items() if name in _FOR_THE_MODEL}
+        labelled = (inputs["labels"][:, last] != _IGNORED) & inputs["attention_mask"][:, last].bool()
+        mask = labelled if self.mask is None else self.mask
+        batch = read_batch(inputs["input_ids"], inputs["attention_mask"], mask, own)
+        scored = score_model(
+            self.model, batch, lambda scorer: self.score(scorer, sampling), silent=self.silent, float32=self.float32
+        )
+        load = aux_loss = None
+        if own.get("output_router_logits"):
+            if (logits := scored.output.router_logits) is None:
+                raise ValueError(f"{self.model.name} returns no router_logits. Set router_aux_loss_coef=0.")
+            chosen, load = experts_per_token(self.model), torch.zeros(len(mask), 2, 0, device=mask.device)
+            load = router_load(logits, chosen, batch.rows, scored.last).to(mask.device) if logits else load
+            aux_loss = balance_loss(load, chosen)
+        self.outputs = Outputs({**scored.scores, "aux_loss": aux_loss, "router_load": load})
+        return self.outputs

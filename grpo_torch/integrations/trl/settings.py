@@ -1,31 +1,12 @@
 """A TRL trainer's settings as keywords of the loss, and the ones that stay with TRL's own code."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from transformers.integrations import is_deepspeed_zero3_enabled
 
-from grpo_jax.integrations.versions import is_at_least, is_newer
 from grpo_torch.integrations.trl.sampler import MODES
 
 CLIPPED_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
-
-
-class Release(NamedTuple):
-    """Where the installed TRL stands.
-
-    By 1.20 it had revised two things: the loss computes vLLM's correction, which the batch used to bring, and the KL
-    term takes each token's own ratio at sequence level too. Which release in between did so is not known here.
-    """
-
-    has_sampling_masks: bool
-    revised: bool | None
-    newer: bool
-
-    @classmethod
-    def installed(cls) -> "Release":
-        revised = True if is_at_least("trl", "1.20") else None if is_at_least("trl", "1.18") else False
-        return cls(is_at_least("trl", "1.17"), revised, is_newer("trl"))
 
 
 def corrects_for_vllm(trainer: Any) -> bool:
@@ -36,35 +17,27 @@ def has_sequence_ratio_in_kl(trainer: Any) -> bool:
     return trainer.importance_sampling_level == "sequence" and trainer.beta != 0 and trainer.args.use_bias_correction_kl
 
 
-def _in_use(settings: dict[str, bool]) -> list[str]:
-    return [name for name, used in settings.items() if used]
+def has_entropy_bonus(trainer: Any) -> bool:
+    return bool(trainer.entropy_coef or trainer.use_adaptive_entropy)
 
 
-def needs_trl_head() -> list[str]:
-    """The settings under which the log-probabilities, and so the whole loss, are TRL's."""
-    return _in_use({"DeepSpeed ZeRO-3": is_deepspeed_zero3_enabled()})
-
-
-def needs_trl_objective(trainer: Any, release: Release) -> list[str]:
+def needs_trl_objective(trainer: Any) -> list[str]:
     """The settings under which TRL's objective runs, on this library's log-probabilities."""
     loss, delta, high = trainer.loss_type, trainer.args.delta, trainer.epsilon_high
     level, vllm = trainer.importance_sampling_level, corrects_for_vllm(trainer)
-    return _in_use(
-        {
-            f"loss_type={loss!r}": loss not in (*CLIPPED_LOSSES, "cispo", "sapo"),
-            f"importance_sampling_level={level!r}": level not in ("token", "sequence"),
-            "top_entropy_quantile": trainer.top_entropy_quantile < 1,
-            "off_policy_mask_threshold": trainer.off_policy_mask_threshold is not None,
-            # TRL's bonus is a token mean whatever the loss type, and its controller keeps state.
-            "entropy_coef": trainer.entropy_coef != 0,
-            "use_adaptive_entropy": trainer.use_adaptive_entropy,
-            "delta <= 1 + epsilon_high": loss in CLIPPED_LOSSES and delta is not None and delta <= 1 + high,
-            "cispo with epsilon_high < 1": loss == "cispo" and high < 1,
-            "vllm_importance_sampling_mode": vllm and trainer.vllm_importance_sampling_mode not in MODES,
-            "vLLM's correction in this version": vllm and release.revised is None,
-            "use_bias_correction_kl in this version": has_sequence_ratio_in_kl(trainer) and release.revised is None,
-        }
-    )
+    settings = {
+        f"loss_type={loss!r}": loss not in (*CLIPPED_LOSSES, "cispo", "sapo"),
+        f"importance_sampling_level={level!r}": level not in ("token", "sequence"),
+        "top_entropy_quantile": trainer.top_entropy_quantile < 1,
+        "off_policy_mask_threshold": trainer.off_policy_mask_threshold is not None,
+        # TRL's bonus is a token mean whatever the loss type, and its controller keeps state.
+        "entropy_coef": trainer.entropy_coef != 0,
+        "use_adaptive_entropy": trainer.use_adaptive_entropy,
+        "delta <= 1 + epsilon_high": loss in CLIPPED_LOSSES and delta is not None and delta <= 1 + high,
+        "cispo with epsilon_high < 1": loss == "cispo" and high < 1,
+        "vllm_importance_sampling_mode": vllm and trainer.vllm_importance_sampling_mode not in MODES,
+    }
+    return [name for name, used in settings.items() if used]
 
 
 def _surrogate(trainer: Any) -> dict[str, Any]:
@@ -76,7 +49,7 @@ def _surrogate(trainer: Any) -> dict[str, Any]:
     return {"clip_eps": (trainer.epsilon_low, trainer.epsilon_high), "dual_clip": args.delta}
 
 
-def _normalization(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
+def normalization(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
     """TRL scales each micro-batch for accumulation itself, which here is part of the denominator."""
     training = trainer.model.training
     steps = trainer.current_gradient_accumulation_steps if training else 1
@@ -97,13 +70,12 @@ def _normalization(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> 
 def loss_keywords(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
     """The objective for this micro-batch, but for vLLM's correction."""
     keywords = {
-        "completion_mask": mask,
         "advantages": inputs["advantages"],
         "old_logps": inputs.get("old_per_token_logps"),
         "ratio_level": trainer.importance_sampling_level,
         "return_entropy": True,
         **_surrogate(trainer),
-        **_normalization(trainer, inputs, mask),
+        **normalization(trainer, inputs, mask),
     }
     if trainer.beta != 0:
         keywords["beta"] = trainer.beta

@@ -1,18 +1,25 @@
-"""The trainer: TRL's two loss hooks on the linear head."""
+"""The trainer: TRL's hooks for scoring and for the loss, on shared prompts and the linear head."""
 
 import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import trl
 from torch import Tensor, nn
 
+from grpo_jax.integrations.versions import is_newer
+from grpo_torch.integrations.transformers.batch import read_batch
+from grpo_torch.integrations.transformers.model import Model
+from grpo_torch.integrations.transformers.rows import Flags, upload
+from grpo_torch.integrations.transformers.wrappers import Wrapping
 from grpo_torch.integrations.trl import settings
-from grpo_torch.integrations.trl.objective import micro_batch_loss
+from grpo_torch.integrations.trl.dealing import Dealer, Room
+from grpo_torch.integrations.trl.joining import can_join, whole_rows
+from grpo_torch.integrations.trl.objective import Inputs, logged, loss_mask, loss_of_rows, silent_rows
 from grpo_torch.integrations.trl.scoring import (
     IMAGE_INPUTS,
     EntropyUse,
@@ -20,26 +27,18 @@ from grpo_torch.integrations.trl.scoring import (
     Score,
     StandIn,
     UnknownToAdapterError,
-    stand_in,
     token_scores,
 )
+from grpo_torch.integrations.trl.update import Update, in_turn
 
-Scores = tuple[Tensor, Tensor | None, Tensor | None]
+Scores: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 """Log-probabilities, entropies and a router's auxiliary loss."""
 
 _FIRST_ARGUMENTS = ("model", "input_ids", "attention_mask", "logits_to_keep")
-_SCORING_ARGUMENTS = {
-    *_FIRST_ARGUMENTS,
-    "batch_size",
-    "compute_entropy",
-    "compute_aux_loss",
-    "sampling_mask",
-    *IMAGE_INPUTS,
-}
+_TEXT_ARGUMENTS = {*_FIRST_ARGUMENTS, "batch_size", "compute_entropy", "compute_aux_loss", "sampling_mask"}
 _BATCH_KEYS = {
-    *("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "advantages"),
-    *("num_items_in_batch", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
-    *("importance_sampling_ratio", "sampling_mask", *IMAGE_INPUTS),
+    *("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "advantages", "sampling_mask"),
+    *("num_items_in_batch", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps", *IMAGE_INPUTS),
 }
 
 
@@ -54,10 +53,11 @@ def _unknown(given: Mapping[str, object], known: set[str]) -> str:
 
 
 class GRPOTrainer(trl.GRPOTrainer):
-    """`trl.GRPOTrainer` with the same arguments, loss and metrics, computed by `linear_grpo_loss`.
+    """`trl.GRPOTrainer` with the same arguments, gradients and metrics, less the work that they do not need.
 
-    A setting that the loss cannot express, or an input that this class does not know, runs through TRL's own code,
-    with a warning that names it.
+    Each optimizer step computes a prompt once, no padding, and no backward pass for a row without a gradient. A setting
+    that the loss cannot express, or an input that this class does not know, runs through TRL's own code, with a warning
+    that names it.
     """
 
     args: Any  # the base class declares both more loosely than it sets them
@@ -65,11 +65,13 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._release = settings.Release.installed()
+        self._newer = is_newer("trl")
+        self._head_temperature: float = self.temperature  # TRL's head keeps this one, whatever is set later
         self._warnings_given: set[str] = set()
-        if names := settings.needs_trl_head():
-            self._warn_of_trl_head(", ".join(names))
-        elif not self._release.newer and (names := settings.needs_trl_objective(self, self._release)):
+        self._in_training_step = False
+        self._waiting: list[Inputs] = []  # the micro-batches of this optimizer step so far
+        self._scores_for_trl: Scores | None = None
+        if not self._newer and (names := settings.needs_trl_objective(self)):
             self._warn_of_trl_objective(", ".join(names))
 
     def _warn_once(self, message: str) -> None:
@@ -83,63 +85,131 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _warn_of_trl_objective(self, cause: str) -> None:
         self._warn_once(f"With {cause}, TRL's own objective runs on grpo_torch's log-probabilities.")
 
-    def _stand_in(self, model: nn.Module, length: int, score: Score) -> StandIn:
-        return stand_in(model, length, score, temperature=self.temperature, float32=self.args.cast_lm_head_to_fp32)
+    def _overridden(self, *names: str) -> str:
+        methods = ((name, getattr(getattr(self, name), "__func__", None)) for name in names)
+        return ", ".join(f"your own {name}" for name, method in methods if method is not getattr(GRPOTrainer, name))
+
+    def _stand_in(self, model: Model, length: int, score: Score, *tokens: Any) -> StandIn:
+        return StandIn(model, length, score, self._head_temperature, self.args.cast_lm_head_to_fp32, *tokens)
 
     def _entropy_use(self, computed: bool) -> EntropyUse:
         """A subclass, or a newer TRL, may train on the entropy without saying so."""
         if not computed:
             return "none"
-        has_bonus = not self._release.newer and (self.entropy_coef or self.use_adaptive_entropy)
-        return "trained" if has_bonus else "perhaps trained"
+        return "trained" if not self._newer and settings.has_entropy_bonus(self) else "perhaps trained"
 
     def _get_per_token_logps_and_entropies(self, model: nn.Module, *args: Any, **kwargs: Any) -> Scores:
-        """The old, the reference and the current log-probabilities all come from the same kernels."""
+        """The old, the reference and the current log-probabilities all come from the same layout and kernels."""
+        if self._scores_for_trl is not None:
+            return self._scores_for_trl
         trl_method = super()._get_per_token_logps_and_entropies
-        if not settings.needs_trl_head():
-            given = _by_name(trl_method, (model, *args)) | kwargs
-            try:
-                if unknown := _unknown(given, _SCORING_ARGUMENTS):
-                    raise UnknownToAdapterError(unknown)
-                score = functools.partial(token_scores, entropy=self._entropy_use(given.get("compute_entropy", False)))
-                return trl_method(self._stand_in(model, given["logits_to_keep"], score), *args, **kwargs)
-            except UnknownToAdapterError as error:
-                self._warn_of_trl_head(str(error))
+        given = _by_name(trl_method, (model, *args)) | kwargs
+        try:
+            if unknown := _unknown(given, {*_TEXT_ARGUMENTS, *IMAGE_INPUTS}):
+                raise UnknownToAdapterError(unknown)
+            score = functools.partial(token_scores, entropy=self._entropy_use(given.get("compute_entropy", False)))
+            stand_in = self._stand_in(Model(model), given["logits_to_keep"], score)
+            if self._deals_scoring(stand_in.model, given):
+                return self._logps_by_prompt(stand_in, given), None, None
+            return trl_method(stand_in, *args, **kwargs)
+        except UnknownToAdapterError as error:
+            self._warn_of_trl_head(str(error))
         return trl_method(model, *args, **kwargs)
 
-    def _compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        release = self._release
-        if not (release.newer or settings.needs_trl_head() or settings.needs_trl_objective(self, release)):
-            known = _BATCH_KEYS if release.has_sampling_masks else _BATCH_KEYS - {"sampling_mask"}
-            unknown = _unknown({**inputs, **kwargs, "more arguments": args or None}, known)
-            try:
-                if not unknown:
-                    return self._own_loss(model, inputs)
-                self._warn_of_trl_objective(unknown)
-            except UnknownToAdapterError as error:
-                self._warn_of_trl_head(str(error))
-        return super()._compute_loss(model, inputs, *args, **kwargs)
+    def _deals_scoring(self, model: Model, given: dict[str, Any]) -> bool:
+        """As TRL asks for the old and reference log-probabilities of a whole generation, if no rank has images."""
+        more = given.get("compute_entropy") or given.get("compute_aux_loss") or torch.is_grad_enabled()
+        if more or not given.get("batch_size"):
+            return False
+        has_images = bool(_unknown(given, _TEXT_ARGUMENTS))
+        return not Wrapping(model).greatest([has_images], given["input_ids"].device)[0]
 
-    def _run(self, model: nn.Module, inputs: dict[str, Any], score: Score) -> Outputs:
-        """TRL's method prepares the model's inputs. The whole micro-batch is one part."""
-        length, parts = inputs["completion_ids"].shape[1], []
+    def _logps_by_prompt(self, stand_in: StandIn, given: dict[str, Any]) -> Tensor:
+        ids, mask, length, size = (given[name] for name in (*_FIRST_ARGUMENTS[1:], "batch_size"))
+        batch, supports = read_batch(ids, mask, mask[:, -length:]), given.get("sampling_mask")
+        with self.accelerator.autocast():
+            passes = Dealer(stand_in.model, batch, Room(size, size * ids.shape[1], size * length)).deal(None).live
+        logps = torch.zeros(len(ids), length, dtype=torch.float32, device=ids.device)
+        for rows in passes:
+            index = upload(rows, ids.device) if len(rows) else slice(1)
+            present = mask[index] * bool(len(rows))  # a pass that only another rank needs is all padding
+            more = {} if supports is None else {"sampling_mask": supports[index]}
+            logps[index] += super()._get_per_token_logps_and_entropies(stand_in, ids[index], present, length, **more)[0]
+        return logps
 
-        def call(**model_inputs: object) -> Outputs:
-            parts.append(self._stand_in(model, length, score)(**model_inputs))
-            return parts[-1]
-
+    def _run(
+        self, model: Model, inputs: Inputs, score: Score, mask: Tensor | None = None, silent: Flags | None = None
+    ) -> Outputs:
+        """TRL's method prepares the model's inputs. All rows are one part."""
+        stand_in = self._stand_in(model, length := inputs["completion_ids"].shape[1], score, mask, silent)
+        more = {name: inputs[name] for name in (*IMAGE_INPUTS, "sampling_mask") if inputs.get(name) is not None}
         super()._get_per_token_logps_and_entropies(
-            call,
-            torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
-            torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
-            length,
-            compute_aux_loss=self.aux_loss_enabled,
-            **{name: inputs[name] for name in (*IMAGE_INPUTS, "sampling_mask") if inputs.get(name) is not None},
+            stand_in, *whole_rows(inputs), length, compute_aux_loss=self.aux_loss_enabled, **more
         )
-        return parts[0]
+        assert stand_in.outputs is not None
+        return stand_in.outputs
 
-    def _own_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        loss, metrics = micro_batch_loss(self, self._release, inputs, functools.partial(self._run, model, inputs))
-        for name, value in metrics.items():
-            self._metrics["train" if self.model.training else "eval"][name].append(value)
-        return loss
+    def _trl_loss_of_scores(self, model: Model, inputs: Inputs, scores: Scores) -> Tensor:
+        self._scores_for_trl = scores
+        try:
+            return super()._compute_loss(model.outer, inputs)
+        finally:
+            self._scores_for_trl = None
+
+    def _unfit(self, inputs: Inputs) -> str:
+        """Why TRL's objective must call for the scores itself, if it must."""
+        return _unknown(inputs, _BATCH_KEYS) or self._overridden("_get_per_token_logps_and_entropies")
+
+    def _loss_of_micro_batch(self, model: Model, inputs: Inputs) -> Tensor:
+        if cause := self._unfit(inputs):
+            self._warn_of_trl_objective(cause)
+            return super()._compute_loss(model.outer, inputs)
+        run = functools.partial(self._run, model, inputs, silent=silent_rows(self, inputs))
+        if not settings.needs_trl_objective(self):
+            return logged(self, inputs, loss_of_rows(self, inputs, functools.partial(run, mask=loss_mask(inputs))))
+        outputs = run(functools.partial(token_scores, entropy=self._entropy_use(True)))
+        return self._trl_loss_of_scores(model, inputs, (outputs.log_probs, outputs.entropy, outputs.aux_loss))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._waiting = []  # left over if a run stopped in the middle of an optimizer step
+        return super().train(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A micro-batch that waits has no backward pass, not even an empty one, which DeepSpeed cannot take."""
+        backward = self.accelerator.backward
+        self.accelerator.backward = lambda loss, **more: None if self._waiting else backward(loss, **more)
+        self._in_training_step = True
+        try:
+            return super().training_step(*args, **kwargs)
+        finally:
+            self._in_training_step, self.accelerator.backward = False, backward
+
+    def _waits_for_the_step(self) -> bool:
+        """Whether a micro-batch's gradient may be computed later in its optimizer step."""
+        if not self._in_training_step or self.args.gradient_accumulation_steps == 1:
+            return False
+        causes = {
+            self._overridden("compute_loss", "_compute_loss"): True,  # it may do anything to each loss
+            f"optim={self.args.optim.value!r}": "lomo" in self.args.optim.value,  # it steps in each backward pass
+            "DataParallel": self.args.n_gpu > 1,
+        }
+        if cause := ", ".join(name for name, applies in causes.items() if name and applies):
+            self._warn_once(
+                f"With {cause}, prompts are shared only within each of TRL's micro-batches, which saves less."
+            )
+        return not cause
+
+    def _compute_loss(self, model: nn.Module, inputs: Inputs, *args: Any, **kwargs: Any) -> Tensor:
+        """All of an optimizer step's work is done at its last micro-batch, when all its rows are known."""
+        if self._newer or args or kwargs:
+            return super()._compute_loss(model, inputs, *args, **kwargs)
+        if not self._waits_for_the_step():
+            return self._loss_of_micro_batch(Model(model), inputs)
+        self._waiting.append(inputs)
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        held, micro_batches, self._waiting = Model(model), self._waiting, []
+        apart = not can_join(micro_batches) or bool(self._unfit(inputs))
+        if Wrapping(held).greatest([apart], inputs["completion_ids"].device)[0]:
+            return in_turn(self, held, micro_batches)
+        return Update(self, held, micro_batches).run()

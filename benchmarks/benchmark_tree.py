@@ -1,0 +1,84 @@
+"""How `model_grpo_loss` grows with its batch, and how far a row's bits depend on that batch.
+
+    python -m benchmarks.benchmark_tree
+
+The model has Qwen2.5-1.5B's shape, random bfloat16 weights and gradient checkpointing. Each time is one forward and
+backward pass on a batch with new lengths. Without a GPU it runs a toy shape.
+"""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.updates import DEVICE, GPU, LONG_PROMPT, REASONING, Workload, draw, random_model
+from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
+
+BASE = Workload((900, 1100), 250, 1024)
+SIZES = {
+    "32 rows in groups of 8": BASE,
+    "ten times the rows": BASE._replace(rows=320),
+    "ten times the prompt": BASE._replace(prompts=(9000, 11000)),
+    "128 rows in groups of 64": BASE._replace(rows=128, group=64),
+}
+
+
+def make_batch(workload: Workload, seed: int) -> dict[str, Tensor]:
+    prompts, completions = draw(workload, np.random.default_rng(seed))
+    left = pad_sequence([torch.tensor(x) for x in prompts], True, padding_side="left")
+    right = pad_sequence([torch.tensor(x) for x in completions], True)
+    ids = torch.cat([left.repeat_interleave(workload.group, 0), right], 1).to(DEVICE)
+    return {"input_ids": ids, "attention_mask": ids > 0, "completion_mask": right.to(DEVICE) > 0}
+
+
+def step(model: nn.Module, batch: dict[str, Tensor]) -> str:
+    model.zero_grad()
+    advantages, held = torch.randn(len(batch["input_ids"]), device=DEVICE), 0
+    if GPU:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+    start = time.perf_counter()
+    result = model_grpo_loss(model, **batch, advantages=advantages, layout="tree")
+    result.loss.backward()
+    result.loss.item()
+    ms, mib = 1e3 * (time.perf_counter() - start), (torch.cuda.max_memory_allocated() - held >> 20) if GPU else 0
+    tokens = (
+        f"{int(batch['attention_mask'].sum()):,} tokens in the rows, {result.provenance['model_tokens']:,} computed"
+    )
+    return f"{tokens}; {ms:,.0f} ms, {mib:,} MiB beside the weights"
+
+
+def bits(model: nn.Module, batch: dict[str, Tensor], rows_at_once: int, layout: str) -> str:
+    """The old log-probabilities come from shuffled parts of the batch."""
+    old_logps, mask = torch.zeros(batch["completion_mask"].shape, device=DEVICE), batch["completion_mask"]
+    with torch.no_grad():
+        for rows in torch.randperm(len(mask)).split(rows_at_once):
+            old_logps[rows] = model_token_logps(model, **{name: x[rows] for name, x in batch.items()}, layout=layout)
+    gspo = {"advantages": torch.randn(len(mask), device=DEVICE), "ratio_level": "sequence", "clip_eps": 3e-4}
+    result = model_grpo_loss(model, **batch, old_logps=old_logps, layout=layout, **gspo)
+    gaps, clipped = result.logps - old_logps, result.clip_fraction_low + result.clip_fraction_high
+    return (
+        f"{int((gaps == 0).all(1).sum())} of {len(mask)} rows have the same bits; a token differs by at most "
+        f"{gaps.abs().max():.1e} and a row's mean by {(gaps.sum(1) / mask.sum(1)).abs().max():.1e}; "
+        f"GSPO clips {clipped:.0%}"
+    )
+
+
+def main() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new length of the padded layout
+    model = random_model(torch.bfloat16)
+    model.gradient_checkpointing_enable()
+    for seed, (name, workload) in enumerate(SIZES.items()):
+        step(model, make_batch(workload, 100 + seed))  # so that the allocator has the memory
+        print(f"{name:26}{step(model, make_batch(workload, seed))}", flush=True)
+    for name, workload in {"reasoning": REASONING, "long prompt": LONG_PROMPT}.items():
+        for layout, rows_at_once in (("tree", 8), ("tree", 1), ("padded", 8)):
+            found = bits(model, make_batch(workload, 0), rows_at_once, layout)
+            print(f"{name}, {layout}, old from {rows_at_once} rows at a time: {found}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

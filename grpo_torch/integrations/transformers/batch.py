@@ -1,0 +1,151 @@
+"""What a call hands to the model, checked and sorted by how each input follows the rows."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo_jax.semantics.tree import Ints, ranges
+from grpo_torch.integrations.transformers.rows import Rows, read_rows, upload
+
+_PACKING_ADVICE = "For packed sequences, pass cu_seqlens."
+_TAKEN = {
+    **dict.fromkeys(("input_ids", "attention_mask"), "Pass it as an argument of its own."),
+    **dict.fromkeys(("labels", "logits_to_keep"), "completion_mask says which tokens are scored."),
+    **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"), _PACKING_ADVICE),
+}
+_CACHES = ("past_key_values", "cache", "cache_params")
+_IMAGES = ("pixel_", "image_", "spatial_shapes")  # how the names of a picture's inputs begin
+Setting = bool | int | float | str
+
+
+class Batch(NamedTuple):
+    rows: Rows
+    input_ids: Tensor
+    mask_shape: torch.Size  # that of `completion_mask`
+    settings: dict[str, Setting]
+    per_token: dict[str, Tensor]  # flattened like `input_ids`
+    others: dict[str, object]  # such as images, or the caller's own 4-D mask
+
+    @property
+    def device(self) -> torch.device:
+        return self.input_ids.device
+
+    @property
+    def further_inputs(self) -> list[str]:
+        return [*self.per_token, *self.others]
+
+    def per_token_inputs(self, tokens: Ints, shape: tuple[int, int], places: Ints) -> dict[str, Tensor]:
+        """These tokens' values at their `places` in an array of this shape, and 0 elsewhere."""
+        placed = {}
+        for name, values in self.per_token.items():
+            source, target = (upload(x, values.device) for x in (self.rows.columns[tokens], places))
+            filled = values.new_zeros(shape[0] * shape[1], *values.shape[1:]).index_copy(0, target, values[source])
+            filled = filled.unflatten(0, shape)
+            placed[name] = filled.movedim(2, 0) if name == "position_ids" and filled.ndim == 3 else filled
+        return placed
+
+    def can_split(self, image_token: int | None) -> bool:
+        """Whether it is known which part of every input belongs to which row.
+
+        Images come in one list for the batch. If there are as many as rows, and no row lacks one, each row has its own.
+        """
+        if not self.others:
+            return True
+        rows, patched = self.rows, "image_grid_thw" in self.others
+        has_image = np.diff(np.append(0, np.cumsum(rows.ids == image_token))[rows.offsets]) > 0
+        return bool(has_image.all()) and all(
+            name.startswith(_IMAGES)
+            and isinstance(value, Tensor)
+            and (value.shape[:1] == has_image.shape or (patched and name == "pixel_values"))
+            for name, value in self.others.items()
+        )
+
+    def others_of(self, chosen: Ints) -> dict[str, object]:
+        """Unless all rows are chosen, the batch must be one that `can_split`."""
+        if len(chosen) == len(self.rows.lengths):
+            return self.others
+        picks = dict.fromkeys(self.others, chosen)
+        if isinstance(grid := self.others.get("image_grid_thw"), Tensor):  # then pixel_values lists patches
+            patches = grid.prod(-1).cpu().numpy()
+            picks["pixel_values"] = ranges((patches.cumsum() - patches)[chosen], patches[chosen])
+        return {name: x[upload(picks[name], x.device)] for name, x in self.others.items() if isinstance(x, Tensor)}
+
+
+def _refuse_taken(name: str, value: object) -> None:
+    if name in _TAKEN:
+        raise ValueError(f"model_inputs cannot hold {name}. {_TAKEN[name]}")
+    if name in _CACHES or any(kind.__name__.endswith("Cache") for kind in type(value).__mro__):
+        raise ValueError(f"model_inputs cannot hold {name}, a key-value cache. Pass the whole sequence as input_ids.")
+
+
+def _by_token(name: str, value: object, shape: torch.Size) -> Tensor | None:
+    if not isinstance(value, Tensor) or name.startswith(_IMAGES):
+        return None
+    if name != "position_ids":
+        return value.flatten(0, 1) if value.shape[:2] == shape else None
+    if value.ndim > 3 or value.shape[-1:] != shape[1:] or value.shape[-2:-1] not in ((), (1,), shape[:1]):
+        raise ValueError(f"position_ids must have shape {list(shape)} (like input_ids), got {list(value.shape)}.")
+    return value.expand(*value.shape[:-2], *shape).flatten(-2).movedim(-1, 0)
+
+
+def _has_own_positions(rows: Rows, position_ids: Tensor, width: int) -> bool:
+    """Whether they differ from the default. With several kinds of position, a text token's are all alike."""
+    given = position_ids.cpu().numpy()[rows.columns].reshape(len(rows.ids), position_ids.shape[1:].numel())
+    falls = np.append(False, (given[1:] < given[:-1]).all(1) & ((given[1:] == 0).all(1) | (given.shape[1] == 1)))
+    needed = rows.tokens(np.arange(len(rows.lengths)), np.minimum(rows.needed_lengths + 1, rows.lengths))
+    if len(restarts := needed[(falls & (rows.positions > 0))[needed]]):
+        raise ValueError(
+            f"position_ids start again at input_ids{rows.place_of(restarts[0], width)}, so that row holds several "
+            f"sequences. {_PACKING_ADVICE}"
+        )
+    return position_ids.ndim > 1 or bool((given[:, 0] != rows.positions).any())
+
+
+def _check_own_mask(rows: Rows, mask: Tensor, shape: torch.Size) -> None:
+    """Padding cannot be moved out of a 4-D mask, so each scored token must follow a token that it sees."""
+    if mask.ndim != 4 or mask.shape[2:] != (shape[1], shape[1]):
+        return
+    before = mask[:, 0].diagonal(-1, 1, 2).expand(shape[0], -1)
+    seen = torch.nn.functional.pad(before > -1e4 if mask.is_floating_point() else before != 0, (1, 0))
+    if len(blind := rows.scored[~seen.flatten().cpu().numpy()[rows.scored]]):
+        raise ValueError(
+            f"attention_mask hides the token before input_ids{rows.place_of(blind[0], shape[1])}, which would predict "
+            "it. Pad the prompts on the left, or pass a mask of shape [B, L]."
+        )
+
+
+def read_batch(
+    input_ids: Tensor,
+    attention_mask: object,
+    completion_mask: Tensor,
+    model_inputs: Mapping[str, object] | None = None,
+    cu_seqlens: object = None,
+) -> Batch:
+    """Reads the ids and masks from the device, which is what a layout costs in syncs."""
+    if not isinstance(model_inputs, Mapping | None):
+        raise TypeError(f"model_inputs must be a dict of the model's keywords, got {type(model_inputs).__name__}.")
+    if not isinstance(attention_mask, Tensor | Mapping | None):
+        raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}.")
+    padding = attention_mask if isinstance(attention_mask, Tensor) and attention_mask.ndim <= 2 else None
+    rows = read_rows(input_ids, padding, completion_mask, cu_seqlens)
+    batch = Batch(rows, input_ids, completion_mask.shape, {}, {}, {})
+    for name, value in (model_inputs or {}).items():
+        if value is not None:
+            _refuse_taken(name, value)
+        if isinstance(value, Setting):
+            batch.settings[name] = value
+        elif (values := _by_token(name, value, input_ids.shape)) is not None:
+            if name != "position_ids" or _has_own_positions(rows, values, input_ids.shape[1]):
+                batch.per_token[name] = values
+        elif value is not None:
+            batch.others[name] = value
+    if attention_mask is not padding:
+        if cu_seqlens is not None:
+            raise ValueError("With cu_seqlens, attention_mask must have shape [1, N]. Drop it: cu_seqlens is enough.")
+        if isinstance(attention_mask, Tensor):
+            _check_own_mask(rows, attention_mask, input_ids.shape)
+        batch.others["attention_mask"] = attention_mask
+    return batch

@@ -1,0 +1,109 @@
+"""A causal language model inside its wrappers: what it says of itself, and one call of it."""
+
+import inspect
+from collections.abc import Mapping
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from grpo_torch.integrations.transformers.layouts import Pass
+
+_ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    aux_loss: Tensor | None
+    router_logits: tuple[Tensor, ...] | None
+
+
+def _causal_lm(model: nn.Module, modules: list[nn.Module]) -> nn.Module:
+    """The language model inside the wrappers, which may hold a critic too."""
+    found = (module for module in modules if hasattr(type(module), "get_output_embeddings"))
+    outermost = next(found, None)
+    with_head = (x for x in chain([outermost], found) if x is not None and x.get_output_embeddings() is not None)  # type: ignore[operator]
+    inner = next(with_head, outermost)
+    name = type(model if inner is None else inner).__name__
+    is_seq2seq = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
+    if inner is None or is_seq2seq or name.endswith(("MaskedLM", "Classification")):
+        raise TypeError(
+            f"model must be a Hugging Face causal language model or a wrapper of one, got {name}. "
+            "For another model, call linear_grpo_loss or linear_token_logps on its hidden states."
+        )
+    if getattr(inner, "dtype", None) == torch.float64:
+        raise TypeError("model must have float16, bfloat16 or float32 weights, got float64. Pass model.float().")
+    return inner
+
+
+class Model:
+    """Made for each call, and so never out of date."""
+
+    def __init__(self, outer: nn.Module) -> None:
+        self.outer, self.modules = outer, list(outer.modules()) if isinstance(outer, nn.Module) else []
+        self.inner = _causal_lm(outer, self.modules)
+        self.name = type(self.inner).__name__
+        self.head: nn.Module | None = self.inner.get_output_embeddings()  # type: ignore[operator]
+        self.takes = inspect.signature(type(self.inner).forward).parameters
+        whole = getattr(self.inner, "config", None)
+        self.config: object = whole.get_text_config() if hasattr(whole, "get_text_config") else whole  # type: ignore[union-attr]
+        self.implementation: str = getattr(self.config, "_attn_implementation", None) or ""
+        self.image_token: int | None = getattr(whole, "image_token_id", None)
+
+    @property
+    def vocabulary(self) -> int | None:
+        return getattr(self.head, "out_features", None) or getattr(self.config, "vocab_size", None)
+
+    @property
+    def width(self) -> int | None:
+        return getattr(self.head, "in_features", None) or getattr(self.config, "hidden_size", None)
+
+    def multiplies_coarsely(self, device: torch.device) -> bool:
+        """In 16 bits or in TensorFloat-32, as far as that shows from outside."""
+        tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return tf32 or torch.is_autocast_enabled(device.type) or getattr(self.inner, "dtype", None) != torch.float32
+
+    def reports_router_loss(self, settings: Mapping[str, object]) -> bool:
+        return bool(settings.get("output_router_logits", getattr(self.config, "output_router_logits", False)))
+
+    def router_coefficient(self) -> float:
+        for owner in (self.inner, self.config, getattr(self.config, "ffn_config", None)):
+            for name in _ROUTER_COEFFICIENTS:
+                if (coefficient := getattr(owner, name, None)) is not None:
+                    return float(coefficient)
+        raise ValueError(f"model reports an aux_loss, but no coefficient for it. Set {_ROUTER_COEFFICIENTS[0]} on it.")
+
+    def rotary_limit(self) -> tuple[int, bool] | None:
+        """The length past which rotary frequencies follow a pass's longest row, and whether they keep changing."""
+        given = getattr(self.config, "rope_parameters", None) or getattr(self.config, "rope_scaling", None) or {}
+        for rope in (given, *(x for x in given.values() if isinstance(x, dict))):
+            kind = rope.get("rope_type", rope.get("type"))
+            if kind == "longrope":
+                name = "original_max_position_embeddings"
+                return rope.get(name) or getattr(self.config, name), False
+            if kind == "dynamic" and (limit := getattr(self.config, "max_position_embeddings", None)):
+                return limit, True
+        return None
+
+    def run(self, one: Pass, **more: object) -> Output:
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.takes.values())
+        defaults = {"use_cache": False} if takes_any or "use_cache" in self.takes else {}
+        inputs = tree_map(lambda x: x, one.inputs)  # a wrapper that fills a list must not fill the caller's
+        if not takes_any and "attention_mask" not in self.takes:
+            del inputs["attention_mask"]
+        try:
+            with one.context():
+                output = self.outer(**{**defaults, **inputs, **more})
+        finally:
+            if not torch.is_grad_enabled():  # or a later pass would find weights that were cast without a gradient
+                torch.clear_autocast_cache()
+        if isinstance(output, tuple) and not hasattr(output, "logits"):  # a router's loss then comes first
+            aux_loss = output[0] if output[0].ndim == 0 else None
+            return Output(output[aux_loss is not None], aux_loss, None)
+        if (logits := getattr(output, "logits", None)) is None:
+            raise TypeError(f"model returns no logits. Load it with AutoModelForCausalLM, not {self.name}.")
+        aux_loss = getattr(output, "aux_loss", None)
+        aux_loss = aux_loss if isinstance(aux_loss, Tensor) else None
+        return Output(logits, aux_loss, getattr(output, "router_logits", None))

@@ -1,0 +1,73 @@
+"""A loss's keywords before the model runs: checked in the caller's shapes, and read for the rows without a gradient."""
+
+import contextlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import grpo_torch
+from grpo_jax.semantics.arguments import Request, parse_loss, parse_scoring
+from grpo_jax.semantics.operands import Operands
+from grpo_jax.semantics.plan import Plan
+from grpo_jax.semantics.records import Inputs
+from grpo_torch.arrays import xp
+from grpo_torch.integrations.transformers.batch import Batch
+from grpo_torch.integrations.transformers.model import Model
+from grpo_torch.integrations.transformers.packing import Keywords
+from grpo_torch.integrations.transformers.rows import Flags
+from grpo_torch.kernels.native import NativeKernels
+
+_GROUPINGS = ("samples_per_prompt", "group_boundaries")
+_FOR_THE_HEAD = ("dp_group", "preflight", "logits_dtype")  # which it checks itself
+
+
+def _stand_in(model: Model, batch: Batch) -> tuple[Operands[Tensor], Tensor]:
+    """A head that takes no memory, and the ids that it would score."""
+    shape, columns = batch.mask_shape, model.vocabulary or torch.iinfo(torch.int32).max
+    hidden = torch.empty((*shape, 0), dtype=torch.float32, device=batch.device)
+    ids = batch.input_ids[:, batch.input_ids.shape[1] - shape[1] :]
+    return Operands("head", "hidden", Inputs(hidden, hidden.new_empty(columns, 0)), columns), ids
+
+
+def check_scoring(model: Model, batch: Batch, mask: Tensor, keywords: Keywords, cu_seqlens: object) -> None:
+    """The scoring functions know of no packed sequences, so those go through the loss's checks."""
+    if cu_seqlens is None:
+        head, ids = _stand_in(model, batch)
+        parse_scoring(xp, head, ids, mask, {name: x for name, x in keywords.items() if name not in _FOR_THE_HEAD})
+    else:
+        check_loss(model, batch, {**keywords, "completion_mask": mask, "advantages": mask, "cu_seqlens": cu_seqlens})
+
+
+def check_loss(model: Model, batch: Batch, keywords: Keywords) -> Request[Tensor]:
+    """Groups that span ranks are left to the loss itself."""
+    head, ids = _stand_in(model, batch)
+    given = {name: value for name, value in keywords.items() if name not in _FOR_THE_HEAD}
+    rewards = given.get("rewards")
+    if keywords.get("dp_group") is not None and isinstance(rewards, Tensor) and given.get("advantages") is None:
+        if rewards.shape != (len(batch.rows.lengths),):
+            raise ValueError(f"rewards must have shape [{len(batch.rows.lengths)}], got {list(rewards.shape)}.")
+        given |= {"rewards": None, "advantages": rewards, **dict.fromkeys(_GROUPINGS)}
+    return parse_loss(xp, head, {**given, "action_ids": ids})
+
+
+def silent_rows(
+    request: Request[Tensor], batch: Batch, keywords: Keywords, rewards: Tensor | None, first: int
+) -> Flags | None:
+    """By the linear head's own rule. None if the objective gives every row a gradient.
+
+    `rewards` are those of all ranks, among which this rank's begin at `first`.
+    """
+    tokens, kernels = request.scoring.batch, NativeKernels()
+    if rewards is not None:
+        advantages = torch.ones_like(rewards)
+        with contextlib.suppress(ValueError, TypeError):  # the loss raises it, and on all ranks
+            groups: Keywords = {name: keywords.get(name) for name in _GROUPINGS}
+            advantages = grpo_torch.group_advantages(rewards, **groups)
+        tokens = tokens._replace(advantages=advantages[first : first + len(batch.rows.lengths)], rewards=None)
+    if tokens.cu_seqlens is not None:
+        tokens = kernels.delimit(tokens, batch.mask_shape[1])
+    plan = Plan(request.scoring.softmax, request.objective.variant(), 0)
+    if (moving := kernels.may_have_slope(tokens, request.coefficients, plan)) is None:
+        return None
+    return np.logical_not(batch.rows.any_scored(moving.flatten().cpu().numpy()[batch.rows.slots]))

@@ -1,0 +1,56 @@
+"""The ranks that DDP, FSDP or DeepSpeed tie to this one."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from grpo_torch.arrays import is_distributed
+from grpo_torch.integrations.transformers.model import Model
+
+
+def _is_a(module: nn.Module, name: str) -> bool:
+    """By name, as DeepSpeed may be missing, and FSDP is slow to import."""
+    return any(kind.__name__ == name for kind in type(module).__mro__)
+
+
+def _groups_of(wrapper: nn.Module) -> list["dist.ProcessGroup"] | None:
+    """Those over which it averages gradients, if it is a wrapper."""
+    if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+        return [wrapper.process_group]
+    if _is_a(wrapper, "DeepSpeedEngine"):
+        return [wrapper.data_parallel_group]  # type: ignore[list-item]
+    if _is_a(wrapper, "FullyShardedDataParallel"):
+        mesh = getattr(wrapper, "_device_mesh", None)
+        replicas = getattr(wrapper, "_inter_node_pg", None)
+        return mesh.get_all_groups() if mesh is not None else [wrapper.process_group, *filter(None, [replicas])]  # type: ignore[list-item]
+    if _is_a(wrapper, "FSDPModule"):
+        meshes = (x.device_mesh for x in wrapper.parameters() if is_distributed(x))  # type: ignore[attr-defined]
+        return next((mesh.get_all_groups() for mesh in meshes), [])
+    return None
+
+
+class Wrapping:
+    def __init__(self, model: Model) -> None:
+        modules = model.modules if dist.is_available() and dist.is_initialized() else []
+        # Empty if FSDP has all parameters gathered, and so no exchange to make in a forward pass.
+        self.groups = next((groups for module in modules if (groups := _groups_of(module)) is not None), None)
+
+    def greatest(self, values: Sequence[float], device: torch.device) -> list[float]:
+        """Of each value, over the ranks. Those must make the same passes, so they decide on them together."""
+        if not self.groups:
+            return list(values)
+        shared = torch.tensor(values, dtype=torch.float32, device=device)
+        for group in self.groups:
+            dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+        return shared.tolist()
+
+    def averaged_ranks(self, dp_group: "dist.ProcessGroup") -> int:
+        """Of how many of these ranks the wrapper takes the mean gradient, where the loss needs their sum."""
+        if not self.groups:
+            return 1 if self.groups is None else dp_group.size()
+        ranks, count = set(dist.get_process_group_ranks(dp_group)), 1
+        for group in self.groups:
+            count *= len(ranks.intersection(dist.get_process_group_ranks(group)))
+        return count

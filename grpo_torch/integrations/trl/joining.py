@@ -1,0 +1,59 @@
+"""An optimizer step's micro-batches as one batch, from which any rows can be taken."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from grpo_jax.semantics.tree import Ints
+from grpo_torch.integrations.transformers.rows import upload
+from grpo_torch.integrations.trl.objective import Inputs
+from grpo_torch.integrations.trl.scoring import IMAGE_INPUTS
+
+
+def _given(inputs: Inputs) -> set[str]:
+    return {name for name, value in inputs.items() if value is not None}
+
+
+def can_join(micro_batches: Sequence[Inputs]) -> bool:
+    """Images are listed for a whole micro-batch, in a way of their model's own."""
+    kinds = {(frozenset(_given(inputs)), inputs["advantages"].ndim) for inputs in micro_batches}
+    return len(kinds) == 1 and _given(micro_batches[0]).isdisjoint(IMAGE_INPUTS)
+
+
+def _padded(name: str, parts: list[Tensor]) -> Tensor:
+    if parts[0].ndim < 2:
+        return torch.cat(parts) if parts[0].ndim else parts[0]
+    widths = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+
+    def widened(part: Tensor) -> Tensor:
+        gaps = [width - size for width, size in zip(widths, part.shape[1:], strict=True)]
+        sides = [side for gap in reversed(gaps) for side in ((gap, 0) if name.startswith("prompt") else (0, gap))]
+        return pad(part, sides, value=-1 if name == "sampling_mask" else 0) if any(gaps) else part
+
+    return torch.cat([widened(part) for part in parts])
+
+
+def join(micro_batches: Sequence[Inputs]) -> Inputs:
+    """`num_items_in_batch` is the first one's."""
+
+    def part(inputs: Inputs, name: str) -> Tensor:
+        value = torch.as_tensor(inputs[name])
+        return value.expand_as(inputs["completion_ids"]) if name == "advantages" and value.ndim == 2 else value
+
+    return {name: _padded(name, [part(x, name) for x in micro_batches]) for name in sorted(_given(micro_batches[0]))}
+
+
+def rows_of(batch: Inputs, rows: Ints) -> Inputs:
+    """No rows give one that is all padding."""
+    index = upload(rows, batch["completion_ids"].device) if len(rows) else slice(1)
+    taken = {name: value[index] if value.ndim else value for name, value in batch.items()}
+    blank = () if len(rows) else ("prompt_mask", "completion_mask")
+    return taken | {name: torch.zeros_like(taken[name]) for name in blank}
+
+
+def whole_rows(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The ids and the attention mask of the prompts with their completions."""
+    ids, mask = (torch.cat([inputs[f"prompt_{part}"], inputs[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+    return ids, mask
