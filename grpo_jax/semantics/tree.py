@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from grpo_jax.semantics import checks
 from grpo_jax.semantics.namespace import A, Framework
@@ -32,7 +32,7 @@ class TokenTree(NamedTuple, Generic[ArrayT]):
     """`[B, L]`: where each input token is in the tree, and -1 at padding."""
 
 
-def offsets_of(lengths: Ints | Sequence[int]) -> Ints:
+def offsets_of(lengths: ArrayLike) -> Ints:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 

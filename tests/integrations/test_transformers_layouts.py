@@ -1,6 +1,7 @@
 """Whatever the layout, each row gets what float64 gives it alone."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -15,12 +16,14 @@ from own_logits import (
     falls_back,
     gradients_of,
     logps_alone,
+    loss_of,
     make_groups,
     our_logps,
     our_loss,
 )
 from tiny_models import assert_right, needs_the_tree
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import grpo_torch
 from grpo_torch.integrations.transformers import attention, model_grpo_loss, model_token_logps
@@ -248,6 +251,34 @@ def test_images_take_the_padded_layout_and_skip_silent_rows(all_silent):
     assert DEVICE != "cpu" or provenance["backward_tokens"] < 0.75 * provenance["model_tokens"]
 
 
+@pytest.mark.parametrize("kind", ["llava", "qwen2_vl"])
+def test_rows_with_several_images(kind):
+    """The images of Qwen's models differ in size, and come as one list of patches."""
+    ids, present, each = BATCH["input_ids"].clone(), BATCH["attention_mask"], []
+    for row, start in enumerate(present.argmax(1).tolist()):
+        sizes = [1 if kind == "llava" else 1 + row % 2, *[1] * (row % 3 == 0)]
+        places = [start + 1, start + sizes[0]][: sizes[0]] + [start + 4] * (len(sizes) - 1)
+        ids[row, places] = V - 1
+        grid = torch.tensor([[1, 2, 2 * size] for size in sizes], device=DEVICE)
+        pixels = torch.randn((len(sizes), 3, 8, 8) if kind == "llava" else (4 * sum(sizes), 12), device=DEVICE)
+        each.append({"pixel_values": pixels, **({} if kind == "llava" else {"image_grid_thw": grid})})
+    model, batch = getattr(tiny_models, f"tiny_{kind}")().to(DEVICE), {**BATCH, "input_ids": ids}
+    types, logps, exact = (
+        {} if kind == "llava" else {"mm_token_type_ids": (ids == V - 1).long()},
+        [],
+        copy.deepcopy(model),
+    )
+    for row, images in enumerate(each):
+        own = {name: x[row, None] for name, x in {**batch, **types}.items()}
+        kinds = {name: own[name][:, present[row] == 1] for name in types}
+        alone = functools.partial(exact, **images, **kinds)
+        logps.append(logps_alone(alone, own))
+    (loss := loss_of(torch.cat(logps), batch)).backward()
+    inputs = {name: torch.cat([images[name] for images in each]) for name in each[0]} | types
+    result = assert_right(model, batch, "padded", (torch.cat(logps), loss, gradients_of(exact)), model_inputs=inputs)
+    assert DEVICE != "cpu" or result.provenance["backward_tokens"] < 0.75 * result.provenance["model_tokens"]
+
+
 @pytest.mark.parametrize("layout", ["tree", "padded"])
 @pytest.mark.parametrize(
     ("keywords", "share"),
@@ -283,6 +314,36 @@ def test_a_checkpointed_layer_keeps_its_own_tree(reentrant):
     assert torch.equal(model(BATCH["input_ids"]).logits, plain)
     sum(losses).backward()
     assert_gradients(gradients_of(model), wanted, 2e-4)
+
+
+def test_a_checkpoint_around_all_layers_takes_the_padded_layout():
+    """The mask would be built again in the backward pass, without the tree."""
+    model = tiny_model()
+    wanted = expected(model, BATCH)
+    model.model = checkpoint_wrapper(model.model)
+    assert "checkpoint" in assert_right(model, BATCH, "padded", wanted).provenance["layout_reason"]
+
+
+def test_a_checkpoint_around_each_layer_takes_the_tree():
+    model = tiny_model()
+    wanted = expected(model, BATCH)
+    model.model.layers = nn.ModuleList(map(checkpoint_wrapper, model.model.layers))
+    assert_right(model, BATCH, "tree", wanted)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="the one kernel needs a GPU")
+def test_the_one_kernel_compiles_into_the_models_graph():
+    torch.compiler.reset()
+    model, graphs = tiny_model("qwen2").train(), []
+    model.gradient_checkpointing_enable()
+    inductor = torch._dynamo.lookup_backend("inductor")
+    compiled = torch.compile(model, backend=lambda graph, x: graphs.append(graph) or inductor(graph, x), dynamic=True)
+    for batch in map(make_groups, range(3)):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            result = our_loss(compiled, batch, layout="tree")
+        result.loss.backward()
+        assert_gradients(gradients_of(model), expected(model, batch)[2], 0.1)
+    assert sum("varlen" in graph.print_readable(False) for graph in graphs) == 1
 
 
 def test_attention_dropout_is_kept():

@@ -40,6 +40,16 @@ def tiny_llava():
     return AutoModelForImageTextToText.from_config(AutoConfig.for_model("llava", tie_word_embeddings=False, **settings))
 
 
+def tiny_qwen2_vl():
+    """Each id V - 1 stands for four patches, and positions have three axes."""
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    text = {**SIZES, "vocab_size": V, "num_key_value_heads": 2, "initializer_range": 0.2, "rope_parameters": rope}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
+    config = AutoConfig.for_model("qwen2_vl", text_config=text, vision_config=vision, image_token_id=V - 1)
+    return AutoModelForImageTextToText.from_config(config)
+
+
 def assert_right(model, batch, taken, wanted=None, **keywords):
     """`taken` is the layout that the call must end up with."""
     logps, loss, gradients = wanted or expected(model, batch)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.tree import Ints, ranges
+from grpo_jax.semantics.tree import Ints, offsets_of, ranges
 from grpo_torch.integrations.transformers.rows import Rows, read_rows, upload
 
 _PACKING_ADVICE = "For packed sequences, pass cu_seqlens."
@@ -18,6 +18,7 @@ _TAKEN = {
 }
 _CACHES = ("past_key_values", "cache", "cache_params")
 _IMAGES = ("pixel_", "image_", "spatial_shapes")  # how the names of a picture's inputs begin
+_GRID = "image_grid_thw"
 Setting = bool | int | float | str
 
 
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
     settings: dict[str, Setting]
     per_token: dict[str, Tensor]  # flattened like `input_ids`
     others: dict[str, object]  # such as images, or the caller's own 4-D mask
+    own_positions: bool = False  # `per_token` has position_ids, and they are not those that the tree would give
 
     @property
     def device(self) -> torch.device:
@@ -35,7 +37,8 @@ class Batch(NamedTuple):
 
     @property
     def further_inputs(self) -> list[str]:
-        return [*self.per_token, *self.others]
+        """Those that a tree has no place for."""
+        return [*(name for name in self.per_token if name != "position_ids" or self.own_positions), *self.others]
 
     def per_token_inputs(self, tokens: Ints, shape: tuple[int, int], places: Ints) -> dict[str, Tensor]:
         """These tokens' values at their `places` in an array of this shape, and 0 elsewhere."""
@@ -47,30 +50,36 @@ class Batch(NamedTuple):
             placed[name] = filled.movedim(2, 0) if name == "position_ids" and filled.ndim == 3 else filled
         return placed
 
-    def can_split(self, image_token: int | None) -> bool:
-        """Whether it is known which part of every input belongs to which row.
+    def image_offsets(self, image_token: int | None) -> Ints | None:
+        """Of each row in the batch's list of images, if that is certain, and nothing else follows the rows.
 
-        Images come in one list for the batch. If there are as many as rows, and no row lacks one, each row has its own.
+        Every row must have an image, so that every pass reaches the vision tower.
         """
-        if not self.others:
-            return True
-        rows, patched = self.rows, "image_grid_thw" in self.others
-        has_image = np.diff(np.append(0, np.cumsum(rows.ids == image_token))[rows.offsets]) > 0
-        return bool(has_image.all()) and all(
-            name.startswith(_IMAGES)
-            and isinstance(value, Tensor)
-            and (value.shape[:1] == has_image.shape or (patched and name == "pixel_values"))
-            for name, value in self.others.items()
-        )
+        others, rows = {name: x for name, x in self.others.items() if isinstance(x, Tensor) and x.ndim}, self.rows
+        tokens = offsets_of(rows.ids == image_token)[rows.offsets]
+        if len(others) < len(self.others) or not all(name.startswith(_IMAGES) for name in others):
+            return None
+        counts = {len(x) for name, x in others.items() if name != "pixel_values" or _GRID not in others}
+        if len(counts) != 1 or not np.diff(tokens).all():
+            return None
+        if (count := counts.pop()) == len(rows.lengths):
+            return np.arange(count + 1)
+        if others.keys() - {_GRID} != {"pixel_values"}:
+            return None
+        # An image's tokens are then in proportion to its patches, or the same for all.
+        patches = offsets_of(others[_GRID].prod(-1).tolist() if _GRID in others else [1] * count)
+        found = np.searchsorted(patches * tokens[-1], tokens * patches[-1])
+        return found if (patches[found] * tokens[-1] == tokens * patches[-1]).all() else None
 
-    def others_of(self, chosen: Ints) -> dict[str, object]:
-        """Unless all rows are chosen, the batch must be one that `can_split`."""
-        if len(chosen) == len(self.rows.lengths):
+    def others_of(self, chosen: Ints, image_offsets: Ints | None) -> dict[str, object]:
+        """Without `image_offsets`, all rows must be chosen."""
+        if image_offsets is None:
             return self.others
-        picks = dict.fromkeys(self.others, chosen)
-        if isinstance(grid := self.others.get("image_grid_thw"), Tensor):  # then pixel_values lists patches
+        images = ranges(image_offsets[chosen], np.diff(image_offsets)[chosen])
+        picks = dict.fromkeys(self.others, images)
+        if isinstance(grid := self.others.get(_GRID), Tensor):  # then pixel_values lists patches
             patches = grid.prod(-1).cpu().numpy()
-            picks["pixel_values"] = ranges((patches.cumsum() - patches)[chosen], patches[chosen])
+            picks["pixel_values"] = ranges(offsets_of(patches)[images], patches[images])
         return {name: x[upload(picks[name], x.device)] for name, x in self.others.items() if isinstance(x, Tensor)}
 
 
@@ -138,8 +147,7 @@ def read_batch(
         if isinstance(value, Setting):
             batch.settings[name] = value
         elif (values := _by_token(name, value, input_ids.shape)) is not None:
-            if name != "position_ids" or _has_own_positions(rows, values, input_ids.shape[1]):
-                batch.per_token[name] = values
+            batch.per_token[name] = values
         elif value is not None:
             batch.others[name] = value
     if attention_mask is not padding:
@@ -148,4 +156,7 @@ def read_batch(
         if isinstance(attention_mask, Tensor):
             _check_own_mask(rows, attention_mask, input_ids.shape)
         batch.others["attention_mask"] = attention_mask
-    return batch
+    positions = batch.per_token.get("position_ids")
+    return batch._replace(
+        own_positions=positions is not None and _has_own_positions(rows, positions, input_ids.shape[1])
+    )

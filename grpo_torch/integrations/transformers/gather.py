@@ -1,20 +1,20 @@
 """Copies of rows, whose gradients are added in float32."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-
-from grpo_torch.autodiff import Context
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, source: Tensor, index: Tensor) -> Tensor:
+    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
         ctx.save_for_backward(index)
         ctx.rows = len(source)
         return source.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (index,) = ctx.saved_tensors
         total = gradient.new_zeros((ctx.rows, *gradient.shape[1:]), dtype=torch.float32)
         return total.index_add_(0, index, gradient.float()).to(gradient.dtype), None

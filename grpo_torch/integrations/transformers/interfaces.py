@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -60,12 +62,24 @@ def _same_closure(a: object, b: object) -> bool:
     return isinstance(a, int) and isinstance(b, int) and a == b
 
 
+def _is_checkpointed() -> bool:
+    """Whether the running part of the model will run again in the backward pass, when the table is as it was."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if (module := frame.f_globals.get("__name__", "")) == f"{__package__}.model":
+            break
+        if module.endswith((".checkpoint", ".checkpointing")) or "Checkpoint" in frame.f_code.co_qualname.split(".")[0]:
+            return True
+    return False
+
+
 @torch.compiler.disable
 def _tree_mask(own: Callable[..., object], paths: Paths, thread: int, standard: bool, **given: Any) -> object:
     from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
     if threading.get_ident() != thread:
         return own(**given)
+    if _is_checkpointed():
+        raise UnfitForTreeError("it builds its attention mask inside a checkpoint")
     window = given.get("local_size")
     known = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
     if not _same_closure(given.get("mask_function"), known):

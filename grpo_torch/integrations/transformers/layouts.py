@@ -63,7 +63,7 @@ def tree_pass(batch: Batch, chosen: Ints, lengths: Ints, implementation: str, co
     return Pass({**batch.settings, **inputs}, (1, size), tokens, places, lambda: masks_on(paths, implementation))
 
 
-def padded_pass(batch: Batch, chosen: Ints) -> Pass:
+def padded_pass(batch: Batch, chosen: Ints, image_offsets: Ints | None = None) -> Pass:
     """The chosen rows, which ascend, padded on the right. There a causal model needs no positions to be told."""
     lengths = batch.rows.lengths[chosen]
     shape, tokens = (len(chosen), max(int(lengths.max()), 1)), batch.rows.tokens(chosen, lengths)
@@ -72,7 +72,7 @@ def padded_pass(batch: Batch, chosen: Ints) -> Pass:
     columns[0].flat[places], columns[1].flat[places] = batch.rows.ids[tokens], 1
     columns[1, :, 0] = 1  # a row with nothing to attend to may give NaN
     ids, mask = upload(columns, batch.device)
-    further = {**batch.per_token_inputs(tokens, shape, places), **batch.others_of(chosen)}
+    further = {**batch.per_token_inputs(tokens, shape, places), **batch.others_of(chosen, image_offsets)}
     return Pass({**batch.settings, "input_ids": ids, "attention_mask": mask, **further}, shape, tokens, places)
 
 

@@ -32,6 +32,15 @@ def estimated_time(model: Model, device: torch.device, silent: Sequence[int], li
     return _FORWARD_SHARE * sum(max(size, least) for size in silent) + sum(max(size, least) for size in live)
 
 
+def split_pays(device: torch.device, split_time: float, whole_time: float) -> bool:
+    """Whether silent rows get passes of their own. The times are the slowest rank's."""
+    return device.type == "cpu" or split_time < whole_time
+
+
+def _at_least(passes: list[Ints], count: float) -> list[Ints]:
+    return [NO_ROWS] * (int(count) - len(passes)) + passes
+
+
 class Layout(NamedTuple):
     name: LayoutName
     reason: str
@@ -51,7 +60,8 @@ class Planner:
 
     def __init__(self, model: Model, batch: Batch, layout: Layout, routes: bool) -> None:
         self.model, self.batch, self.layout, self.routes = model, batch, layout, routes
-        self.limit, self.can_split = model.rotary_limit(), batch.can_split(model.image_token)
+        self.limit, self.images = model.rotary_limit(), batch.image_offsets(model.image_token) if batch.others else None
+        self.can_split = not batch.others or self.images is not None
         rows = batch.rows
         self.lengths = rows.needed_lengths if layout.name == "tree" and not routes else rows.lengths
         needed = (rows.lengths if routes else rows.scored_counts) > 0
@@ -75,36 +85,35 @@ class Planner:
 
     def _pass(self, chosen: Ints) -> Pass:
         if not len(chosen) and self.batch.others:  # made-up tokens would not reach the vision tower
-            chosen = np.argsort(self.lengths)[:1]
+            chosen = np.argsort(self.lengths)[:1] if self.can_split else self.needed
         if not len(chosen):
             return idle_pass(self.batch)
         if self.layout.name == "tree":
             return tree_pass(self.batch, chosen, self.lengths[chosen], self.model.implementation, self.routes)
-        return padded_pass(self.batch, chosen)
+        return padded_pass(self.batch, chosen, self.images)
 
     def _time(self, silent: list[Ints], live: list[Ints]) -> float:
         return estimated_time(self.model, self.batch.device, *([self.size(x) for x in xs] for xs in (silent, live)))
 
+    def _agreed(self, silent: Flags | None) -> tuple[list[Ints], list[Ints]]:
+        """The rows of the silent passes and of the others, with as many of each on all ranks."""
+        whole, wrapping, device = self._companies(self.needed), Wrapping(self.model), self.batch.device
+        if silent is None or self.routes:
+            varies = self.limit is not None or self.layout.padding_matters
+            return [], _at_least(whole, wrapping.greatest([len(whole)], device)[0]) if varies else whole
+        muted = silent[self.needed] & self.can_split
+        quiet, live = ([self._companies(self.needed[x]) for x in (muted, ~muted)]) if muted.any() else ([], whole)
+        times = [self._time(quiet, live), self._time([], whole)] if quiet or wrapping.groups else [0.0, 0.0]
+        wishes = [*times, not self.can_split, len(quiet), len(live), len(whole)]
+        split_time, whole_time, vetoed, *counts = wrapping.greatest(wishes, device)
+        if not vetoed and split_pays(device, split_time, whole_time):
+            return _at_least(quiet, counts[0]), _at_least(live, counts[1])
+        return [], _at_least(whole, counts[2])
+
     def steps(self, silent: Flags | None) -> list[Step]:
         """The last one has a gradient. `silent` is None, on all ranks, if no row can be."""
-        whole, quiet, live = self._companies(self.needed), [], None
-        counts = [0.0, len(whole)]
-        if silent is not None and not self.routes:
-            muted = silent[self.needed] & self.can_split
-            quiet = self._companies(self.needed[muted]) if muted.any() else []
-            live = self._companies(self.needed[~muted]) if muted.any() else whole
-            times = [self._time(quiet, live), self._time([], whole)] if quiet else [self._time([], whole)] * 2
-            wishes = [*times, len(quiet), len(live), len(whole)]
-            split_time, whole_time, *counts, unsplit = Wrapping(self.model).greatest(wishes, self.batch.device)
-            if self.batch.device.type != "cpu" and split_time >= whole_time:
-                quiet, live, counts = [], whole, [0, unsplit]
-        elif self.limit is not None or self.layout.padding_matters:
-            counts = Wrapping(self.model).greatest(counts, self.batch.device)
-        steps = [
-            Step(self._pass(rows), rows, is_silent)
-            for passes, count, is_silent in zip((quiet, live or whole), counts, (True, False), strict=True)
-            for rows in [NO_ROWS] * (int(count) - len(passes)) + passes
-        ]
+        quiet, live = self._agreed(silent)
+        steps = [Step(self._pass(rows), rows, number < len(quiet)) for number, rows in enumerate(quiet + live)]
         if self.routes and len(steps) > 1:  # its loss is that of the whole batch in one pass
             steps.append(Step(self._pass(self.needed), NO_ROWS, False))
         return steps

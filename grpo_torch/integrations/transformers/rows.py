@@ -56,7 +56,7 @@ class Rows(NamedTuple):
 
     def any_scored(self, flags: Flags) -> Flags:
         """For each row, whether any of its scored tokens has this flag."""
-        return np.diff(offsets_of(flags.astype(np.int64))[self.scored_offsets]) > 0
+        return np.diff(offsets_of(flags)[self.scored_offsets]) > 0
 
     def place_of(self, token: int, width: int) -> list[int]:
         return list(divmod(int(self.columns[token]), width))

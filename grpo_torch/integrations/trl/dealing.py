@@ -12,7 +12,7 @@ from grpo_torch.integrations.transformers.head import why_not_plain
 from grpo_torch.integrations.transformers.knowledge import knowledge_of
 from grpo_torch.integrations.transformers.layouts import branches_of
 from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.passes import NO_ROWS, Planner, estimated_time
+from grpo_torch.integrations.transformers.passes import NO_ROWS, Planner, estimated_time, split_pays
 from grpo_torch.integrations.transformers.rows import Flags
 from grpo_torch.integrations.transformers.wrappers import Wrapping
 
@@ -98,6 +98,6 @@ class Dealer:
         split = Deal(self._passes(needed[muted]), self._passes(needed[~muted], 1)) if muted.any() else whole
         wishes = [self._time(*split), self._time(*whole), len(split.silent), len(split.live), len(whole.live)]
         split_time, whole_time, *counts = Wrapping(self.model).greatest(wishes, self.batch.device)
-        if self.batch.device.type == "cpu" or split_time < whole_time:
+        if split_pays(self.batch.device, split_time, whole_time):
             return Deal(self._passes(needed[muted], int(counts[0])), self._passes(needed[~muted], int(counts[1])))
         return Deal([], self._passes(needed, int(counts[2])))
