@@ -157,9 +157,12 @@ def test_two_ranks(tmp_path, wrapper):
     assert all("all cases passed" in output for output in outputs)
 
 
+@pytest.mark.downloads
 def test_the_manual(documented):
     names = {}
     for block in documented("transformers"):
         exec(block, names)
     assert names["result"].provenance["matmuls"] == 3
+    assert names["result"].clip_fraction_high == names["result"].clip_fraction_low == 0
+    assert names["with_kl"].kl < 1e-9
     assert names["model"].get_output_embeddings().weight.grad.any()

@@ -20,7 +20,7 @@ from tiny_models import INKLING, tiny_llava, tiny_model
 from torch.distributed.tensor import DTensor
 from transformers import CONFIG_MAPPING
 from trl.trainer import utils as trl_utils
-from trl_runs import word_tokenizer
+from trl_runs import Gradients, word_tokenizer
 
 import grpo_torch
 from grpo_torch.integrations.trl import GRPOTrainer
@@ -54,21 +54,23 @@ def assert_same_logs(ours, stock, rel=2e-3, abs=2e-6):
 
 
 def train(cls, *args, **kwargs):
-    trainer = cls(*args, **kwargs)
+    """The logs, and each step's gradient."""
+    trainer = cls(*args, callbacks=[gradients := Gradients()], **kwargs)
     trainer.train()
-    return [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    return [entry for entry in trainer.state.log_history if "grad_norm" in entry], gradients.steps
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize(
     ("settings", "lora"),
     [
         ({}, False),
-        ({"beta": 0.04, "gradient_accumulation_steps": 2}, False),
+        ({"beta": 0.04, "gradient_accumulation_steps": 3}, False),
         ({"beta": 0.04, "num_iterations": 2, "learning_rate": 1e-3, "loss_type": "grpo"}, True),
     ],
     ids=["default", "kl_and_accumulation", "lora_off_policy"],
 )
-def test_two_steps_log_the_same(tmp_path, monkeypatch, settings, lora):
+def test_two_steps_with_real_sampling(tmp_path, monkeypatch, settings, lora):
     def run(cls):
         peft_config = LoraConfig(task_type="CAUSAL_LM") if lora else None
         return train(cls, MODEL, reward, config(tmp_path, **settings), PROMPTS, peft_config=peft_config)
@@ -76,8 +78,12 @@ def test_two_steps_log_the_same(tmp_path, monkeypatch, settings, lora):
     stock = run(trl.GRPOTrainer)
     forbid(monkeypatch, trl.GRPOTrainer, "_compute_loss")
     forbid(monkeypatch, trl_utils._ChunkedLogProbFunction, "apply")
-    assert_same_logs(run(GRPOTrainer), stock)
-    assert "beta" not in settings or stock[1]["kl"] > 1e-5
+    logs, gradients = run(GRPOTrainer)
+    assert_same_logs(logs, stock[0])
+    errors = [((a - b).norm() / b.norm()).item() for a, b in zip(gradients, stock[1], strict=True)]
+    print("The gradients differ by", errors)
+    assert max(errors) < 2e-3
+    assert "beta" not in settings or stock[0][1]["kl"] > 1e-5
 
 
 @pytest.fixture(autouse=True)
@@ -441,6 +447,7 @@ def test_two_ranks(tmp_path, wrapper):
     assert all("all cases passed" in output for output in outputs)
 
 
+@pytest.mark.downloads
 def test_the_manual(tmp_path, documented):
     names = {"model": MODEL, "reward": reward, "dataset": PROMPTS, "config": config(tmp_path, max_steps=1)}
     for block in documented("trl"):

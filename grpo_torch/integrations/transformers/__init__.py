@@ -1,8 +1,8 @@
 """The loss and log-probabilities of any Hugging Face causal language model, without the work that GRPO can spare."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
-from typing import Unpack
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Unpack, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from grpo_torch.integrations.transformers.forward import score_model
 from grpo_torch.integrations.transformers.layouts import LayoutName
 from grpo_torch.integrations.transformers.model import Model
 from grpo_torch.integrations.transformers.objective import check_loss, check_scoring, silent_rows
+from grpo_torch.integrations.transformers.packing import Keywords, moved
 from grpo_torch.integrations.transformers.router import with_router_loss
 from grpo_torch.integrations.transformers.wrappers import Wrapping
 from grpo_torch.keywords import LinearLossKeywords, LinearScoringKeywords
@@ -43,6 +44,27 @@ def _check_keywords(keywords: Collection[str], known: Collection[str]) -> None:
         refuse_unknown(keywords, known)
     except TypeError as error:
         raise TypeError(f"{error} A keyword for the model goes in the dict model_inputs.") from None
+
+
+def _read(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: object,
+    model_inputs: Mapping[str, object] | None,
+    given: Keywords,
+) -> tuple[Model, Batch, Keywords]:
+    batch = read_batch(input_ids, attention_mask, given["completion_mask"], model_inputs, given.get("cu_seqlens"))
+    held = Model(model)
+    device = held.device_for(input_ids)
+    return held, batch._replace(device=device), moved(given, device)
+
+
+def _whole_batch(reports: Iterable[Report], rank: int, device: torch.device) -> tuple[Tensor, int]:
+    """All ranks' rewards, and where this rank's begin."""
+    lists = [cast(list[float], report["rewards"]) for report in reports]
+    return torch.tensor([x for own in lists for x in own], dtype=torch.float64, device=device), sum(
+        map(len, lists[:rank])
+    )
 
 
 @torch.compiler.disable
@@ -79,28 +101,23 @@ def model_grpo_loss(
             `loss.backward()` still leaves the whole batch's.
         **keywords: Those of `linear_grpo_loss`, such as `advantages`, `ref_logps`, `beta` and `temperature`.
     """
-    given = {"completion_mask": completion_mask, "old_logps": old_logps, "rewards": rewards, **keywords}
-    given |= {"dp_group": dp_group, "preflight": preflight}
+    named = {"completion_mask": completion_mask, "old_logps": old_logps, "rewards": rewards}
     ranks = Group(dp_group, dp_group.rank(), dp_group.size()) if isinstance(dp_group, dist.ProcessGroup) else Group()
 
-    def read() -> tuple[tuple[Model, Batch, Request[Tensor]], Report]:
+    def read() -> tuple[tuple[Model, Batch, Keywords, Request[Tensor]], Report]:
         _check_keywords(keywords, KNOWN_TO_LOSS["head"])
-        batch = read_batch(input_ids, attention_mask, completion_mask, model_inputs, keywords.get("cu_seqlens"))
-        held = Model(model)
-        request = check_loss(held, batch, given)
-        return (held, batch, request), {"rewards": [] if rewards is None or ranks.alone else rewards.tolist()}
+        everything = {**named, **keywords, "dp_group": dp_group, "preflight": preflight}
+        found = _read(model, input_ids, attention_mask, model_inputs, everything)
+        return (*found, check_loss(*found)), {"rewards": [] if rewards is None or ranks.alone else rewards.tolist()}
 
-    all_rewards, first = rewards, 0
     if ranks.alone:
-        (held, batch, request), _ = read()
+        (held, batch, given, request), _ = read()
+        all_rewards, first = given["rewards"], 0
     else:  # so that all ranks raise if one would, and know the rewards of a group that spans them
-        (held, batch, request), reports = run_and_exchange(
+        (held, batch, given, request), reports = run_and_exchange(
             read, lambda report: {f"DP rank {rank}": x for rank, x in enumerate(ranks.gather_objects(report))}
         )
-        lists: list[list[float]] = [report["rewards"] for report in reports.values()]  # type: ignore[misc]
-        if rewards is not None:
-            all_rewards = torch.tensor([x for own in lists for x in own], dtype=torch.float64, device=batch.device)
-            first = sum(map(len, lists[: ranks.rank]))
+        all_rewards, first = (None, 0) if rewards is None else _whole_batch(reports.values(), ranks.rank, batch.device)
 
     silent = silent_rows(request, batch, given, all_rewards, first) if torch.is_grad_enabled() else None
     averaged = 1 if ranks.handle is None else Wrapping(held).averaged_ranks(ranks.handle)
@@ -131,6 +148,7 @@ def model_token_logps(
     differentiable, so call this under `torch.no_grad()` for old and reference log-probabilities.
     """
     _check_keywords(keywords, KNOWN_TO_SCORING["head"])
-    batch, held = read_batch(input_ids, attention_mask, completion_mask, model_inputs, cu_seqlens), Model(model)
-    check_scoring(held, batch, completion_mask, keywords, cu_seqlens)
-    return score_model(held, batch, lambda scorer: scorer.logps(keywords), layout=layout).scores
+    named = {"completion_mask": completion_mask, "cu_seqlens": cu_seqlens}
+    held, batch, given = _read(model, input_ids, attention_mask, model_inputs, {**keywords, **named})
+    check_scoring(held, batch, given)
+    return score_model(held, batch, lambda scorer: scorer.logps(given), layout=layout).scores

@@ -130,8 +130,10 @@ def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, sc
     on their positions, so a row's bits do not depend on how much of it is shared.
     """
     paths, device = mask.paths, query.device
-    if paths.keys is not None:
-        key, value = gather(key, paths.keys), gather(value, paths.keys)
+    if paths.keys is None:
+        key, value = key.to(query.dtype), value.to(query.dtype)
+    else:
+        key, value = gather(paths.keys, key, value, dtype=query.dtype)
     offsets = paths.query_offsets.to(device), paths.key_offsets.to(device)
     window = (-1 if mask.window is None else mask.window - 1, 0)
     return varlen_attn(  # type: ignore[return-value]
@@ -141,15 +143,21 @@ def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, sc
 
 @torch.compiler.disable(recursive=False)  # the number of blocks changes with the batch, but `own` is worth compiling
 def _in_blocks(
-    own: Attention, module: nn.Module, operands: list[Tensor], mask: TreeMask, options: dict[str, object]
+    own: Attention,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: TreeMask,
+    options: dict[str, object],
 ) -> Tensor:
     """By the model's own function, on rows as it knows them."""
     shapes, queries, keys, outputs = mask.paths.blocks
     parts = [
-        _gather_eagerly(x, index).split([rows * (length - first * is_query) for rows, first, length in shapes])
-        for x, index, is_query in zip(operands, (queries, keys, keys), (True, False, False), strict=True)
+        _gather_eagerly(queries, query)[0].split([rows * (length - first) for rows, first, length in shapes]),
+        *(x.split([rows * length for rows, _, length in shapes]) for x in _gather_eagerly(keys, key, value)),
     ]
-    results, device = [], operands[0].device
+    results, device = [], query.device
     for block, *flat in zip(shapes, *parts, strict=True):
         if options.get("position_ids") is not None:
             positions = torch.arange(block.first, block.length, device=device)
@@ -173,5 +181,5 @@ def attend_on_tree(
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if _is_plain(mask, options) and (dtype := _fused_dtype(query, key, value)) is not None:
         scale: float | None = options.get("scaling")  # type: ignore[assignment]
-        return _in_one_kernel(query.to(dtype), key.to(dtype), value.to(dtype), mask, scale).unsqueeze(0), None
-    return _in_blocks(own, module, [query, key, value], mask, options).unsqueeze(0), None
+        return _in_one_kernel(query.to(dtype), key, value, mask, scale).unsqueeze(0), None
+    return _in_blocks(own, module, query, key, value, mask, options).unsqueeze(0), None

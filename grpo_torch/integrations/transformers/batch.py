@@ -24,16 +24,13 @@ Setting = bool | int | float | str
 
 class Batch(NamedTuple):
     rows: Rows
-    input_ids: Tensor
+    input_ids: Tensor  # on the caller's device, where the results go
+    device: torch.device  # of the passes' inputs
     mask_shape: torch.Size  # that of `completion_mask`
     settings: dict[str, Setting]
     per_token: dict[str, Tensor]  # flattened like `input_ids`
     others: dict[str, object]  # such as images, or the caller's own 4-D mask
     own_positions: bool = False  # `per_token` has position_ids, and they are not those that the tree would give
-
-    @property
-    def device(self) -> torch.device:
-        return self.input_ids.device
 
     @property
     def further_inputs(self) -> list[str]:
@@ -140,7 +137,7 @@ def read_batch(
         raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}.")
     padding = attention_mask if isinstance(attention_mask, Tensor) and attention_mask.ndim <= 2 else None
     rows = read_rows(input_ids, padding, completion_mask, cu_seqlens)
-    batch = Batch(rows, input_ids, completion_mask.shape, {}, {}, {})
+    batch = Batch(rows, input_ids, input_ids.device, completion_mask.shape, {}, {}, {})
     for name, value in (model_inputs or {}).items():
         if value is not None:
             _refuse_taken(name, value)

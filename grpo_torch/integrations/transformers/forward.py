@@ -84,7 +84,7 @@ class _Attempt(Generic[R]):
         def take(operands: Operands) -> R | Tensor:
             hidden = operands.hidden  # which prompt tuning makes longer
             hidden = hidden if hidden.shape[1] == one.shape[1] else hidden[:, -one.shape[1] :]
-            states = gather(hidden.flatten(0, 1), self.indices[number])
+            (states,) = gather(self.indices[number], hidden.flatten(0, 1))
             if not is_last:
                 return states
             return self.score(LinearHead(operands._replace(hidden=self._joined(states)), guess, self.packing))
@@ -101,7 +101,9 @@ class _Attempt(Generic[R]):
         if tail != guess:
             self.known.tail = tail
             raise _LearntError
-        return tied_to(output.logits, cast(R | Tensor, visit.taken), self.batch.device if is_last else None), output
+        return tied_to(
+            output.logits, cast(R | Tensor, visit.taken), self.batch.input_ids.device if is_last else None
+        ), output
 
     def _from_logits(self, number: int) -> tuple[R | Tensor, Output]:
         """A tail that we do not know gets all rows, as it may count their positions."""
@@ -210,7 +212,7 @@ def score_model(
     The passes guess that the model is as it last was, and check the guess. If it was wrong they are repeated, so
     `score` must have no side effects. With `float32`, the output layer is one that TRL has cast.
     """
-    known, restore, tails = knowledge_of(model), random_state(batch.input_ids), set()
+    known, restore, tails = knowledge_of(model), random_state(torch.empty(0, device=batch.device)), set()
     for _ in range(_MOST_ATTEMPTS):
         chosen = known.layout(model, batch, layout)
         routes = known.reports_router_loss or model.reports_router_loss(batch.settings)

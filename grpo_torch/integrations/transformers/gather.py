@@ -6,23 +6,26 @@ import torch
 from torch import Tensor
 
 
+def _copies(index: Tensor, dtype: torch.dtype | None, sources: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple([source.to(dtype).index_select(0, index) for source in sources])
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
+    def forward(ctx: Any, index: Tensor, dtype: torch.dtype | None, *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(index)
-        ctx.rows = len(source)
-        return source.index_select(0, index)
+        ctx.shapes = [source.shape for source in sources]
+        return _copies(index, dtype, sources)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Autograd rounds each total to its source's dtype."""
         (index,) = ctx.saved_tensors
-        total = gradient.new_zeros((ctx.rows, *gradient.shape[1:]), dtype=torch.float32)
-        return total.index_add_(0, index, gradient.float()).to(gradient.dtype), None
+        totals = (index.new_zeros(shape, dtype=torch.float32) for shape in ctx.shapes)
+        return None, None, *(total.index_add_(0, index, x.float()) for total, x in zip(totals, gradients, strict=True))
 
 
-def gather(source: Tensor, index: Tensor) -> Tensor:
-    """`source[index]`. A prompt's token has a copy for each sample, and 16 bits would round at every addition."""
-    index = index.to(source.device)
-    if source.requires_grad and source.itemsize < 4:
-        return _Gather.apply(source, index)
-    return source.index_select(0, index)
+def gather(index: Tensor, *sources: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+    """Each `source[index]`. A prompt's token has a copy for each sample, and 16 bits would round at every addition."""
+    index = index.to(sources[0].device)
+    return _Gather.apply(index, dtype, *sources) if torch.is_grad_enabled() else _copies(index, dtype, sources)

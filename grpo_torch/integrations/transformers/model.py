@@ -60,6 +60,11 @@ class Model:
     def width(self) -> int | None:
         return getattr(self.head, "in_features", None) or getattr(self.config, "hidden_size", None)
 
+    def device_for(self, input_ids: Tensor) -> torch.device:
+        """DDP and `device_map` take ids from the host."""
+        first = next(self.inner.parameters(), input_ids)
+        return first.device if input_ids.is_cpu and not first.is_meta else input_ids.device
+
     def multiplies_coarsely(self, device: torch.device) -> bool:
         """In 16 bits or in TensorFloat-32, as far as that shows from outside."""
         tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"

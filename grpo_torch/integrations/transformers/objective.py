@@ -26,17 +26,18 @@ def _stand_in(model: Model, batch: Batch) -> tuple[Operands[Tensor], Tensor]:
     """A head that takes no memory, and the ids that it would score."""
     shape, columns = batch.mask_shape, model.vocabulary or torch.iinfo(torch.int32).max
     hidden = torch.empty((*shape, 0), dtype=torch.float32, device=batch.device)
-    ids = batch.input_ids[:, batch.input_ids.shape[1] - shape[1] :]
+    ids = batch.input_ids[:, batch.input_ids.shape[1] - shape[1] :].to(batch.device)
     return Operands("head", "hidden", Inputs(hidden, hidden.new_empty(columns, 0)), columns), ids
 
 
-def check_scoring(model: Model, batch: Batch, mask: Tensor, keywords: Keywords, cu_seqlens: object) -> None:
+def check_scoring(model: Model, batch: Batch, keywords: Keywords) -> None:
     """The scoring functions know of no packed sequences, so those go through the loss's checks."""
-    if cu_seqlens is None:
-        head, ids = _stand_in(model, batch)
-        parse_scoring(xp, head, ids, mask, {name: x for name, x in keywords.items() if name not in _FOR_THE_HEAD})
-    else:
-        check_loss(model, batch, {**keywords, "completion_mask": mask, "advantages": mask, "cu_seqlens": cu_seqlens})
+    mask = keywords["completion_mask"]
+    if keywords["cu_seqlens"] is not None:
+        check_loss(model, batch, {**keywords, "advantages": mask})
+        return
+    (head, ids), others = _stand_in(model, batch), (*_FOR_THE_HEAD, "completion_mask", "cu_seqlens")
+    parse_scoring(xp, head, ids, mask, {name: x for name, x in keywords.items() if name not in others})
 
 
 def check_loss(model: Model, batch: Batch, keywords: Keywords) -> Request[Tensor]:

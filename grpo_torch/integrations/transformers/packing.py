@@ -18,6 +18,17 @@ Keywords: TypeAlias = Mapping[str, Any]  # each function that gets them checks t
 _PER_TOKEN = ("old_logps", "ref_logps", "advantages", "token_weights", "temperature")
 
 
+def moved(keywords: Keywords, device: torch.device) -> dict[str, Any]:
+    """A scalar stays, as the kernels take one from the host."""
+
+    def move(name: str, value: object) -> object:
+        if name == "extras" and isinstance(value, Mapping):
+            return moved(value, device)
+        return value.to(device) if isinstance(value, Tensor) and value.ndim else value
+
+    return {name: move(name, value) for name, value in keywords.items()}
+
+
 class Packing:
     """The arguments must have been checked against the caller's shape."""
 
@@ -59,13 +70,9 @@ class Packing:
         if packed.get("support_ids") is not None:
             packed |= self._supports(packed["support_ids"], packed.get("support_offsets"))
         packed |= {"action_ids": self._ids[None], **({"cu_seqlens": self._offsets} if sequences else {})}
-
-        def moved(value: object) -> object:
-            return value.to(device) if isinstance(value, Tensor) and value.ndim else value
-
         if packed.get("extras") is not None:
-            packed["extras"] = {name: moved(self._packed(x)) for name, x in packed["extras"].items()}
-        return {name: moved(value) for name, value in packed.items()}
+            packed["extras"] = {name: self._packed(x) for name, x in packed["extras"].items()}
+        return moved(packed, device)
 
     def unpack(self, values: Tensor) -> Tensor:
         """0 where a token is not scored."""
