@@ -9,7 +9,20 @@ import tiny_models
 import torch
 import transformers
 from accelerate import dispatch_model
-from own_logits import DEVICE, PROMPT, B, V, assert_own_logits, attributes, expected, make_batch, our_logps, our_loss
+from own_logits import (
+    DEVICE,
+    PROMPT,
+    B,
+    V,
+    assert_gradients,
+    assert_own_logits,
+    attributes,
+    expected,
+    gradients_of,
+    make_batch,
+    our_logps,
+    our_loss,
+)
 from processes import run_all
 from transformers import CONFIG_MAPPING, AutoModel, AutoModelForSeq2SeqLM, BartConfig
 
@@ -155,6 +168,23 @@ def test_two_ranks(tmp_path, wrapper):
     script = Path(__file__).with_name("transformers_two_ranks.py")
     outputs = run_all([[script, rank, tmp_path, wrapper] for rank in range(2)], seconds=240)
     assert all("all cases passed" in output for output in outputs)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="FSDP1 needs an accelerator")
+def test_fsdp1_on_one_rank(tmp_path):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = tiny_model("granite", logits_scaling=2.0)
+    wanted = expected(model, BATCH)
+    torch.distributed.init_process_group("nccl", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = FullyShardedDataParallel(model, use_orig_params=True)
+        result = our_loss(wrapped, BATCH, dp_group=torch.distributed.group.WORLD, layout="tree")
+        result.loss.backward()
+        found = [x.view_as(like) for x, like in zip(gradients_of(wrapped), wanted[2], strict=True)]
+        assert_gradients(found, wanted[2], 2e-4)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.downloads

@@ -29,6 +29,8 @@ from torch.nn.parallel import DistributedDataParallel
 from two_ranks import import_deepspeed, join, leave, shard
 
 import grpo_torch
+from grpo_torch.integrations.transformers.model import Model
+from grpo_torch.integrations.transformers.wrappers import Wrapping
 
 MODELS = {
     "plain": lambda: tiny_model("phi"),
@@ -176,6 +178,8 @@ def under_deepspeed():
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
             moves = [(a - b).double() for a, b in zip(before.parameters(), model.parameters(), strict=True)]
         assert_gradients(moves, wanted, 1e-3)
+        if stage == 3:  # TRL scores old log-probabilities without the engine, in as many passes as each rank needs
+            assert Wrapping(Model(model)).greatest([dist.get_rank()], torch.device(DEVICE)) == [1]
 
 
 def under_tensor_parallelism(folder):

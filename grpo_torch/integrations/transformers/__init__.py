@@ -62,9 +62,8 @@ def _read(
 def _whole_batch(reports: Iterable[Report], rank: int, device: torch.device) -> tuple[Tensor, int]:
     """All ranks' rewards, and where this rank's begin."""
     lists = [cast(list[float], report["rewards"]) for report in reports]
-    return torch.tensor([x for own in lists for x in own], dtype=torch.float64, device=device), sum(
-        map(len, lists[:rank])
-    )
+    rewards = torch.tensor([x for own in lists for x in own], dtype=torch.float64, device=device)
+    return rewards, sum(map(len, lists[:rank]))
 
 
 @torch.compiler.disable

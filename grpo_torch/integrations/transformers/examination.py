@@ -107,9 +107,8 @@ def _padding_matters(model: Model, settings: dict[str, Setting], device: torch.d
     alone, together = (padded_pass(batch, np.arange(count)) for count in (1, 2))
     outputs = [_run(model, one) for one in (alone, together)]
     coarse = model.multiplies_coarsely(device) or outputs[0].logits.itemsize < 4
-    return not _agree(
-        _logits_at(outputs[1], together, alone.tokens), _logits_at(outputs[0], alone, alone.tokens), coarse
-    )
+    wanted, found = (_logits_at(x, one, alone.tokens) for x, one in zip(outputs, (alone, together), strict=True))
+    return not _agree(found, wanted, coarse)
 
 
 def _obstacle(model: Model, batch: Batch, hooks: Hooks) -> str | None:

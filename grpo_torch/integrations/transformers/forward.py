@@ -24,7 +24,7 @@ from grpo_torch.integrations.transformers.knowledge import Knowledge, knowledge_
 from grpo_torch.integrations.transformers.layouts import LayoutName, Pass
 from grpo_torch.integrations.transformers.model import Model, Output
 from grpo_torch.integrations.transformers.packing import Packing
-from grpo_torch.integrations.transformers.passes import Planner, Step
+from grpo_torch.integrations.transformers.passes import Layout, Planner, Step
 from grpo_torch.integrations.transformers.placeholder import tied_to
 from grpo_torch.integrations.transformers.rows import Flags, upload
 from grpo_torch.integrations.transformers.scorers import LinearHead, Logits, Scorer
@@ -101,27 +101,20 @@ class _Attempt(Generic[R]):
         if tail != guess:
             self.known.tail = tail
             raise _LearntError
-        return tied_to(
-            output.logits, cast(R | Tensor, visit.taken), self.batch.input_ids.device if is_last else None
-        ), output
+        home = self.batch.input_ids.device if is_last else None
+        return tied_to(output.logits, cast(R | Tensor, visit.taken), home), output
 
     def _from_logits(self, number: int) -> tuple[R | Tensor, Output]:
-        """A tail that we do not know gets all rows, as it may count their positions."""
-        one, index, kept = self.steps[number].one, self.indices[number], dict[str, Tensor | int]()
-        width = one.shape[1]
+        """A tail that we do not know gets all positions, as it may count them."""
+        one, device, more = self.steps[number].one, self.batch.device, dict[str, object]()
+        width, index = one.shape[1], self.indices[number]
         if self.obstacle and "logits_to_keep" in self.model.takes:
-            rows, columns = np.divmod(self.places[number], width)
-            if one.is_tree:  # whose prompts lie between its completions
-                wanted, places = np.unique(columns, return_inverse=True)
-                kept["logits_to_keep"], width = upload(wanted, self.batch.device), len(wanted)
-            else:
-                first = int(columns.min(initial=width - 1))
-                kept["logits_to_keep"] = width = width - first
-                places = rows * width + columns - first
-            index = upload(places, self.batch.device)
+            columns, places = one.narrowed_to(self.places[number])
+            width, index = len(columns), upload(places, device)
+            more["logits_to_keep"] = upload(columns, device) if one.is_tree else width
         visit: Visit[R] = Visit(None, one.shape, self.float32)
         with visit.at(self.model.head) if self.float32 and self.model.head else contextlib.nullcontext():
-            output = self.model.run(one, **kept)
+            output = self.model.run(one, **more)
         return self._score_logits(number, output.logits, index, True, width), output
 
     def _score_logits(
@@ -188,11 +181,20 @@ def _learning(model: Model, known: Knowledge, layout: LayoutName) -> Iterator[No
         raise _LearntError
 
 
-def _refuse_to_repeat(batch: Batch, reason: str) -> None:
+def _provenance(layout: Layout, steps: list[Step]) -> dict[str, object]:
+    return {
+        "layout": layout.name,
+        "layout_reason": layout.reason,
+        "model_tokens": sum(step.one.size for step in steps),
+        "backward_tokens": sum(step.one.size for step in steps if torch.is_grad_enabled() and not step.silent),
+    }
+
+
+def _refuse_to_repeat(batch: Batch) -> None:
     for name, value in batch.others.items():
         if not all(isinstance(x, Tensor | np.ndarray | np.generic | Setting | None) for x in tree_leaves(value)):
             raise ValueError(
-                f"The model must run again, because {reason}, but its first pass may have changed "
+                "The model must run again, now that it is known how to score it, but its first pass may have changed "
                 f"model_inputs[{name!r}]. Pass only tensors and plain values, or call again with a fresh one."
             )
 
@@ -224,15 +226,8 @@ def score_model(
             with _learning(model, known, chosen.name):
                 scores, output = _Attempt(model, known, batch, steps, score, float32).run()
             if routes or output.aux_loss is None:
-                provenance = {
-                    "layout": chosen.name,
-                    "layout_reason": chosen.reason,
-                    "model_tokens": sum(step.one.size for step in steps),
-                    "backward_tokens": sum(step.one.size for step in steps if not step.silent)
-                    * torch.is_grad_enabled(),
-                }
-                return Scored(scores, provenance, output, steps[-1].one)
+                return Scored(scores, _provenance(chosen, steps), output, steps[-1].one)
             known.reports_router_loss = True
-        _refuse_to_repeat(batch, "its first pass showed how to score it")
+        _refuse_to_repeat(batch)
         restore()
     raise RuntimeError("model changes at every forward pass, so no layout holds. Call grpo_loss on its logits.")

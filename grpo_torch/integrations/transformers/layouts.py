@@ -35,6 +35,12 @@ class Pass(NamedTuple):
     def places_of(self, tokens: Ints) -> Ints:
         return self.places[np.searchsorted(self.tokens, tokens)]
 
+    def narrowed_to(self, places: Ints) -> tuple[Ints, Ints]:
+        """Fewer columns that still hold these places, and the places among those. Padded rows keep their last ones."""
+        rows, wanted = np.divmod(places, width := self.shape[1])
+        columns = np.unique(wanted) if self.is_tree else np.arange(wanted.min(initial=width - 1), width)
+        return columns, rows * len(columns) + np.searchsorted(columns, wanted)
+
 
 def branches_of(rows: Rows, chosen: Ints, lengths: Ints) -> Branches:
     """`Branches.rows` index `chosen`."""

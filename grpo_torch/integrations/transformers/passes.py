@@ -103,7 +103,7 @@ class Planner:
             return [], _at_least(whole, wrapping.greatest([len(whole)], device)[0]) if varies else whole
         muted = silent[self.needed] & self.can_split
         quiet, live = ([self._companies(self.needed[x]) for x in (muted, ~muted)]) if muted.any() else ([], whole)
-        times = [self._time(quiet, live), self._time([], whole)] if quiet or wrapping.groups else [0.0, 0.0]
+        times = [self._time(quiet, live), self._time([], whole)] if quiet or wrapping.peers else [0.0, 0.0]
         wishes = [*times, not self.can_split, len(quiet), len(live), len(whole)]
         split_time, whole_time, vetoed, *counts = wrapping.greatest(wishes, device)
         if not vetoed and split_pays(device, split_time, whole_time):

@@ -22,9 +22,8 @@ def _groups_of(wrapper: nn.Module) -> list["dist.ProcessGroup"] | None:
     if _is_a(wrapper, "DeepSpeedEngine"):
         return [wrapper.data_parallel_group]  # type: ignore[list-item]
     if _is_a(wrapper, "FullyShardedDataParallel"):
-        mesh = getattr(wrapper, "_device_mesh", None)
-        replicas = getattr(wrapper, "_inter_node_pg", None)
-        return mesh.get_all_groups() if mesh is not None else [wrapper.process_group, *filter(None, [replicas])]  # type: ignore[list-item]
+        replicas = getattr(wrapper, "_inter_node_pg", None)  # of hybrid sharding, which has no public name
+        return [wrapper.process_group, *filter(None, [replicas])]  # type: ignore[list-item]
     if _is_a(wrapper, "FSDPModule"):
         meshes = (x.device_mesh for x in wrapper.parameters() if is_distributed(x))  # type: ignore[attr-defined]
         return next((mesh.get_all_groups() for mesh in meshes), [])
@@ -36,13 +35,16 @@ class Wrapping:
         modules = model.modules if dist.is_available() and dist.is_initialized() else []
         # Empty if FSDP has all parameters gathered, and so no exchange to make in a forward pass.
         self.groups = next((groups for module in modules if (groups := _groups_of(module)) is not None), None)
+        self.peers = self.groups or []
+        if modules and not self.peers:  # ZeRO-3 gathers parameters also for a model that is called without its engine
+            self.peers = [*filter(None, [getattr(next(model.inner.parameters(), None), "ds_process_group", None)])]
 
     def greatest(self, values: Sequence[float], device: torch.device) -> list[float]:
         """Of each value, over the ranks. Those must make the same passes, so they decide on them together."""
-        if not self.groups:
+        if not self.peers:
             return list(values)
         shared = torch.tensor(values, dtype=torch.float32, device=device)
-        for group in self.groups:
+        for group in self.peers:
             dist.all_reduce(shared, dist.ReduceOp.MAX, group)
         return shared.tolist()
 
