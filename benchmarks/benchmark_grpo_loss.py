@@ -16,11 +16,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from benchmarks import chart, workers
-from benchmarks.cases import SUITES, Selection, Shape
-from benchmarks.report import Results, render
+from harness import chart, workers
+from harness.report import Results, render
+from workloads.cases import SUITES, Selection, Shape
 
 FRAMEWORKS = ("torch", "jax")
 DTYPES = ("bfloat16", "float16", "float32")

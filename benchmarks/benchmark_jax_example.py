@@ -1,6 +1,6 @@
 """A step of `examples/train_jax.py` without its sampling, on its tree and on the rows.
 
-    PYTHONPATH=examples python -m benchmarks.benchmark_jax_example
+    PYTHONPATH=examples python benchmarks/benchmark_jax_example.py
 
 A step builds the tree on the host, scores the old policy and the reference, and makes two updates.
 """

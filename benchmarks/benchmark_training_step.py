@@ -28,9 +28,7 @@ from typing import Any
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from benchmarks.qwen import TOY, Shape, random_model
+from workloads.qwen import TOY, Shape, random_model
 
 Row = dict[str, Any]
 

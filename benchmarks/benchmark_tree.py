@@ -1,6 +1,6 @@
 """How `model_grpo_loss` grows with its batch, and how far a row's bits depend on that batch.
 
-    python -m benchmarks.benchmark_tree
+    python benchmarks/benchmark_tree.py
 
 The model has Qwen2.5-1.5B's shape, random bfloat16 weights and gradient checkpointing. Each time is one forward and
 backward pass on a batch with new lengths. Without a GPU it runs a toy shape.
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.updates import DEVICE, GPU, LONG_PROMPT, REASONING, Workload, draw, random_model
 from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
+from workloads.updates import DEVICE, GPU, LONG_PROMPT, REASONING, Workload, draw, random_model
 
 BASE = Workload((900, 1100), 250, 1024)
 SIZES = {

@@ -1,6 +1,6 @@
 """`trainer.train()` with TRL's GRPOTrainer and with ours: each step's time and peak memory, and whether they agree.
 
-    python -m benchmarks.benchmark_trl --output trl.json
+    python benchmarks/benchmark_trl.py --output trl.json
 
 The model has Qwen2.5-1.5B's shape and random weights. Completions are scripted, with new lengths at every step, so a
 step is everything but the sampling: tokenising, rewards, forward, loss, backward, logging and the optimizer. One case
@@ -29,8 +29,8 @@ from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
-from benchmarks.updates import GPU, LONG_PROMPT, REASONING, SHRINK, VOCABULARY, Workload, draw, random_model
 from grpo_torch.integrations.trl import GRPOTrainer
+from workloads.updates import GPU, LONG_PROMPT, REASONING, SHRINK, VOCABULARY, Workload, draw, random_model
 
 WARM_UP_STEPS = 2
 TOLERANCE = 0.01  # relative; the trainers round to bfloat16 at different points

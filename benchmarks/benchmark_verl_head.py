@@ -14,17 +14,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from benchmarks.timing import alternate
-from benchmarks.torch_peers import verl_kernel
+from contenders.torch_peers import verl_kernel
+from harness.timing import alternate
 
 Head: TypeAlias = Callable[..., tuple[Tensor, Tensor]]
 

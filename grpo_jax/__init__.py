@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from grpo_jax.advantages import group_advantages
-    from grpo_jax.distributed import distributed_grpo_loss, distributed_token_logps, distributed_token_logps_and_entropy
+    from grpo_jax.distributed.functions import (
+        distributed_grpo_loss,
+        distributed_token_logps,
+        distributed_token_logps_and_entropy,
+    )
+    from grpo_jax.distributed.registry import kernel_registry
     from grpo_jax.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
     from grpo_jax.logps import ratio_kl, token_logps, token_logps_and_entropy
     from grpo_jax.loss import grpo_loss
     from grpo_jax.metrics import combine_metrics
     from grpo_jax.objective import grpo_loss_from_logps
-    from grpo_jax.registry import kernel_registry
     from grpo_jax.rollouts import rollout_metrics, rollout_weights
-    from grpo_jax.semantics.contracts import (
-        GRPOLossContract,
-        LogprobContract,
-        LossContractError,
-        ShardingSpec,
-    )
-    from grpo_jax.semantics.options import Objective, TokenNormalizer
+    from grpo_jax.semantics.arguments.options import Objective, TokenNormalizer
+    from grpo_jax.semantics.arguments.validators import LossContractError
+    from grpo_jax.semantics.distributed.contracts import GRPOLossContract, LogprobContract, ShardingSpec
+    from grpo_jax.semantics.functions.tree import TokenTree
     from grpo_jax.semantics.result import GRPOLossResult
-    from grpo_jax.semantics.tree import TokenTree
     from grpo_jax.tree import token_tree
 
 __version__ = "0.2.0"  # of both packages; the build reads it too
@@ -58,9 +58,10 @@ __all__ = [
 ]
 
 _MODULES = (
-    *("semantics.contracts", "semantics.options", "semantics.result"),
-    *("advantages", "logps", "loss", "objective", "linear", "distributed", "registry", "rollouts", "metrics"),
-    *("tree", "semantics.tree"),  # in this order, as both have a token_tree
+    *("semantics.distributed.contracts", "semantics.arguments.options", "semantics.result"),
+    *("advantages", "logps", "loss", "objective", "linear", "rollouts", "metrics"),
+    *("distributed.functions", "distributed.registry"),
+    *("tree", "semantics.functions.tree"),  # in this order, as both have a token_tree
 )
 
 

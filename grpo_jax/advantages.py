@@ -6,10 +6,12 @@ from collections.abc import Hashable, Sequence
 import jax
 from jax import Array
 
-from grpo_jax import arrays, kernels, spmd
+from grpo_jax import arrays, kernels
 from grpo_jax.arrays import xp
+from grpo_jax.distributed import spmd
 from grpo_jax.keywords import ArrayLike
-from grpo_jax.semantics import advantages as shared
+from grpo_jax.semantics.formulas import advantages as shared
+from grpo_jax.semantics.functions.advantages import checked_advantages
 
 
 @functools.partial(jax.jit, static_argnums=(1, 3))
@@ -49,4 +51,4 @@ def group_advantages(
     """
     scaling = shared.Scaling(std, ddof, eps, eps_mode, leave_one_out, nan_policy)
     rewards, group_ids = spmd.replicated(rewards), spmd.replicated(group_ids)
-    return shared.group_advantages(xp, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling)
+    return checked_advantages(xp, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from grpo_jax import arrays
-from grpo_jax.semantics.advantages import integer_addends
+from grpo_jax.semantics.formulas.advantages import integer_addends
 from grpo_jax.semantics.namespace import Framework
 
 P = ParamSpec("P")

@@ -11,24 +11,26 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from grpo_jax import arrays, kernels, surrogate
 from grpo_jax.arrays import xp
-from grpo_jax.axes import MeshAxes
-from grpo_jax.semantics.arguments import Request, Scoring
-from grpo_jax.semantics.plan import Conditions, Plan, plan_head, plan_loss
-from grpo_jax.semantics.portable import ObjectiveKernels
+from grpo_jax.distributed.axes import MeshAxes
+from grpo_jax.semantics.arguments.requests import Request, Scoring
+from grpo_jax.semantics.formulas.terms import chained
+from grpo_jax.semantics.kernels import ObjectiveKernels
+from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.records import (
     Batch,
     Carried,
     Coefficients,
     Gradients,
     Inputs,
+    Plan,
     RowStats,
     Slopes,
     Softmax,
     Summary,
 )
 from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_result, unflatten
-from grpo_jax.semantics.sources import map_gradients
-from grpo_jax.semantics.terms import chained
+from grpo_jax.semantics.sources.head.plan import plan_head
+from grpo_jax.semantics.sources.interface import map_gradients
 from grpo_jax.sources import EVERY_INPUT, ShardedPipeline, visible_axes
 from grpo_jax.sources.chunks import default_chunk_tokens
 

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from grpo_jax.semantics import keywords, options
+from grpo_jax.semantics.arguments import keywords, options
 
 ArrayLike: TypeAlias = Array | np.ndarray
 BackendName: TypeAlias = Literal["pallas", "xla"]

@@ -7,8 +7,8 @@ from jax import Array
 from grpo_jax.arrays import xp
 from grpo_jax.autodiff import differentiable_logps, differentiable_ratio_kl
 from grpo_jax.keywords import ArrayLike, ScoringKeywords
-from grpo_jax.semantics import operands
-from grpo_jax.semantics.arguments import parse_scoring
+from grpo_jax.semantics.arguments import operands
+from grpo_jax.semantics.arguments.requests import parse_scoring
 
 
 def token_logps(

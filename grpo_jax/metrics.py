@@ -6,7 +6,7 @@ from jax import Array
 
 from grpo_jax import arrays
 from grpo_jax.arrays import xp
-from grpo_jax.semantics import metrics as shared
+from grpo_jax.semantics.functions import metrics as shared
 from grpo_jax.semantics.result import GRPOLossResult
 
 

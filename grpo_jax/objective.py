@@ -7,9 +7,9 @@ from jax import Array
 from grpo_jax.arrays import xp
 from grpo_jax.autodiff import differentiable_loss
 from grpo_jax.keywords import ArrayLike, BatchKeywords
-from grpo_jax.semantics import operands
-from grpo_jax.semantics.arguments import parse_loss
-from grpo_jax.semantics.options import Objective, TokenNormalizer
+from grpo_jax.semantics.arguments import operands
+from grpo_jax.semantics.arguments.options import Objective, TokenNormalizer
+from grpo_jax.semantics.arguments.requests import parse_loss
 from grpo_jax.semantics.result import GRPOLossResult
 
 __all__ = ["Objective", "TokenNormalizer", "grpo_loss_from_logps"]

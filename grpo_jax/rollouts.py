@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from grpo_jax import arrays
 from grpo_jax.arrays import xp
 from grpo_jax.keywords import ArrayLike
-from grpo_jax.semantics import rollouts as shared
+from grpo_jax.semantics.functions import rollouts as shared
 
 R = TypeVar("R")
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from grpo_jax.arrays import varying_like, xp
-from grpo_jax.semantics.custom import CALLING_RULE, Custom
+from grpo_jax.semantics.arguments.surrogate import CALLING_RULE, CustomSurrogate
 from grpo_jax.semantics.records import CustomTerms
 
 
@@ -36,7 +36,7 @@ def _constants_of(closed: ClosedJaxpr) -> list[Array]:
     return [*closed.consts, *(constant for x in inner for constant in _constants_of(x))]
 
 
-def trace(custom: Custom, extras: tuple[Array, ...]) -> tuple[TracedSurrogate, tuple[Array, ...]]:
+def trace(custom: CustomSurrogate, extras: tuple[Array, ...]) -> tuple[TracedSurrogate, tuple[Array, ...]]:
     """The surrogate and its extras. Scalar arrays that it closes over join those, as they may be tracers."""
     loss = functools.partial(custom.loss, xp)
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (*[jnp.float32] * 3, *(x.dtype for x in extras))]

@@ -4,18 +4,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 from grpo_jax import __version__ as __version__
-from grpo_jax.semantics.contracts import GRPOLossContract, LogprobContract, LossContractError, ShardingSpec
-from grpo_jax.semantics.options import Objective, TokenNormalizer
+from grpo_jax.semantics.arguments.options import Objective, TokenNormalizer
+from grpo_jax.semantics.arguments.validators import LossContractError
+from grpo_jax.semantics.distributed.contracts import GRPOLossContract, LogprobContract, ShardingSpec
+from grpo_jax.semantics.functions.tree import TokenTree
 from grpo_jax.semantics.result import GRPOLossResult
-from grpo_jax.semantics.tree import TokenTree
 from grpo_torch.advantages import group_advantages
-from grpo_torch.distributed import distributed_grpo_loss, distributed_token_logps, distributed_token_logps_and_entropy
+from grpo_torch.distributed.functions import (
+    distributed_grpo_loss,
+    distributed_token_logps,
+    distributed_token_logps_and_entropy,
+)
+from grpo_torch.distributed.registry import kernel_registry
 from grpo_torch.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
 from grpo_torch.logps import ratio_kl, token_logps, token_logps_and_entropy
 from grpo_torch.loss import grpo_loss
 from grpo_torch.metrics import combine_metrics
 from grpo_torch.objective import grpo_loss_from_logps
-from grpo_torch.registry import kernel_registry
 from grpo_torch.rollouts import rollout_metrics, rollout_weights
 from grpo_torch.tree import token_tree
 

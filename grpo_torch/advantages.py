@@ -5,14 +5,15 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics import advantages as shared
+from grpo_jax.semantics.formulas import advantages as shared
+from grpo_jax.semantics.functions.advantages import checked_advantages
 from grpo_torch import kernels
 from grpo_torch.arrays import xp
 
 
 def _compute(rewards: Tensor, size: int, boundaries: Tensor | None, scaling: shared.Scaling) -> Tensor:
     if torch.compiler.is_compiling():
-        from grpo_torch.custom_ops import advantages
+        from grpo_torch.compile.custom_ops import advantages
 
         return advantages(rewards, size, boundaries, scaling)
     return kernels.select(None, rewards).advantages(rewards, size, boundaries, scaling)
@@ -48,4 +49,4 @@ def group_advantages(
     [-1.0, 1.0, 0.0, 0.0]
     """
     scaling = shared.Scaling(std, ddof, eps, eps_mode, leave_one_out, nan_policy)
-    return shared.group_advantages(xp, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling)
+    return checked_advantages(xp, _compute, rewards, samples_per_prompt, group_boundaries, group_ids, scaling)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from grpo_jax.semantics.advantages import integer_addends
+from grpo_jax.semantics.formulas.advantages import integer_addends
+from grpo_jax.semantics.formulas.softmax import LN2
 from grpo_jax.semantics.namespace import Framework
-from grpo_jax.semantics.softmax import LN2
 from grpo_torch import arrays
 
 xp: Framework[Tensor] = arrays
@@ -80,9 +80,9 @@ def sort_by(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 def searchsorted(ascending: Tensor, values: Tensor, side: Literal["left", "right"]) -> Tensor:
     if torch.compiler.is_compiling():
-        from grpo_torch import custom_ops
+        from grpo_torch.compile import search
 
-        return custom_ops.searchsorted(ascending, values, side)
+        return search.searchsorted(ascending, values, side)
     return torch.searchsorted(ascending, values, side=side)
 
 

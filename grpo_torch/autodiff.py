@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from grpo_jax.semantics.arguments import Request, Scoring
+from grpo_jax.semantics.arguments.requests import Request, Scoring
+from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.custom import Custom
+from grpo_jax.semantics.kernels import ObjectiveKernels
 from grpo_jax.semantics.pipeline import Steps, with_inverse_temperature
-from grpo_jax.semantics.plan import Conditions, plan_head, plan_loss
-from grpo_jax.semantics.portable import ObjectiveKernels
+from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.records import (
     Batch,
     Carried,
@@ -30,6 +30,7 @@ from grpo_jax.semantics.records import (
     present,
 )
 from grpo_jax.semantics.result import GRPOLossResult, flatten, in_shape, make_result, unflatten
+from grpo_jax.semantics.sources.head.plan import plan_head
 from grpo_torch import arrays
 from grpo_torch.arrays import xp
 from grpo_torch.kernels import BACKENDS, can_fuse
@@ -81,7 +82,7 @@ def breaks_the_graph(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> R:
         if torch.compiler.is_compiling():
-            from grpo_torch.custom_ops import call_eagerly
+            from grpo_torch.compile.custom_ops import call_eagerly
 
             return call_eagerly(function, *arguments, **keywords)
         return function(*arguments, **keywords)
@@ -234,13 +235,13 @@ class _RatioKL(torch.autograd.Function):
 
 
 def _prepare(
-    scoring: Scoring[Tensor], overwrite: bool, axes: Axes[Tensor], custom: Custom | None = None
+    scoring: Scoring[Tensor], overwrite: bool, axes: Axes[Tensor], custom: CustomSurrogate | None = None
 ) -> tuple[Steps[Tensor], Conditions]:
     device, tracking = scoring.inputs.scores.device, torch.is_grad_enabled()
     wanted = Inputs(*[tracking and x is not None and x.requires_grad for x in scoring.inputs])
     compiled, head = torch.compiler.is_compiling(), None
     if compiled:
-        from grpo_torch import compiled_pipeline, custom_ops
+        from grpo_torch.compile import custom_ops, pipeline
 
     backend = (custom_ops.choose_backend if compiled else BACKENDS.choose)(scoring.backend, device)
     if scoring.head is not None:
@@ -255,7 +256,7 @@ def _prepare(
         head = head._replace(may_postpone=head.fused and not compiled)
     conditions = Conditions(backend, wanted, overwrite, compiled, head, scoring.batch.support is not None)
     if compiled:
-        steps = compiled_pipeline.OpaquePipeline(scoring.source, conditions, custom)
+        steps = pipeline.OpaquePipeline(scoring.source, conditions, custom)
         return steps, conditions._replace(traces_surrogate=custom is not None and steps.registered is None)
     return pipeline_for(scoring.source, conditions, device, axes, custom), conditions
 

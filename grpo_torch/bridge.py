@@ -15,9 +15,10 @@ from torch import Tensor
 import grpo_jax
 from grpo_jax.arrays import xp as jax_xp
 from grpo_jax.keywords import BackendName as JaxBackendName
-from grpo_jax.semantics import operands, reference
-from grpo_jax.semantics.arguments import parse_loss
-from grpo_jax.semantics.keywords import LossKeywords
+from grpo_jax.semantics import reference
+from grpo_jax.semantics.arguments import operands
+from grpo_jax.semantics.arguments.keywords import LossKeywords
+from grpo_jax.semantics.arguments.requests import parse_loss
 from grpo_jax.semantics.result import GRPOLossResult, flatten, unflatten
 from grpo_torch import arrays
 from grpo_torch.autodiff import Context, first_order

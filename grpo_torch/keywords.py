@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor, dtype
 
-from grpo_jax.semantics import keywords, options
+from grpo_jax.semantics.arguments import keywords, options
 
 BackendName: TypeAlias = Literal["triton", "native"]
 DTypeLike: TypeAlias = dtype | Literal["float32", "bfloat16", "float16"]

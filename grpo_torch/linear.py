@@ -6,16 +6,16 @@ from typing import NamedTuple, Unpack
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics import operands
-from grpo_jax.semantics.arguments import parse_loss, parse_scoring
+from grpo_jax.semantics.arguments import operands
+from grpo_jax.semantics.arguments.requests import parse_loss, parse_scoring
+from grpo_jax.semantics.arguments.validators import flag
 from grpo_jax.semantics.result import GRPOLossResult
-from grpo_jax.semantics.validators import flag
 from grpo_torch.arrays import xp
 from grpo_torch.autodiff import breaks_the_graph, differentiable_logps, differentiable_loss
-from grpo_torch.head_shards import declared_bounds, own_rows
+from grpo_torch.distributed.head_shards import declared_bounds, own_rows
+from grpo_torch.distributed.preflight import Preflight
+from grpo_torch.distributed.ranks import ProcessGroup, RankCall
 from grpo_torch.keywords import LinearLossKeywords, LinearScoringKeywords
-from grpo_torch.preflight import Preflight
-from grpo_torch.ranks import ProcessGroup, RankCall
 
 
 class _Call(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Unpack
 
 from torch import Tensor
 
-from grpo_jax.semantics import operands
-from grpo_jax.semantics.arguments import parse_scoring
+from grpo_jax.semantics.arguments import operands
+from grpo_jax.semantics.arguments.requests import parse_scoring
 from grpo_torch.arrays import xp
 from grpo_torch.autodiff import differentiable_logps, differentiable_ratio_kl
 from grpo_torch.keywords import ScoringKeywords

@@ -5,8 +5,8 @@ from typing import Unpack
 
 from torch import Tensor
 
-from grpo_jax.semantics import operands
-from grpo_jax.semantics.arguments import parse_loss
+from grpo_jax.semantics.arguments import operands
+from grpo_jax.semantics.arguments.requests import parse_loss
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import xp
 from grpo_torch.autodiff import differentiable_loss

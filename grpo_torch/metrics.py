@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from grpo_jax.semantics import metrics as shared
+from grpo_jax.semantics.functions import metrics as shared
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import xp
 

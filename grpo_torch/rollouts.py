@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics import rollouts as shared
+from grpo_jax.semantics.functions import rollouts as shared
 from grpo_torch.arrays import xp
 
 
 def _weigh(rollout: shared.Rollout[Tensor], low: Tensor, high: Tensor, level: str, mode: str) -> Tensor:
     if torch.compiler.is_compiling():
-        from grpo_torch.custom_ops import weigh_rollout
+        from grpo_torch.compile.custom_ops import weigh_rollout
 
         return weigh_rollout(rollout, low, high, level, mode)
     return shared.weigh(xp, rollout, low, high, level, mode)

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.custom import CALLING_RULE, Custom
+from grpo_jax.semantics.arguments.surrogate import CALLING_RULE, CustomSurrogate
 from grpo_jax.semantics.records import CustomTerms
 from grpo_torch.arrays import xp
 
 
-def eager_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
+def eager_terms(custom: CustomSurrogate, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
     """On a small graph of its own, because `torch.func.grad` refuses to run inside a checkpoint."""
     if not len(arguments[0]):
         return CustomTerms(arguments[0], arguments[0])
@@ -36,7 +36,7 @@ def eager_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tens
     return CustomTerms(loss.detach(), slope)
 
 
-def terms_in_an_operator(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
+def terms_in_an_operator(custom: CustomSurrogate, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
     """On a thread of its own, because the dispatcher turns vmap off on the thread that runs an operator."""
     like = arguments[0]
     stream = contextlib.nullcontext() if like.is_cpu else torch.accelerator.current_stream(like.device)
@@ -47,19 +47,3 @@ def terms_in_an_operator(custom: Custom, arguments: Sequence[Tensor]) -> CustomT
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(run).result()
-
-
-def traced_terms(custom: Custom, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
-    """As torch.compile can trace it, which it cannot while anomaly detection reads the values of each derivative."""
-    from grpo_torch.custom_ops import check_for_nan, is_checking_for_nan
-
-    checked = is_checking_for_nan()
-
-    def token_loss(*scalars: Tensor) -> Tensor:
-        loss = custom.loss(xp, *scalars)
-        check_for_nan(False)  # only now, as the caller's code may fail to trace
-        return loss
-
-    slope, loss = torch.vmap(torch.func.grad_and_value(token_loss))(*arguments)
-    check_for_nan(checked)
-    return CustomTerms(loss.detach(), slope.detach())

@@ -5,8 +5,8 @@ from jax import Array
 
 from grpo_jax import arrays
 from grpo_jax.kernels.xla import XlaKernels
-from grpo_jax.semantics.backends import Backend, BackendTable
-from grpo_jax.semantics.portable import Kernels
+from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.backends import Backend, BackendTable
 
 
 def pallas_obstacle(platform: str) -> str | None:

@@ -12,12 +12,12 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from grpo_jax import arrays
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.rounding import with_pinned_rounding
-from grpo_jax.semantics.portable import Kernels
-from grpo_jax.semantics.portable.support import Terms
-from grpo_jax.semantics.portable.vocabulary import block_shape
+from grpo_jax.semantics.formulas.terms import chained
+from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.support import Terms
+from grpo_jax.semantics.kernels.vocabulary import block_shape
 from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax
-from grpo_jax.semantics.sources import has_slope
-from grpo_jax.semantics.terms import chained
+from grpo_jax.semantics.sources.interface import has_slope
 
 Tree = TypeVar("Tree")
 

@@ -5,13 +5,11 @@ from typing import Generic, Protocol
 
 import numpy as np
 
-from grpo_jax.semantics.advantages import DEFAULT_SCALING
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.custom import TokenFunction
+from grpo_jax.semantics.formulas.advantages import DEFAULT_SCALING
+from grpo_jax.semantics.kernels import ObjectiveKernels
+from grpo_jax.semantics.kernels.objective import TokenFunction, per_token, sequences_of, with_custom_terms
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.portable import ObjectiveKernels
-from grpo_jax.semantics.portable.objective import per_token, sequences_of, with_custom_terms
 from grpo_jax.semantics.records import (
     Batch,
     Carried,
@@ -19,6 +17,7 @@ from grpo_jax.semantics.records import (
     Evaluation,
     Gradients,
     Inputs,
+    Plan,
     RowStats,
     Slopes,
     Softmax,
@@ -27,7 +26,7 @@ from grpo_jax.semantics.records import (
     map_arrays,
     present,
 )
-from grpo_jax.semantics.sources import Scored, Source
+from grpo_jax.semantics.sources.interface import Scored, Source
 
 
 class Steps(Protocol[A]):
@@ -96,7 +95,7 @@ class Pipeline(Generic[A]):
             batch = batch._replace(ref_logps=reference.logps)
         if self.source.skips_tokens:
             batch = self._with_advantages(batch, plan)
-            batch = batch._replace(moving=objective.may_have_slope(batch, c, plan))
+            batch = batch._replace(live=objective.may_have_slope(batch, c, plan))
         if plan.single_pass:
             batch = self._with_advantages(batch, plan)
             stats, carried = self._single_pass(inputs, batch, c, plan)

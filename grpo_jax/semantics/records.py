@@ -16,6 +16,8 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 SourceName: TypeAlias = Literal["logits", "head", "logps"]
 EntropySlope: TypeAlias = Literal["never", "perhaps", "always"]
 """Whether the entropy will get a gradient, as far as a forward pass can know."""
+Hold: TypeAlias = Literal["nothing", "exponentials", "logits"]
+"""What a head's first matmul leaves of a chunk, beside its statistics."""
 
 
 class Softmax(NamedTuple):
@@ -42,6 +44,15 @@ class Variant:
     kl_straight_through: bool
     kl_times_ratio: bool
     sequence_mean: bool
+
+
+class Plan(NamedTuple):
+    """Everything about a loss that is not an array. None of it changes with B, T or a coefficient."""
+
+    softmax: Softmax
+    variant: Variant
+    group_size: int  # 0 unless groups are uniform
+    single_pass: bool = False
 
 
 class Coefficients(NamedTuple, Generic[T]):
@@ -98,7 +109,7 @@ class Batch(NamedTuple, Generic[T]):
     cu_seqlens: T | None = None
     rewards: T | None = None  # as `Framework.precise` gives them
     boundaries: T | None = None
-    moving: T | None = None  # the active tokens that may have a slope, where a source can skip the others
+    live: T | None = None  # the active tokens that may have a slope, where a source can skip the others
     temperature: T | float | None = None  # a scalar, or per token
     inverse_temperature: T | float | None = None  # times the logit scale; a source gets this one, and never a 0-d array
     support: Support[T] | None = None
@@ -110,7 +121,7 @@ class Batch(NamedTuple, Generic[T]):
         return Batch(
             self.actions,
             self.mask,
-            moving=self.moving,
+            live=self.live,
             temperature=self.temperature,
             inverse_temperature=self.inverse_temperature,
             support=self.support,

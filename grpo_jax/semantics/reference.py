@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from grpo_jax.semantics.options import Objective, Options
+from grpo_jax.semantics.arguments.options import Objective, Options
 from grpo_jax.semantics.records import present
 
 Floats = NDArray[np.float64]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar, overload
 
-from grpo_jax.semantics.arguments import Request
+from grpo_jax.semantics.arguments.requests import Request
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.records import Summary
 

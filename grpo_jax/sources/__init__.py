@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from grpo_jax import arrays, spmd
+from grpo_jax import arrays
 from grpo_jax.arrays import xp
-from grpo_jax.axes import MeshAxes
-from grpo_jax.semantics.contracts import LossContractError
-from grpo_jax.semantics.head import Head
+from grpo_jax.distributed import spmd
+from grpo_jax.distributed.axes import MeshAxes
+from grpo_jax.semantics.arguments.validators import LossContractError
+from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.pipeline import Pipeline
-from grpo_jax.semantics.plan import HeadPlan, Plan, plan_on
-from grpo_jax.semantics.portable import Kernels
+from grpo_jax.semantics.plan import plan_on
 from grpo_jax.semantics.records import (
     Batch,
     Carried,
@@ -24,6 +24,7 @@ from grpo_jax.semantics.records import (
     Gradients,
     Held,
     Inputs,
+    Plan,
     RowStats,
     Slopes,
     Softmax,
@@ -31,14 +32,17 @@ from grpo_jax.semantics.records import (
     Support,
     present,
 )
-from grpo_jax.semantics.sources import GivenLogps, Logits, Scored, Source
-from grpo_jax.semantics.supports import TruncatedHead, TruncatedLogits
+from grpo_jax.semantics.sources.head.plan import HeadPlan
+from grpo_jax.semantics.sources.head.source import Head
+from grpo_jax.semantics.sources.interface import Scored, Source
+from grpo_jax.semantics.sources.logits import GivenLogps, Logits
+from grpo_jax.semantics.sources.supports import SupportHead, SupportLogits
 from grpo_jax.sources import chunks
 from grpo_jax.surrogate import TracedSurrogate
 
 R = TypeVar("R")
 
-# Each array's axes, in the letters of `grpo_jax.axes`. Per-token arrays hold whole sequences.
+# Each array's axes, in the letters of `distributed.axes`. Per-token arrays hold whole sequences.
 _INPUT_DIMS = {"logits": Inputs("btv"), "head": Inputs("bt_", "v_", "v"), "logps": Inputs("b_", entropy="b_")}
 _TOKENS = "b_"
 _BATCH_DIMS = Batch[str]._make([_TOKENS] * len(Batch._fields))._replace(cu_seqlens="_", boundaries="_")
@@ -79,7 +83,7 @@ class ShardedPipeline:
     kernels: Kernels[Array]
     axes: MeshAxes | None
     head: HeadPlan | None
-    truncated: bool  # the tokens have supports
+    has_supports: bool
     num_vocab_tiles: int | None  # a head's
     surrogate: TracedSurrogate | None = None
     wanted: Inputs[bool] = NO_INPUT  # which inputs get a gradient
@@ -96,12 +100,12 @@ class ShardedPipeline:
         # A shard's entries have no global shape to be carried in. Where it can, XLA finds them once for both passes.
         if self.source == "logps":
             source = GivenLogps(xp)
-        elif self.head is not None and self.truncated:
-            source = TruncatedHead(self.kernels, self.wanted, False, self.head.float32_logits)
+        elif self.head is not None and self.has_supports:
+            source = SupportHead(self.kernels, self.wanted, False, self.head.float32_logits)
         elif self.head is not None:
             source = Head(self.kernels, chunks, self.head, self.wanted, self.surrogate)
         else:
-            source = TruncatedLogits(self.kernels, self.wanted, False) if self.truncated else Logits(self.kernels)
+            source = SupportLogits(self.kernels, self.wanted, False) if self.has_supports else Logits(self.kernels)
         return Pipeline(source, axes, self.kernels, self.surrogate)
 
     def _carried_dims(self) -> Carried[str]:

@@ -9,13 +9,13 @@ from jax import Array, lax
 
 from grpo_jax import arrays
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.chunks import Chunk, Swept, Tour, Visited, Wishes
-from grpo_jax.semantics.fused import padded_shape
-from grpo_jax.semantics.plan import HeadPlan
-from grpo_jax.semantics.portable import VocabularyKernels
+from grpo_jax.semantics.formulas.fused import padded_shape
+from grpo_jax.semantics.kernels import VocabularyKernels
 from grpo_jax.semantics.records import Factors, Gradients, Held, Inputs, RowStats, present
-from grpo_jax.semantics.shard import Shard
-from grpo_jax.semantics.sources import map_gradients
+from grpo_jax.semantics.sources.head.chunks import Chunk, Swept, Tour, Visited, Wishes
+from grpo_jax.semantics.sources.head.plan import HeadPlan
+from grpo_jax.semantics.sources.head.shard import Shard
+from grpo_jax.semantics.sources.interface import map_gradients
 
 ROW_MULTIPLE = 256  # the fused matmul pads a chunk to this
 SMALL_CHUNK_TOKENS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk

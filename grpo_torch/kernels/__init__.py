@@ -10,8 +10,8 @@ import sysconfig
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.backends import Backend, BackendTable
-from grpo_jax.semantics.portable import Kernels
+from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.backends import Backend, BackendTable
 from grpo_torch.kernels.native import NativeKernels
 
 

@@ -6,11 +6,11 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.portable import Kernels
-from grpo_jax.semantics.portable.support import Terms
-from grpo_jax.semantics.portable.vocabulary import block_shape
+from grpo_jax.semantics.formulas.terms import chained
+from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.support import Terms
+from grpo_jax.semantics.kernels.vocabulary import block_shape
 from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax, cut, present
-from grpo_jax.semantics.terms import chained
 from grpo_torch.arrays import xp
 
 CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.chunks import Chunk, Swept, Tour, Visited, Wishes
-from grpo_jax.semantics.plan import HeadPlan
-from grpo_jax.semantics.portable import VocabularyKernels
+from grpo_jax.semantics.kernels import VocabularyKernels
 from grpo_jax.semantics.records import Factors, Gradients, Held, Inputs, Record, RowStats, cut, map_arrays, present
-from grpo_jax.semantics.shard import Shard
-from grpo_jax.semantics.sources import map_gradients
+from grpo_jax.semantics.sources.head.chunks import Chunk, Swept, Tour, Visited, Wishes
+from grpo_jax.semantics.sources.head.plan import HeadPlan
+from grpo_jax.semantics.sources.head.shard import Shard
+from grpo_jax.semantics.sources.interface import map_gradients
 from grpo_torch import arrays
 from grpo_torch.kernels.native import NativeKernels
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.validators import flag
+from grpo_jax.semantics.arguments.validators import flag
 
 
 def may_overwrite(name: str, logits: Tensor, inplace_backward: bool) -> bool:

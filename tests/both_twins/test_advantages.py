@@ -11,7 +11,7 @@ from xla_options import fully_optimised
 
 import grpo_jax
 from grpo_jax.semantics import reference
-from grpo_jax.semantics.advantages import DEFAULT_SCALING
+from grpo_jax.semantics.formulas.advantages import DEFAULT_SCALING
 
 GROUPINGS = [
     {"samples_per_prompt": 3},

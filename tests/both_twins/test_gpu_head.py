@@ -16,11 +16,10 @@ from twins import Twin, capturing, numpy, require, tensor
 import grpo_torch
 from grpo_jax import autodiff
 from grpo_jax.arrays import xp
-from grpo_jax.axes import MeshAxes
-from grpo_jax.semantics.arguments import parse_loss
-from grpo_jax.semantics.operands import from_head
-from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Inputs
+from grpo_jax.distributed.axes import MeshAxes
+from grpo_jax.semantics.arguments.operands import from_head
+from grpo_jax.semantics.arguments.requests import parse_loss
+from grpo_jax.semantics.records import Inputs, Plan
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20

@@ -4,17 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from batches import (
-    assert_same_bits,
-    batch,
-    check,
-    expected,
-    logps_of,
-    packed,
-    relative_error,
-    with_advantages,
-    without,
-)
+from batches import assert_same_bits, batch, check, expected, logps_of, packed, relative_error, with_advantages, without
 from twins import BFLOAT16, DEVICE, numpy
 
 from grpo_jax.semantics.records import Batch

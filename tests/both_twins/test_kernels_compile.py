@@ -25,7 +25,7 @@ def test_triton(target):
             *("sequence_terms", "summarize", "count", "ratio_kl", "ratio_kl_slope", "scale", "delimit"),
             *("dots", "entry_stats", "entry_gradient", "run_sums", "weighted_sums"),
             *("vet_supports", "list_slots", "drop_repeats", "group", "listed_logits", "scale_rows"),
-            *(("fused_matmul", "guess", "finish", "lone_slopes", "combine_tiles") if target == "sm90" else ()),
+            *(("fused_matmul", "guess", "finish", "early_slopes", "combine_tiles") if target == "sm90" else ()),
         )
     }
     if target == "sm90":

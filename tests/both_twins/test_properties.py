@@ -7,7 +7,7 @@ from batches import batch, check, flat_supports, packed, random_supports, with_a
 from surrogates import damped
 from twins import BFLOAT16
 
-from grpo_jax.semantics import terms
+from grpo_jax.semantics.formulas import terms
 
 
 def random_case(seed):

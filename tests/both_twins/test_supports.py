@@ -25,7 +25,7 @@ from heads import HEAD, bound_of, chain, check_head, logits_of, make_case, make_
 from torch.utils._python_dispatch import TorchDispatchMode
 from twins import BFLOAT16, DEVICE, numpy, step
 
-from grpo_jax.semantics.portable.support import RUN
+from grpo_jax.semantics.kernels.support import RUN
 from grpo_jax.semantics.reference import Distribution, supported_columns
 
 SUPPORTS = random_supports((4, 3), 35)

@@ -16,8 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import grpo_torch
-from grpo_jax.semantics.plan import Hold
-from grpo_jax.semantics.records import Batch, Inputs, Softmax
+from grpo_jax.semantics.records import Batch, Hold, Inputs, Softmax
 from grpo_torch.kernels import BACKENDS
 
 TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}

@@ -31,7 +31,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import grpo_torch
 from grpo_jax.semantics.reference import Distribution
 from grpo_torch import GRPOLossContract, LogprobContract, LossContractError, Objective, ShardingSpec
-from grpo_torch.axes import Group
+from grpo_torch.distributed.axes import Group
 
 GLOBAL = ("loss", "policy_loss", "kl", "entropy", "approx_kl", "per_sequence_policy", "per_sequence_kl")
 GROUPS = {"samples_per_prompt": None, "group_boundaries": (0, 3, 8)}  # the second straddles every DP split

@@ -12,15 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import chart, contenders, timing
-from benchmarks.cases import OURS, SUITES, Call, Entry, Selection, Shape
-from benchmarks.lengths import NewLengths, longest
-from benchmarks.measure import blank_row, measure, rehearse
-from benchmarks.report import Results, render
-from benchmarks.suites import select_cases
-from benchmarks.supports import draw_supports
-from benchmarks.workers import share_out
-from benchmarks.workload import Workload, uneven_lengths
+from contenders import common
+from harness import chart, timing
+from harness.measure import blank_row, measure, rehearse
+from harness.report import Results, render
+from harness.workers import share_out
+from workloads.cases import OURS, SUITES, Call, Entry, Selection, Shape
+from workloads.lengths import NewLengths, longest
+from workloads.problems import Workload, uneven_lengths
+from workloads.suites import select_cases
+from workloads.supports import draw_supports
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "benchmark_grpo_loss.py"
 
@@ -28,13 +29,14 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "benchmark_grpo_loss.py"
 def command(*arguments):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
     environment.pop("TRITON_INTERPRET", None)
+    environment["PYTHONPATH"] = str(SCRIPT.parents[1])
     line = [sys.executable, SCRIPT, *arguments]
     return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=300, check=False)
 
 
 def small_rows(name, suites, last_only=False):
     pytest.importorskip(name)
-    framework = import_module(f"benchmarks.on_{name}").Framework()
+    framework = import_module(f"harness.on_{name}").Framework()
     cases = select_cases(Selection(suites, [Shape()], ["bfloat16"], ()), name, on_gpu=False)
     if last_only:
         cases = [replace(case, entries=case.entries[-1:]) for case in cases]
@@ -96,8 +98,8 @@ def test_a_head_s_shard_matches_the_plain_formula_in_jax():
     ids=["loss", "gradient", "nan"],
 )
 def test_a_wrong_answer_is_not_timed(monkeypatch, spoil):
-    ours = contenders.ours
-    monkeypatch.setattr(contenders, "ours", lambda *a: lambda *b: (spoil(ours(*a)(*b)[0]),))
+    ours = common.ours
+    monkeypatch.setattr(common, "ours", lambda *a: lambda *b: (spoil(ours(*a)(*b)[0]),))
     results = Results()
     results.add(small_rows("torch", ["single_pass"]))
     _, *rows = results.rows.values()
@@ -152,7 +154,7 @@ def test_no_length_comes_twice_even_in_a_single_process():
 )
 def test_another_length_keeps_every_row_s_gradient(call):
     """The kernels skip a row without one, which would flatter them."""
-    on_torch, shape = import_module("benchmarks.on_torch"), Shape().small()
+    on_torch, shape = import_module("harness.on_torch"), Shape().small()
     framework = on_torch.Framework()
     problem = Workload(framework, shape).problem(Entry(OURS, call))
     program = framework.program(shape, call, problem.inputs, problem.arrays)

@@ -27,7 +27,10 @@ def test_the_twins_export_the_same_api(name):
         )
         assert first == second
     else:
-        assert twins[0] is twins[1] or type(twins[0]) is type(twins[1]) is grpo_jax.semantics.registry.KernelRegistry
+        assert (
+            twins[0] is twins[1]
+            or type(twins[0]) is type(twins[1]) is grpo_jax.semantics.distributed.registry.KernelRegistry
+        )
 
 
 def test_the_version_is_the_changelog_s_latest():

@@ -10,8 +10,10 @@ import torch
 from batches import batch, expected, relative_error, with_ref_logps, without
 
 from grpo_jax import GRPOLossContract, LogprobContract, ShardingSpec
-from grpo_jax.semantics import options, reference, terms
-from grpo_jax.semantics.backends import Backend, BackendTable
+from grpo_jax.semantics import reference
+from grpo_jax.semantics.arguments import options
+from grpo_jax.semantics.formulas import terms
+from grpo_jax.semantics.kernels.backends import Backend, BackendTable
 from grpo_torch.kernels import BACKENDS
 
 

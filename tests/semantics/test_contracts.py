@@ -8,8 +8,8 @@ from batches import assert_matches, batch, expected
 from twins import fields, numpy
 
 from grpo_jax import GRPOLossContract, LogprobContract, LossContractError, Objective, ShardingSpec
-from grpo_jax.semantics.backends import Backend, BackendTable
-from grpo_jax.semantics.registry import KernelRegistry
+from grpo_jax.semantics.distributed.registry import KernelRegistry
+from grpo_jax.semantics.kernels.backends import Backend, BackendTable
 
 SHARDING = ShardingSpec(vocab_size=151665, vocab_shard_bounds=((0, 75968), (75968, 151936)), tp_rank=0)
 CONTRACT = GRPOLossContract(

@@ -7,8 +7,8 @@ import pytest
 import torch
 from batches import batch, expected
 
-from grpo_jax.semantics import softmax, terms
-from grpo_jax.semantics.options import Objective
+from grpo_jax.semantics.arguments.options import Objective
+from grpo_jax.semantics.formulas import softmax, terms
 from grpo_jax.semantics.records import Coefficients
 from grpo_torch import arrays
 

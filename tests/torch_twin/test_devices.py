@@ -52,7 +52,7 @@ def backend_on_an_h100(monkeypatch):
 
 @pytest.mark.parametrize("missing", ["gcc", "CC", "Python.h"])
 def test_without_a_c_toolchain_the_portable_backend_runs(backend_on_an_h100, missing, monkeypatch, tmp_path):
-    from grpo_jax.semantics.backends import _warn_once
+    from grpo_jax.semantics.kernels.backends import _warn_once
 
     monkeypatch.delenv("CC", raising=False)
     if missing == "Python.h":

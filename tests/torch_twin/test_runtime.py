@@ -3,15 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from batches import (
-    assert_matches,
-    assert_same_bits,
-    batch,
-    expected,
-    relative_error,
-    with_ref_logps,
-    without,
-)
+from batches import assert_matches, assert_same_bits, batch, expected, relative_error, with_ref_logps, without
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from twins import BFLOAT16, DEVICE, numpy, step, tensor

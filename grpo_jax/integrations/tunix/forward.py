@@ -13,7 +13,7 @@ from grpo_jax.integrations.tunix.program import Program
 from grpo_jax.integrations.tunix.release import RELEASE
 
 
-class Tokens(NamedTuple):
+class ModelTokens(NamedTuple):
     """The model's inputs, under the names that they have in `compute_per_token_logps`."""
 
     prompt_tokens: Array
@@ -32,7 +32,7 @@ def _accepts(model: nnx.Module, keyword: str) -> bool:
     return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _logits(model: nnx.Module, tokens: Tokens, pad_id: int, eos_id: int) -> Array:
+def _logits(model: nnx.Module, tokens: ModelTokens, pad_id: int, eos_id: int) -> Array:
     segments = tokens.segment_ids
     ids, positions, attention_mask, not_padding = common.process_ids(
         tokens.prompt_tokens,
@@ -60,7 +60,7 @@ def _logits(model: nnx.Module, tokens: Tokens, pad_id: int, eos_id: int) -> Arra
 
 
 def run_to_head(
-    graphdef: nnx.GraphDef, state: nnx.State, tokens: Tokens, pad_id: int, eos_id: int
+    graphdef: nnx.GraphDef, state: nnx.State, tokens: ModelTokens, pad_id: int, eos_id: int
 ) -> LinearHead | OtherHead:
     """Each sequence of a packed row attends as it would in a row of its own."""
 

@@ -9,12 +9,12 @@ from tunix.rl import common
 
 from grpo_jax import grpo_loss_from_logps
 from grpo_jax.arrays import xp
-from grpo_jax.integrations.tunix.forward import Tokens
+from grpo_jax.integrations.tunix.forward import ModelTokens
 from grpo_jax.integrations.tunix.protocols import Config, Example
-from grpo_jax.integrations.tunix.scoring import Options, score
+from grpo_jax.integrations.tunix.scoring import ScoringOptions, score
 from grpo_jax.integrations.tunix.sequences import Sequences, padded_length
-from grpo_jax.semantics.terms import difference
-from grpo_jax.semantics.validators import choice, number
+from grpo_jax.semantics.arguments.validators import choice, number
+from grpo_jax.semantics.formulas.terms import difference
 
 # Tunix's bounds on a token's log-ratio and on a sequence's.
 _TOKEN_LIMIT, _SEQUENCE_LIMIT = 20.0, 10.0
@@ -71,8 +71,10 @@ def loss_and_aux(
 ) -> tuple[Array, dict[str, Array]]:
     sequences = Sequences.of(example)
     mask, shares = sequences.mask, _shares(sequences, example, config)
-    tokens = Tokens(example.prompt_ids, example.completion_ids, None, example.segment_ids, example.segment_positions)
-    options = Options(pad_id, eos_id, config.temperature, stop_gradient=False, return_entropy=True)
+    tokens = ModelTokens(
+        example.prompt_ids, example.completion_ids, None, example.segment_ids, example.segment_positions
+    )
+    options = ScoringOptions(pad_id, eos_id, config.temperature, stop_gradient=False, return_entropy=True)
     graphdef, state = nnx.split(model)
     logps, entropy = score(graphdef, state, tokens, mask, options)
 

@@ -21,7 +21,7 @@ from jax import Array, lax
 from tunix.rl import common
 
 from grpo_jax import linear_token_logps_and_entropy, token_logps_and_entropy
-from grpo_jax.integrations.tunix.forward import Tokens, run_to_head
+from grpo_jax.integrations.tunix.forward import ModelTokens, run_to_head
 from grpo_jax.integrations.tunix.head import LinearHead, OtherHead, float32_logits
 from grpo_jax.integrations.tunix.unknown import unknown_arguments
 from grpo_jax.sources.chunks import default_chunk_tokens
@@ -33,7 +33,7 @@ _tunixs_own = common.compute_per_token_logps
 _SIGNATURE = inspect.signature(_tunixs_own)
 
 
-class Options(NamedTuple):
+class ScoringOptions(NamedTuple):
     """The static arguments of `compute_per_token_logps`."""
 
     pad_id: int
@@ -66,7 +66,7 @@ def our_scoring(*, mask: Array | None = None, temperature: float | None = None) 
 
 
 def _by_our_kernels(
-    head: LinearHead | OtherHead, rows: slice, ids: Array, mask: Array | None, options: Options
+    head: LinearHead | OtherHead, rows: slice, ids: Array, mask: Array | None, options: ScoringOptions
 ) -> tuple[Array, Array]:
     temperature = options.temperature or 1.0  # 0 means greedy sampling
     if isinstance(head, OtherHead):
@@ -87,13 +87,15 @@ def _by_our_kernels(
     )
 
 
-def _with_logits(head: LinearHead | OtherHead, rows: slice, ids: Array, options: Options) -> tuple[Array, Array]:
+def _with_logits(head: LinearHead | OtherHead, rows: slice, ids: Array, options: ScoringOptions) -> tuple[Array, Array]:
     logits = float32_logits(head, rows) / (options.temperature or 1.0)
     return common.selective_log_softmax(logits, ids), logits.astype(head.returned_dtype)
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def score(graphdef: nnx.GraphDef, state: nnx.State, tokens: Tokens, mask: Array | None, options: Options) -> Scores:
+def score(
+    graphdef: nnx.GraphDef, state: nnx.State, tokens: ModelTokens, mask: Array | None, options: ScoringOptions
+) -> Scores:
     """`compute_per_token_logps`, with 0 outside `mask`."""
     head = run_to_head(graphdef, state, tokens, options.pad_id, options.eos_id)
     if options.chunk_size and isinstance(head, OtherHead):
@@ -120,9 +122,13 @@ def compute_per_token_logps(*arguments: object, **keywords: object) -> Scores:
         call.arguments.setdefault("temperature", caller.temperature)
     call.apply_defaults()
     given = call.arguments
-    tokens, options = (cls(**{k: v for k, v in given.items() if k in cls._fields}) for cls in (Tokens, Options))
+    tokens, options = (
+        cls(**{k: v for k, v in given.items() if k in cls._fields}) for cls in (ModelTokens, ScoringOptions)
+    )
     defaults = {name: parameter.default for name, parameter in _SIGNATURE.parameters.items()}
-    if unknown := unknown_arguments(given, {"graphdef", "state", *Tokens._fields, *Options._fields}, defaults):
+    if unknown := unknown_arguments(
+        given, {"graphdef", "state", *ModelTokens._fields, *ScoringOptions._fields}, defaults
+    ):
         warnings.warn(f"grpo-loss cannot use {', '.join(unknown)}, so Tunix scores these tokens.", stacklevel=2)
         return _tunixs_own(**given)
     return score(given["graphdef"], given["state"], tokens, caller.mask, options)

@@ -12,10 +12,9 @@ from grpo_jax.kernels.pallas.row_stats import row_stats
 from grpo_jax.kernels.pallas.single_pass import MAX_PADDING, single_pass
 from grpo_jax.kernels.pallas.tile_stats import tile_stats
 from grpo_jax.kernels.xla import XlaKernels
-from grpo_jax.semantics.plan import Plan, row_stays_on_chip
-from grpo_jax.semantics.portable.support import Terms
-from grpo_jax.semantics.portable.vocabulary import FusedMatmul
-from grpo_jax.semantics.records import Batch, Coefficients, Entries, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.kernels.support import Terms
+from grpo_jax.semantics.kernels.vocabulary import FusedMatmul, row_stays_on_chip
+from grpo_jax.semantics.records import Batch, Coefficients, Entries, Plan, RowStats, Slopes, Softmax, present
 
 
 def _can_update(logits: Array) -> bool:

@@ -9,11 +9,10 @@ from jax import Array, lax
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.fused_matmul import PerToken, tiles_and_matrix
 from grpo_jax.kernels.rounding import with_pinned_rounding
-from grpo_jax.semantics import fused
-from grpo_jax.semantics import softmax as sm
-from grpo_jax.semantics.plan import Hold
-from grpo_jax.semantics.portable.vocabulary import inverse_temperatures
-from grpo_jax.semantics.records import Batch, Held, Inputs, RowStats, Softmax, present
+from grpo_jax.semantics.formulas import fused
+from grpo_jax.semantics.formulas import softmax as sm
+from grpo_jax.semantics.kernels.vocabulary import inverse_temperatures
+from grpo_jax.semantics.records import Batch, Held, Hold, Inputs, RowStats, Softmax, present
 
 
 def _exact_sum(x: Array) -> Array:

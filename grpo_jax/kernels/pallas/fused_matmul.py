@@ -1,4 +1,4 @@
-"""The linear head's first matmul with the softmax in its epilogue, for Hopper. `semantics.fused` has the method.
+"""The linear head's first matmul with the softmax in its epilogue, for Hopper. `formulas.fused` has the method.
 
 Each program stays on its multiprocessor. One warpgroup keeps a ring of operand tiles full, across the ends of tiles
 too, and the other two multiply half a tile's rows each.
@@ -16,11 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpo_jax.arrays import varying_like, xp
 from grpo_jax.kernels.pallas.mosaic import Ref
-from grpo_jax.semantics import fused
-from grpo_jax.semantics import softmax as sm
-from grpo_jax.semantics.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
-from grpo_jax.semantics.plan import Hold
-from grpo_jax.semantics.records import Inputs, Softmax, present
+from grpo_jax.semantics.formulas import fused
+from grpo_jax.semantics.formulas import softmax as sm
+from grpo_jax.semantics.formulas.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from grpo_jax.semantics.records import Hold, Inputs, Softmax, present
 
 CLUSTER = 2  # programs that take the same tile of the weight, and load half of it each for both
 GROUPS = 2

@@ -12,9 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpo_jax.arrays import varying_like, xp
-from grpo_jax.semantics.portable.vocabulary import inverse_temperatures
+from grpo_jax.semantics.formulas.softmax import EXCLUDED
+from grpo_jax.semantics.kernels.vocabulary import inverse_temperatures
 from grpo_jax.semantics.records import Batch, present
-from grpo_jax.semantics.softmax import EXCLUDED
 
 Ref: TypeAlias = Any
 """A buffer inside a kernel. Pallas has no public type that covers its views."""

@@ -10,8 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, as_rows, launch, repeat, row_inputs
+from grpo_jax.semantics.formulas.softmax import logit_gradient
 from grpo_jax.semantics.records import Batch, RowStats, Softmax
-from grpo_jax.semantics.softmax import logit_gradient
 
 DEPTH = 4  # blocks that one program loads before it stores
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, repeat
-from grpo_jax.semantics import softmax as sm
+from grpo_jax.semantics.formulas import softmax as sm
 from grpo_jax.semantics.records import Softmax
 
 Lanes = tuple[Array, ...]

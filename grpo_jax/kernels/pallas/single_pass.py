@@ -16,10 +16,9 @@ from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import MASKED, Position, Ref, as_rows, launch, repeat, row_inputs
 from grpo_jax.kernels.pallas.row_gradient import is_live, write_blocks, write_zeros
 from grpo_jax.kernels.pallas.scan import Scan, store_all
-from grpo_jax.semantics import terms
-from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Batch, Coefficients, RowStats, present
-from grpo_jax.semantics.softmax import row_factors
+from grpo_jax.semantics.formulas import terms
+from grpo_jax.semantics.formulas.softmax import row_factors
+from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, present
 
 SHARED_BYTES_PER_PART = 48 * 1024  # four parts share 227 KiB, and loads in flight need the rest as L1
 MAX_PADDING = 4096  # one warpgroup holds the padded columns in registers
@@ -48,7 +47,7 @@ def single_pass(
         inverse_temperature: Array,
     ) -> Sequence[Array]:
         (logp, entropy, *_), (old_logp, ref_logp, advantage, weight, length) = stats, values
-        slopes = terms.lone_token_slopes(
+        slopes = terms.early_token_slopes(
             xp,
             *terms.formulas_of(variant),
             variant,

@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import WARPGROUP, Blocks, Ref, launch
-from grpo_jax.semantics.portable.support import RUN, Terms
-from grpo_jax.semantics.terms import chained
+from grpo_jax.semantics.formulas.terms import chained
+from grpo_jax.semantics.kernels.support import RUN, Terms
 
 DOT_ENTRIES = 4  # for each program
 SUM_BLOCKS, SUM_DEPTH = 3, 4  # a program's blocks of each row, and the rows that it has in flight together

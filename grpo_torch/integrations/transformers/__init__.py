@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from grpo_jax.semantics.arguments import Request
-from grpo_jax.semantics.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
-from grpo_jax.semantics.preflight import Report, run_and_exchange
+from grpo_jax.semantics.arguments.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
+from grpo_jax.semantics.arguments.requests import Request
+from grpo_jax.semantics.distributed.preflight import Report, run_and_exchange
 from grpo_jax.semantics.result import GRPOLossResult
-from grpo_torch.axes import Group
-from grpo_torch.integrations.transformers.batch import Batch, read_batch
+from grpo_torch.distributed.axes import Group
+from grpo_torch.distributed.ranks import ProcessGroup
+from grpo_torch.integrations.transformers.batch import ModelBatch, read_batch
 from grpo_torch.integrations.transformers.forward import score_model
 from grpo_torch.integrations.transformers.layouts import LayoutName
 from grpo_torch.integrations.transformers.model import Model
@@ -22,7 +23,6 @@ from grpo_torch.integrations.transformers.packing import Keywords, moved
 from grpo_torch.integrations.transformers.router import with_router_loss
 from grpo_torch.integrations.transformers.wrappers import Wrapping
 from grpo_torch.keywords import LinearLossKeywords, LinearScoringKeywords
-from grpo_torch.ranks import ProcessGroup
 
 __all__ = ["model_grpo_loss", "model_token_logps"]
 
@@ -52,7 +52,7 @@ def _read(
     attention_mask: object,
     model_inputs: Mapping[str, object] | None,
     given: Keywords,
-) -> tuple[Model, Batch, Keywords]:
+) -> tuple[Model, ModelBatch, Keywords]:
     batch = read_batch(input_ids, attention_mask, given["completion_mask"], model_inputs, given.get("cu_seqlens"))
     held = Model(model)
     device = held.device_for(input_ids)
@@ -103,7 +103,7 @@ def model_grpo_loss(
     named = {"completion_mask": completion_mask, "old_logps": old_logps, "rewards": rewards}
     ranks = Group(dp_group, dp_group.rank(), dp_group.size()) if isinstance(dp_group, dist.ProcessGroup) else Group()
 
-    def read() -> tuple[tuple[Model, Batch, Keywords, Request[Tensor]], Report]:
+    def read() -> tuple[tuple[Model, ModelBatch, Keywords, Request[Tensor]], Report]:
         _check_keywords(keywords, KNOWN_TO_LOSS["head"])
         everything = {**named, **keywords, "dp_group": dp_group, "preflight": preflight}
         found = _read(model, input_ids, attention_mask, model_inputs, everything)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from grpo_jax.semantics.tree import Branches, Ints, offsets_of, ranges
+from grpo_jax.semantics.functions.tree import Branches, Ints, offsets_of, ranges
 from grpo_torch.integrations.transformers.gather import gather
 from grpo_torch.integrations.transformers.rows import upload
 
@@ -41,7 +41,7 @@ class Block(NamedTuple):
     length: int
 
 
-class Blocks(NamedTuple):
+class AttentionBlocks(NamedTuple):
     shapes: list[Block]
     queries: Tensor  # where each block's are in the tree, end to end
     keys: Tensor
@@ -78,7 +78,7 @@ class Paths:
         self.keys = upload(np.concatenate(self._paths), device) if self._shared.any() else None
 
     @functools.cached_property
-    def blocks(self) -> Blocks:
+    def blocks(self) -> AttentionBlocks:
         shared, lengths, aligned = self._shared, self._lengths, -(-self._lengths // _ALIGNMENT) * _ALIGNMENT
         call_in_scores = _CALL_IN_SCORES["cpu" if self._device.type == "cpu" else "other"]
         shapes, queries, keys, starts, start = [], [], [], np.zeros_like(shared), 0
@@ -92,7 +92,7 @@ class Paths:
             starts[rows] = start + np.arange(len(rows)) * (length - first) + shared[rows] - first
             start += len(queries[-1])
         indices = np.concatenate(queries), np.concatenate(keys), ranges(starts, lengths - shared)
-        return Blocks(shapes, *(upload(x, self._device) for x in indices))
+        return AttentionBlocks(shapes, *(upload(x, self._device) for x in indices))
 
 
 class TreeMask:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.tree import Ints, offsets_of, ranges
-from grpo_torch.integrations.transformers.rows import Rows, read_rows, upload
+from grpo_jax.semantics.functions.tree import Ints, offsets_of, ranges
+from grpo_torch.integrations.transformers.rows import TextRows, read_rows, upload
 
 _PACKING_ADVICE = "For packed sequences, pass cu_seqlens."
 _TAKEN = {
@@ -22,8 +22,8 @@ _GRID = "image_grid_thw"
 Setting = bool | int | float | str
 
 
-class Batch(NamedTuple):
-    rows: Rows
+class ModelBatch(NamedTuple):
+    rows: TextRows
     input_ids: Tensor  # on the caller's device, where the results go
     device: torch.device  # of the passes' inputs
     mask_shape: torch.Size  # that of `completion_mask`
@@ -97,7 +97,7 @@ def _by_token(name: str, value: object, shape: torch.Size) -> Tensor | None:
     return value.expand(*value.shape[:-2], *shape).flatten(-2).movedim(-1, 0)
 
 
-def _has_own_positions(rows: Rows, position_ids: Tensor, width: int) -> bool:
+def _has_own_positions(rows: TextRows, position_ids: Tensor, width: int) -> bool:
     """Whether they differ from the default. With several kinds of position, a text token's are all alike."""
     given = position_ids.cpu().numpy()[rows.columns].reshape(len(rows.ids), position_ids.shape[1:].numel())
     falls = np.append(False, (given[1:] < given[:-1]).all(1) & ((given[1:] == 0).all(1) | (given.shape[1] == 1)))
@@ -110,7 +110,7 @@ def _has_own_positions(rows: Rows, position_ids: Tensor, width: int) -> bool:
     return position_ids.ndim > 1 or bool((given[:, 0] != rows.positions).any())
 
 
-def _check_own_mask(rows: Rows, mask: Tensor, shape: torch.Size) -> None:
+def _check_own_mask(rows: TextRows, mask: Tensor, shape: torch.Size) -> None:
     """Padding cannot be moved out of a 4-D mask, so each scored token must follow a token that it sees."""
     if mask.ndim != 4 or mask.shape[2:] != (shape[1], shape[1]):
         return
@@ -129,7 +129,7 @@ def read_batch(
     completion_mask: Tensor,
     model_inputs: Mapping[str, object] | None = None,
     cu_seqlens: object = None,
-) -> Batch:
+) -> ModelBatch:
     """Reads the ids and masks from the device, which is what a layout costs in syncs."""
     if not isinstance(model_inputs, Mapping | None):
         raise TypeError(f"model_inputs must be a dict of the model's keywords, got {type(model_inputs).__name__}.")
@@ -137,7 +137,7 @@ def read_batch(
         raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}.")
     padding = attention_mask if isinstance(attention_mask, Tensor) and attention_mask.ndim <= 2 else None
     rows = read_rows(input_ids, padding, completion_mask, cu_seqlens)
-    batch = Batch(rows, input_ids, input_ids.device, completion_mask.shape, {}, {}, {})
+    batch = ModelBatch(rows, input_ids, input_ids.device, completion_mask.shape, {}, {}, {})
     for name, value in (model_inputs or {}).items():
         if value is not None:
             _refuse_taken(name, value)

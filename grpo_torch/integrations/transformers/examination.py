@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from grpo_jax.semantics.tree import Ints
+from grpo_jax.semantics.functions.tree import Ints
 from grpo_torch.integrations.transformers.attention import UnfitForTreeError
-from grpo_torch.integrations.transformers.batch import Batch, Setting, read_batch
+from grpo_torch.integrations.transformers.batch import ModelBatch, Setting, read_batch
 from grpo_torch.integrations.transformers.hooks import Hooks
 from grpo_torch.integrations.transformers.layouts import Pass, padded_pass, tree_pass
 from grpo_torch.integrations.transformers.mixing import MixingWatch
@@ -30,7 +30,7 @@ class Findings(NamedTuple):
     padding_matters: bool = False  # even on the right
 
 
-def _rows(model: Model, lengths: Ints, settings: dict[str, Setting], device: torch.device) -> Batch:
+def _rows(model: Model, lengths: Ints, settings: dict[str, Setting], device: torch.device) -> ModelBatch:
     """They share a prompt. The ids come from the middle of the vocabulary, as special tokens lie at its ends."""
     vocabulary = model.vocabulary or 100
     ids = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2 + 1, (len(lengths), lengths.max()))
@@ -86,7 +86,7 @@ def _agree(found: Tensor, wanted: Tensor, coarse: bool) -> bool:
     return bool(errors.median() < 0.1 if coarse else errors.max() < 2e-4)
 
 
-def _leaks(model: Model, batch: Batch, tree: Pass) -> bool:
+def _leaks(model: Model, batch: ModelBatch, tree: Pass) -> bool:
     """Fills every other branch with NaN, which survives any weight, even 0. It runs in training mode."""
     rows = batch.rows
     odd = np.repeat(np.arange(len(rows.lengths)) % 2 == 1, rows.lengths) & (rows.positions >= _PROMPT)
@@ -111,7 +111,7 @@ def _padding_matters(model: Model, settings: dict[str, Setting], device: torch.d
     return not _agree(found, wanted, coarse)
 
 
-def _obstacle(model: Model, batch: Batch, hooks: Hooks) -> str | None:
+def _obstacle(model: Model, batch: ModelBatch, hooks: Hooks) -> str | None:
     everyone = np.arange(len(batch.rows.lengths))
     wanted = _run(model, padded := padded_pass(batch, everyone))
     tree = tree_pass(batch, everyone, batch.rows.lengths, model.implementation, wanted.aux_loss is not None)

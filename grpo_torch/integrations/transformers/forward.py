@@ -17,17 +17,17 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from grpo_torch.integrations.transformers.attention import UnfitForTreeError
-from grpo_torch.integrations.transformers.batch import Batch, Setting
+from grpo_torch.integrations.transformers.batch import ModelBatch, Setting
 from grpo_torch.integrations.transformers.gather import gather
-from grpo_torch.integrations.transformers.head import Operands, Visit, why_not_plain
+from grpo_torch.integrations.transformers.head import HeadOperands, Visit, why_not_plain
 from grpo_torch.integrations.transformers.knowledge import Knowledge, knowledge_of
 from grpo_torch.integrations.transformers.layouts import LayoutName, Pass
 from grpo_torch.integrations.transformers.model import Model, Output
 from grpo_torch.integrations.transformers.packing import Packing
-from grpo_torch.integrations.transformers.passes import Layout, Planner, Step
+from grpo_torch.integrations.transformers.passes import ChosenLayout, Planner, Step
 from grpo_torch.integrations.transformers.placeholder import tied_to
 from grpo_torch.integrations.transformers.rows import Flags, upload
-from grpo_torch.integrations.transformers.scorers import LinearHead, Logits, Scorer
+from grpo_torch.integrations.transformers.scorers import HeadScorer, LogitsScorer, Scorer
 from grpo_torch.integrations.transformers.tail import Tail
 
 R = TypeVar("R")
@@ -55,7 +55,7 @@ class _Attempt(Generic[R]):
         self,
         model: Model,
         known: Knowledge,
-        batch: Batch,
+        batch: ModelBatch,
         steps: list[Step],
         score: Callable[[Scorer], R],
         float32: bool,
@@ -81,13 +81,13 @@ class _Attempt(Generic[R]):
     def _from_head(self, number: int, guess: Tail) -> tuple[R | Tensor, Output]:
         one, is_last = self.steps[number].one, number == len(self.steps) - 1
 
-        def take(operands: Operands) -> R | Tensor:
+        def take(operands: HeadOperands) -> R | Tensor:
             hidden = operands.hidden  # which prompt tuning makes longer
             hidden = hidden if hidden.shape[1] == one.shape[1] else hidden[:, -one.shape[1] :]
             (states,) = gather(self.indices[number], hidden.flatten(0, 1))
             if not is_last:
                 return states
-            return self.score(LinearHead(operands._replace(hidden=self._joined(states)), guess, self.packing))
+            return self.score(HeadScorer(operands._replace(hidden=self._joined(states)), guess, self.packing))
 
         visit = Visit(take, one.shape, self.float32)
         with visit.at(cast(nn.Module, self.model.head)):
@@ -130,7 +130,7 @@ class _Attempt(Generic[R]):
         part = logits.flatten(0, 1).index_select(0, index.to(logits.device))
         if number < len(self.steps) - 1:
             return part
-        scores = self.score(Logits(self._joined(part), self.packing))
+        scores = self.score(LogitsScorer(self._joined(part), self.packing))
         if model.inner not in _WARNED:
             _WARNED.add(model.inner)
             warnings.warn(
@@ -181,7 +181,7 @@ def _learning(model: Model, known: Knowledge, layout: LayoutName) -> Iterator[No
         raise _LearntError
 
 
-def _provenance(layout: Layout, steps: list[Step]) -> dict[str, object]:
+def _provenance(layout: ChosenLayout, steps: list[Step]) -> dict[str, object]:
     return {
         "layout": layout.name,
         "layout_reason": layout.reason,
@@ -190,7 +190,7 @@ def _provenance(layout: Layout, steps: list[Step]) -> dict[str, object]:
     }
 
 
-def _refuse_to_repeat(batch: Batch) -> None:
+def _refuse_to_repeat(batch: ModelBatch) -> None:
     for name, value in batch.others.items():
         if not all(isinstance(x, Tensor | np.ndarray | np.generic | Setting | None) for x in tree_leaves(value)):
             raise ValueError(
@@ -202,7 +202,7 @@ def _refuse_to_repeat(batch: Batch) -> None:
 @torch.compiler.disable
 def score_model(
     model: Model,
-    batch: Batch,
+    batch: ModelBatch,
     score: Callable[[Scorer], R],
     *,
     layout: LayoutName | None = None,

@@ -46,7 +46,7 @@ class _InPlaceOfLinear(TorchFunctionMode):
         return (self.replacement if func is nn.functional.linear else func)(*args, **(kwargs or {}))
 
 
-class Operands(NamedTuple):
+class HeadOperands(NamedTuple):
     """What the output layer was about to multiply."""
 
     hidden: Tensor
@@ -73,7 +73,7 @@ class Visit(Generic[R]):
     With `float32`, the layer is one that TRL has cast, and autocast does not apply to it.
     """
 
-    def __init__(self, take: Callable[[Operands], R] | None, shape: tuple[int, int], float32: bool) -> None:
+    def __init__(self, take: Callable[[HeadOperands], R] | None, shape: tuple[int, int], float32: bool) -> None:
         self.take, self.shape, self.float32 = take, shape, float32
         self.taken: R | None = None
         self.watch: Watch | None = None
@@ -116,7 +116,7 @@ class Visit(Generic[R]):
                 self.watch.objection = "it uses its output layer more than once"
                 return nn.functional.linear(input, weight, bias)
             try:
-                self.taken = self.take(Operands(input, weight, bias, (dtype, stored) if self.float32 else None))
+                self.taken = self.take(HeadOperands(input, weight, bias, (dtype, stored) if self.float32 else None))
             except Exception as error:  # raised later, as FSDP is left halfway by a forward that does not finish
                 self.error = error
             with torch.no_grad():

@@ -5,12 +5,12 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from grpo_torch.integrations.transformers.batch import Batch
+from grpo_torch.integrations.transformers.batch import ModelBatch
 from grpo_torch.integrations.transformers.examination import Findings, examine
 from grpo_torch.integrations.transformers.hooks import Hooks
 from grpo_torch.integrations.transformers.layouts import LayoutName
 from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.passes import Layout
+from grpo_torch.integrations.transformers.passes import ChosenLayout
 from grpo_torch.integrations.transformers.tail import Tail
 
 
@@ -30,7 +30,7 @@ class Knowledge:
     hooks: Hooks = dataclasses.field(default_factory=Hooks)
     findings: dict[object, Findings] = dataclasses.field(default_factory=dict)
 
-    def _examined(self, model: Model, batch: Batch, for_tree: bool) -> Findings:
+    def _examined(self, model: Model, batch: ModelBatch, for_tree: bool) -> Findings:
         if isinstance(model.outer, nn.DataParallel):
             return Findings("DataParallel splits the batch")
         if not model.implementation:
@@ -41,22 +41,22 @@ class Knowledge:
             self.findings[subject, self.hooks.acting(model.modules)] = found
         return self.findings[subject, self.hooks.acting(model.modules)]
 
-    def layout(self, model: Model, batch: Batch, asked: LayoutName | None) -> Layout:
+    def layout(self, model: Model, batch: ModelBatch, asked: LayoutName | None) -> ChosenLayout:
         """The model is examined whatever the batch holds, as another rank's batch may hold something else."""
         if asked not in (None, "tree", "padded"):
             raise ValueError(f"layout must be 'tree', 'padded' or None, got {asked!r}.")
         obstacle, padding_matters = self._examined(model, batch, for_tree=asked != "padded")
         if asked == "padded":
-            return Layout("padded", "layout='padded' asks for it", padding_matters)
+            return ChosenLayout("padded", "layout='padded' asks for it", padding_matters)
         if model.rotary_limit() is not None:
             obstacle = "its rotary frequencies depend on the longest row of a pass"
         obstacle = obstacle or self.no_tree
         if obstacle is None and not batch.further_inputs:
-            return Layout("tree", "only attention mixes this model's tokens")
+            return ChosenLayout("tree", "only attention mixes this model's tokens")
         reason = f"{model.name}: {obstacle}" if obstacle else f"the call gives the model {batch.further_inputs[0]}"
         if asked == "tree":
             raise ValueError(f"layout='tree' cannot run ({reason}). Leave layout out to get the padded layout.")
-        return Layout("padded", reason, padding_matters)
+        return ChosenLayout("padded", reason, padding_matters)
 
 
 _BY_MODEL: WeakKeyDictionary[nn.Module, Knowledge] = WeakKeyDictionary()

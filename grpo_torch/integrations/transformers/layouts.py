@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from grpo_jax.semantics.tree import Branches, Ints, ranges
+from grpo_jax.semantics.functions.tree import Branches, Ints, ranges
 from grpo_torch.integrations.transformers.attention import Paths
-from grpo_torch.integrations.transformers.batch import Batch
+from grpo_torch.integrations.transformers.batch import ModelBatch
 from grpo_torch.integrations.transformers.interfaces import masks_on
-from grpo_torch.integrations.transformers.rows import Rows, upload
+from grpo_torch.integrations.transformers.rows import TextRows, upload
 
 LayoutName: TypeAlias = Literal["tree", "padded"]
 
@@ -42,12 +42,12 @@ class Pass(NamedTuple):
         return columns, rows * len(columns) + np.searchsorted(columns, wanted)
 
 
-def branches_of(rows: Rows, chosen: Ints, lengths: Ints) -> Branches:
+def branches_of(rows: TextRows, chosen: Ints, lengths: Ints) -> Branches:
     """`Branches.rows` index `chosen`."""
     return Branches.of([rows.ids[start : start + n] for start, n in zip(rows.offsets[chosen], lengths, strict=True)])
 
 
-def tree_pass(batch: Batch, chosen: Ints, lengths: Ints, implementation: str, counts_copies: bool) -> Pass:
+def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: str, counts_copies: bool) -> Pass:
     """The first `lengths` tokens of the chosen rows, which ascend, as one row that has each distinct prefix once.
 
     A router's loss weighs tokens by the attention mask. With `counts_copies`, that mask holds how many rows share each
@@ -69,7 +69,7 @@ def tree_pass(batch: Batch, chosen: Ints, lengths: Ints, implementation: str, co
     return Pass({**batch.settings, **inputs}, (1, size), tokens, places, lambda: masks_on(paths, implementation))
 
 
-def padded_pass(batch: Batch, chosen: Ints, image_offsets: Ints | None = None) -> Pass:
+def padded_pass(batch: ModelBatch, chosen: Ints, image_offsets: Ints | None = None) -> Pass:
     """The chosen rows, which ascend, padded on the right. There a causal model needs no positions to be told."""
     lengths = batch.rows.lengths[chosen]
     shape, tokens = (len(chosen), max(int(lengths.max()), 1)), batch.rows.tokens(chosen, lengths)
@@ -82,7 +82,7 @@ def padded_pass(batch: Batch, chosen: Ints, image_offsets: Ints | None = None) -
     return Pass({**batch.settings, "input_ids": ids, "attention_mask": mask, **further}, shape, tokens, places)
 
 
-def idle_pass(batch: Batch) -> Pass:
+def idle_pass(batch: ModelBatch) -> Pass:
     """Two made-up tokens, for a pass that has no rows but must take place: ranks exchange parameters during it, and its
     backward pass gives each parameter a gradient of zeros.
     """

@@ -25,7 +25,7 @@ _HOST_READS = {"item", "tolist", "numpy", "bool", "int", "float", "index", "cont
 _SEARCHES = {"nonzero", "argwhere", "equal", "unique"}
 
 
-class Source(enum.IntEnum):
+class Origin(enum.IntEnum):
     """The most that a tensor depends on."""
 
     NOTHING = 0
@@ -34,7 +34,7 @@ class Source(enum.IntEnum):
 
 
 class Mark(NamedTuple):
-    source: Source = Source.NOTHING
+    source: Origin = Origin.NOTHING
     objection: str | None = None  # which counts only if it reaches the logits
 
 
@@ -71,7 +71,7 @@ class MixingWatch(TorchFunctionMode):
     def __init__(self, tokens: int, ids: Iterable[Tensor], mask: Tensor, in_hook: Callable[[], bool]) -> None:
         super().__init__()
         self.tokens, self.in_hook = tokens, in_hook
-        self.marks = WeakTensorKeyDictionary({mask: Mark(), **dict.fromkeys(ids, Mark(Source.IDS))})
+        self.marks = WeakTensorKeyDictionary({mask: Mark(), **dict.fromkeys(ids, Mark(Origin.IDS))})
         self.attends, self.rounds_to_16_bits = False, False
         self._objection: str | None = None
         self._length = _Length(tokens)
@@ -95,7 +95,7 @@ class MixingWatch(TorchFunctionMode):
 
     def _mark(self, x: Tensor) -> Mark:
         """What a compiled kernel returns was never seen."""
-        return self.marks.get(x) or Mark(Source.STATES if self._holds_tokens(x) else Source.NOTHING)
+        return self.marks.get(x) or Mark(Origin.STATES if self._holds_tokens(x) else Origin.NOTHING)
 
     def _acts_along_tokens(self, x: Tensor, args: Sequence[object], kwargs: Mapping[str, object], name: str) -> bool:
         given = kwargs.get("dim", kwargs.get("dims", args[2 if name == "roll" else 1 :] or range(x.ndim)))
@@ -110,7 +110,7 @@ class MixingWatch(TorchFunctionMode):
             given = [option for option, x in kwargs.items() if isinstance(x, Tensor) and self._holds_tokens(x)]
             return next((f"its attention takes `{option}`" for option in given if option != "position_ids"), None)
         if not any(map(self._holds_tokens, operands)):
-            counted = self._has_axis(result) and all(self._mark(x).source is Source.NOTHING for x in operands)
+            counted = self._has_axis(result) and all(self._mark(x).source is Origin.NOTHING for x in operands)
             return f"it numbers its tokens with `{name}`" if counted and not name.startswith(_FILLS) else None
         if not with_axis or name.startswith(_FILLS) or name in _COUNTS:
             return None
@@ -121,7 +121,7 @@ class MixingWatch(TorchFunctionMode):
         if any(lookup in name for lookup in _LOOKUPS) and (not name.endswith("item") or _tensors(args[1:2])):
             return None  # as experts pick their tokens; a wrong pick shows in the values
         part = args[0][args[1]] if name == "setitem" else result
-        is_routing = not part.is_floating_point() and self._mark(with_axis[0]).source is Source.STATES
+        is_routing = not part.is_floating_point() and self._mark(with_axis[0]).source is Origin.STATES
         return None if self._holds_tokens(part) or is_routing else mixes
 
     def __torch_function__(
@@ -137,14 +137,14 @@ class MixingWatch(TorchFunctionMode):
         self.attends |= name == "attend"
         operands = _tensors(args[0]) if name in _CASTS else [] if name.startswith("new_") else _tensors(args, kwargs)
         marks = [self._mark(x) for x in operands]
-        source = max((mark.source for mark in marks), default=Source.NOTHING)
-        if source is Source.IDS and (name in _SEARCHES or (name in _HOST_READS and not isinstance(result, Tensor))):
+        source = max((mark.source for mark in marks), default=Origin.NOTHING)
+        if source is Origin.IDS and (name in _SEARCHES or (name in _HOST_READS and not isinstance(result, Tensor))):
             self._object(f"it reads its ids or positions as a whole, with `{name}`")
-        if source is Source.STATES and any(lookup in name for lookup in _LOOKUPS):  # experts number their tokens too
+        if source is Origin.STATES and any(lookup in name for lookup in _LOOKUPS):  # experts number their tokens too
             marks = [mark for mark, x in zip(marks, operands, strict=True) if x.is_floating_point()]
         inherited = next((mark.objection for mark in marks if mark.objection), None)
         for output in _tensors(args[0] if name == "setitem" else result):
-            own = Source.STATES if name == "embedding" and source is Source.IDS else source
+            own = Origin.STATES if name == "embedding" and source is Origin.IDS else source
             self.marks[output] = Mark(own, inherited or self._objection_to(name, args, kwargs, operands, output))
-            self.rounds_to_16_bits |= own is Source.STATES and output.is_floating_point() and output.itemsize < 4
+            self.rounds_to_16_bits |= own is Origin.STATES and output.is_floating_point() and output.itemsize < 4
         return result

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 import grpo_torch
-from grpo_jax.semantics.arguments import Request, parse_loss, parse_scoring
-from grpo_jax.semantics.operands import Operands
-from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Inputs
+from grpo_jax.semantics.arguments.operands import Operands
+from grpo_jax.semantics.arguments.requests import Request, parse_loss, parse_scoring
+from grpo_jax.semantics.records import Inputs, Plan
 from grpo_torch.arrays import xp
-from grpo_torch.integrations.transformers.batch import Batch
+from grpo_torch.integrations.transformers.batch import ModelBatch
 from grpo_torch.integrations.transformers.model import Model
 from grpo_torch.integrations.transformers.packing import Keywords
 from grpo_torch.integrations.transformers.rows import Flags
@@ -22,7 +21,7 @@ _GROUPINGS = ("samples_per_prompt", "group_boundaries")
 _FOR_THE_HEAD = ("dp_group", "preflight", "logits_dtype")  # which it checks itself
 
 
-def _stand_in(model: Model, batch: Batch) -> tuple[Operands[Tensor], Tensor]:
+def _stand_in(model: Model, batch: ModelBatch) -> tuple[Operands[Tensor], Tensor]:
     """A head that takes no memory, and the ids that it would score."""
     shape, columns = batch.mask_shape, model.vocabulary or torch.iinfo(torch.int32).max
     hidden = torch.empty((*shape, 0), dtype=torch.float32, device=batch.device)
@@ -30,7 +29,7 @@ def _stand_in(model: Model, batch: Batch) -> tuple[Operands[Tensor], Tensor]:
     return Operands("head", "hidden", Inputs(hidden, hidden.new_empty(columns, 0)), columns), ids
 
 
-def check_scoring(model: Model, batch: Batch, keywords: Keywords) -> None:
+def check_scoring(model: Model, batch: ModelBatch, keywords: Keywords) -> None:
     """The scoring functions know of no packed sequences, so those go through the loss's checks."""
     mask = keywords["completion_mask"]
     if keywords["cu_seqlens"] is not None:
@@ -40,7 +39,7 @@ def check_scoring(model: Model, batch: Batch, keywords: Keywords) -> None:
     parse_scoring(xp, head, ids, mask, {name: x for name, x in keywords.items() if name not in others})
 
 
-def check_loss(model: Model, batch: Batch, keywords: Keywords) -> Request[Tensor]:
+def check_loss(model: Model, batch: ModelBatch, keywords: Keywords) -> Request[Tensor]:
     """Groups that span ranks are left to the loss itself."""
     head, ids = _stand_in(model, batch)
     given = {name: value for name, value in keywords.items() if name not in _FOR_THE_HEAD}
@@ -53,7 +52,7 @@ def check_loss(model: Model, batch: Batch, keywords: Keywords) -> Request[Tensor
 
 
 def silent_rows(
-    request: Request[Tensor], batch: Batch, keywords: Keywords, rewards: Tensor | None, first: int
+    request: Request[Tensor], batch: ModelBatch, keywords: Keywords, rewards: Tensor | None, first: int
 ) -> Flags | None:
     """By the linear head's own rule. None if the objective gives every row a gradient.
 
@@ -69,6 +68,6 @@ def silent_rows(
     if tokens.cu_seqlens is not None:
         tokens = kernels.delimit(tokens, batch.mask_shape[1])
     plan = Plan(request.scoring.softmax, request.objective.variant(), 0)
-    if (moving := kernels.may_have_slope(tokens, request.coefficients, plan)) is None:
+    if (live := kernels.may_have_slope(tokens, request.coefficients, plan)) is None:
         return None
-    return np.logical_not(batch.rows.any_scored(moving.flatten().cpu().numpy()[batch.rows.slots]))
+    return np.logical_not(batch.rows.any_scored(live.flatten().cpu().numpy()[batch.rows.slots]))

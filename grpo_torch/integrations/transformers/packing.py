@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.tree import offsets_of, ranges
+from grpo_jax.semantics.functions.tree import offsets_of, ranges
 from grpo_torch import GRPOLossResult
-from grpo_torch.integrations.transformers.batch import Batch
+from grpo_torch.integrations.transformers.batch import ModelBatch
 from grpo_torch.integrations.transformers.rows import upload
 
 Keywords: TypeAlias = Mapping[str, Any]  # each function that gets them checks them
@@ -32,7 +32,7 @@ def moved(keywords: Keywords, device: torch.device) -> dict[str, Any]:
 class Packing:
     """The arguments must have been checked against the caller's shape."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: ModelBatch) -> None:
         self._rows, self._shape = rows, _ = batch.rows, batch.mask_shape
         columns = rows.slots, rows.ids[rows.scored], np.repeat(np.arange(len(rows.lengths)), rows.scored_counts)
         self._slots, self._ids, self._sequences = upload(np.stack(columns), batch.device)

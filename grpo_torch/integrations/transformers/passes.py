@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from grpo_jax.semantics.tree import Ints
-from grpo_torch.integrations.transformers.batch import Batch
+from grpo_jax.semantics.functions.tree import Ints
+from grpo_torch.integrations.transformers.batch import ModelBatch
 from grpo_torch.integrations.transformers.layouts import (
     LayoutName,
     Pass,
@@ -41,7 +41,7 @@ def _at_least(passes: list[Ints], count: float) -> list[Ints]:
     return [NO_ROWS] * (int(count) - len(passes)) + passes
 
 
-class Layout(NamedTuple):
+class ChosenLayout(NamedTuple):
     name: LayoutName
     reason: str
     padding_matters: bool = False
@@ -58,7 +58,7 @@ class Step(NamedTuple):
 class Planner:
     """`routes` says that a router's loss covers every token of every row, whether it is scored or not."""
 
-    def __init__(self, model: Model, batch: Batch, layout: Layout, routes: bool) -> None:
+    def __init__(self, model: Model, batch: ModelBatch, layout: ChosenLayout, routes: bool) -> None:
         self.model, self.batch, self.layout, self.routes = model, batch, layout, routes
         self.limit, self.images = model.rotary_limit(), batch.image_offsets(model.image_token) if batch.others else None
         self.can_split = not batch.others or self.images is not None

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from grpo_jax.semantics.arguments import Request
+from grpo_jax.semantics.arguments.requests import Request
 from grpo_torch import GRPOLossResult
-from grpo_torch.integrations.transformers.rows import Rows
-from grpo_torch.ranks import ProcessGroup
+from grpo_torch.distributed.ranks import ProcessGroup
+from grpo_torch.integrations.transformers.rows import TextRows
 
 
 def with_router_loss(
@@ -17,7 +17,7 @@ def with_router_loss(
     aux_loss: Tensor,
     coefficient: float,
     request: Request[Tensor],
-    rows: Rows,
+    rows: TextRows,
     dp_group: ProcessGroup,
 ) -> GRPOLossResult[Tensor]:
     """Every active token adds its own rank's `aux_loss`, and the sum is normalised like the other terms."""

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grpo_jax.semantics import checks
-from grpo_jax.semantics.tree import Ints, offsets_of, ranges, read_flags
+from grpo_jax.semantics.arguments import checks
+from grpo_jax.semantics.functions.tree import Ints, offsets_of, ranges, read_flags
 from grpo_torch.arrays import xp
 
 Flags = NDArray[np.bool_]
@@ -18,7 +18,7 @@ def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
     return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
 
 
-class Rows(NamedTuple):
+class TextRows(NamedTuple):
     """A **token** here is an index into `ids`. A scored token is predicted by the token before it."""
 
     ids: Ints  # all rows end to end, without padding
@@ -81,7 +81,9 @@ def _check_shapes(input_ids: Tensor, completion_mask: Tensor, packed: bool) -> N
         )
 
 
-def read_rows(input_ids: Tensor, attention_mask: Tensor | None, completion_mask: Tensor, cu_seqlens: object) -> Rows:
+def read_rows(
+    input_ids: Tensor, attention_mask: Tensor | None, completion_mask: Tensor, cu_seqlens: object
+) -> TextRows:
     """`attention_mask` is `[B, L]`, if there is one."""
     _check_shapes(input_ids, completion_mask, cu_seqlens is not None)
     (batch, length), width = input_ids.shape, completion_mask.shape[1]
@@ -101,10 +103,10 @@ def read_rows(input_ids: Tensor, attention_mask: Tensor | None, completion_mask:
     columns = np.flatnonzero(present)
     offsets, scored = np.searchsorted(columns, bounds), np.flatnonzero(wanted[present])
     ids, slots = xp.to_numpy(input_ids)[present].astype(np.int64), np.flatnonzero(wanted[:, length - width :])
-    rows = Rows(ids, offsets, columns, scored, np.searchsorted(scored, offsets), slots)
+    rows = TextRows(ids, offsets, columns, scored, np.searchsorted(scored, offsets), slots)
     if len(firsts := np.intersect1d(scored, offsets)):
         raise ValueError(
-            f"completion_mask is 1 at input_ids{rows.place_of(firsts[0], length)}, the first token of its sequence, "
+            f"completion_mask is 1 at input_ids{rows.place_of(int(firsts[0]), length)}, the first token of its sequence, "
             "which nothing predicts. Pass the prompts and completions together as input_ids, and mask the prompts."
         )
     if len(wrong := np.argwhere(wanted & ~present)):

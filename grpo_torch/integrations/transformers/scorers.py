@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import grpo_torch
-from grpo_jax.semantics.options import checked_softmax
+from grpo_jax.semantics.arguments.options import checked_softmax
 from grpo_torch import GRPOLossResult
-from grpo_torch.integrations.transformers.head import Operands
+from grpo_torch.integrations.transformers.head import HeadOperands
 from grpo_torch.integrations.transformers.packing import Keywords, Packing
 from grpo_torch.integrations.transformers.tail import Tail
 from grpo_torch.sources.chunks import default_chunk_tokens
@@ -20,8 +20,8 @@ _ONLY_FOR_A_HEAD = ("logits_dtype", "chunk_tokens", "entropy_bonus")
 _FOR_RANKS = ("dp_group", "preflight", "num_vocab_tiles")
 
 
-class LinearHead(NamedTuple):
-    operands: Operands
+class HeadScorer(NamedTuple):
+    operands: HeadOperands
     tail: Tail
     packing: Packing
 
@@ -59,7 +59,7 @@ class LinearHead(NamedTuple):
         return self.packing.unpack(logps), self.packing.unpack(entropy)
 
 
-class Logits(NamedTuple):
+class LogitsScorer(NamedTuple):
     logits: Tensor
     packing: Packing
 
@@ -84,4 +84,4 @@ class Logits(NamedTuple):
         return self.packing.unpack(logps), self.packing.unpack(entropy)
 
 
-Scorer: TypeAlias = LinearHead | Logits
+Scorer: TypeAlias = HeadScorer | LogitsScorer

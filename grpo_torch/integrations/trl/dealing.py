@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grpo_jax.semantics.tree import Ints, offsets_of
-from grpo_torch.integrations.transformers.batch import Batch
+from grpo_jax.semantics.functions.tree import Ints, offsets_of
+from grpo_torch.integrations.transformers.batch import ModelBatch
 from grpo_torch.integrations.transformers.head import why_not_plain
 from grpo_torch.integrations.transformers.knowledge import knowledge_of
 from grpo_torch.integrations.transformers.layouts import branches_of
@@ -54,7 +54,7 @@ def _cuts(size: Callable[[int, int], float], shared: Ints, room: float, least: i
 
 
 class Dealer:
-    def __init__(self, model: Model, batch: Batch, room: Room) -> None:
+    def __init__(self, model: Model, batch: ModelBatch, room: Room) -> None:
         known = knowledge_of(model)
         self.model, self.batch, self.room = model, batch, room
         self.planner = Planner(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from grpo_jax.semantics.tree import Ints
+from grpo_jax.semantics.functions.tree import Ints
 from grpo_torch.integrations.transformers.rows import upload
 from grpo_torch.integrations.trl.objective import Inputs
 from grpo_torch.integrations.trl.scoring import IMAGE_INPUTS

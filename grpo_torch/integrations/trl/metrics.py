@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from grpo_jax.semantics.formulas.terms import log_ratio_of
 from grpo_jax.semantics.records import present
 from grpo_jax.semantics.result import GRPOLossResult
-from grpo_jax.semantics.terms import log_ratio_of
 from grpo_torch.arrays import xp
 from grpo_torch.integrations.trl.settings import CLIPPED_LOSSES
 

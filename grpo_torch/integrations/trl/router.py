@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from grpo_torch.integrations.transformers.layouts import Pass
-from grpo_torch.integrations.transformers.rows import Rows, upload
+from grpo_torch.integrations.transformers.rows import TextRows, upload
 
 
-def router_load(router_logits: tuple[Tensor, ...], chosen: int, rows: Rows, one: Pass) -> Tensor:
+def router_load(router_logits: tuple[Tensor, ...], chosen: int, rows: TextRows, one: Pass) -> Tensor:
     """`[B, 2, experts]`: each expert's share of the picks, and its probability, summed over tokens and layers."""
     device = router_logits[0].device
     counts = shares = torch.zeros(router_logits[0].shape, dtype=torch.float32, device=device)

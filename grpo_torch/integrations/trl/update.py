@@ -14,8 +14,8 @@ import torch
 from accelerate.utils import DistributedType
 from torch import Tensor
 
+from grpo_jax.semantics.functions.tree import Ints, offsets_of
 from grpo_jax.semantics.records import present
-from grpo_jax.semantics.tree import Ints, offsets_of
 from grpo_torch.integrations.transformers.batch import read_batch
 from grpo_torch.integrations.transformers.forward import random_state
 from grpo_torch.integrations.transformers.model import Model

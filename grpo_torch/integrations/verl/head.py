@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from grpo_torch.arrays import is_distributed
+from grpo_torch.distributed.ranks import ProcessGroup
 from grpo_torch.integrations.verl.labels import Labels
 from grpo_torch.integrations.verl.replacing import original, warn_left_to_verl
 from grpo_torch.linear import linear_token_logps_and_entropy
-from grpo_torch.ranks import ProcessGroup
 
 _REDUCTIONS = ("none", "sum", "mean")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from grpo_torch.distributed import distributed_token_logps, distributed_token_logps_and_entropy
+from grpo_torch.distributed.functions import distributed_token_logps, distributed_token_logps_and_entropy
 from grpo_torch.integrations.verl.labels import Labels
 from grpo_torch.integrations.verl.replacing import original
 

@@ -5,16 +5,15 @@ import functools
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.advantages import DEFAULT_SCALING, Scaling
-from grpo_jax.semantics.plan import row_stays_on_chip
-from grpo_jax.semantics.portable.vocabulary import FusedMatmul
+from grpo_jax.semantics.formulas.advantages import DEFAULT_SCALING, Scaling
+from grpo_jax.semantics.kernels.vocabulary import FusedMatmul, row_stays_on_chip
 from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
 from grpo_torch.kernels.native import NativeKernels
 from grpo_torch.kernels.triton import (
     count,
+    early_slopes,
     fused_matmul,
     group_norm,
-    lone_slopes,
     objective,
     packing,
     ratio_kl,
@@ -36,7 +35,7 @@ class TritonKernels(NativeKernels):
     tile_stats = staticmethod(tile_stats.tile_stats)
     row_gradient = staticmethod(row_gradient.row_gradient)
     single_pass = staticmethod(single_pass.single_pass)
-    lone_slopes = staticmethod(lone_slopes.lone_slopes)
+    early_slopes = staticmethod(early_slopes.early_slopes)
     scaled = staticmethod(scale.scaled)
     put_rows = staticmethod(scale.put_rows)
     scaled_rows = staticmethod(scale.scaled_rows)

@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics import fused as host_fused
-from grpo_jax.semantics import softmax as host_softmax
-from grpo_jax.semantics import terms as host_terms
+from grpo_jax.semantics.formulas import fused as host_fused
+from grpo_jax.semantics.formulas import softmax as host_softmax
+from grpo_jax.semantics.formulas import terms as host_terms
 from grpo_jax.semantics.records import Batch, Coefficients, Variant
 from grpo_torch.kernels.triton.launch import INTERPRETED, Value
 

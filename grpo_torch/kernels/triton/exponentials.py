@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.fused import TILE_COLUMNS
+from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
 from grpo_jax.semantics.records import Batch, Held, Inputs, RowStats, Softmax, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton.device import EXCLUDED, XP, aligned, fused, load_each

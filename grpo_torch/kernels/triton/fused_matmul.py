@@ -1,4 +1,4 @@
-"""The linear head's first matmul with the softmax in its epilogue, for Hopper. `semantics.fused` has the method."""
+"""The linear head's first matmul with the softmax in its epilogue, for Hopper. `formulas.fused` has the method."""
 
 import dataclasses
 import functools
@@ -9,9 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from grpo_jax.semantics.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS, band_tiles
-from grpo_jax.semantics.plan import Hold
-from grpo_jax.semantics.records import Batch, Inputs, Softmax, present
+from grpo_jax.semantics.formulas.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS, band_tiles
+from grpo_jax.semantics.records import Batch, Hold, Inputs, Softmax, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton import exponentials
 from grpo_torch.kernels.triton.count import count_tokens

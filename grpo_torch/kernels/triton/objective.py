@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Batch, Coefficients, Slopes, Summary, Totals, Variant
+from grpo_jax.semantics.records import Batch, Coefficients, Plan, Slopes, Summary, Totals, Variant
 from grpo_torch.kernels.triton.device import (
     XP,
     for_objective,

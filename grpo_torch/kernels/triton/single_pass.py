@@ -6,8 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.plan import Plan
-from grpo_jax.semantics.records import Batch, Coefficients, RowStats, Variant, present
+from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Variant, present
 from grpo_torch.kernels.triton.device import (
     XP,
     aligned,
@@ -89,7 +88,7 @@ def single_pass_kernel(
                 source_row, action, inverse_temperature, softcap, entropy, G, "evict_last"
             )
             valid = narrowed(action, S) >= 0
-            by_logp, by_entropy = terms.lone_token_slopes(
+            by_logp, by_entropy = terms.early_token_slopes(
                 XP, SURROGATE, ESTIMATOR, VARIANT, c, logp, old_logp, ref_logp, advantage, weight, tokens, None, valid
             )
             at_action, base, tilt = sm.row_factors(

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.portable.support import RUN, Terms
+from grpo_jax.semantics.kernels.support import RUN, Terms
 from grpo_jax.semantics.records import Entries, Inputs, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton.device import aligned, nearest_bfloat16

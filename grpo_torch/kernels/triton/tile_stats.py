@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.fused import TILE_COLUMNS
+from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
 from grpo_jax.semantics.records import Batch, RowStats, Softmax, present
 from grpo_torch.kernels.triton.device import (
     EXCLUDED,

@@ -1,1 +1,0 @@
-"""Speed and memory of both twins. Start with `python benchmarks/benchmark_grpo_loss.py --help`."""

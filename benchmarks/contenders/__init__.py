@@ -1,0 +1,1 @@
+"""Our calls and the other implementations, as the benchmark runs them."""

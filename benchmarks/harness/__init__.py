@@ -1,0 +1,1 @@
+"""Checking, timing and reporting."""

@@ -1,0 +1,1 @@
+"""What ranks promise each other, and how they check it."""

@@ -1,0 +1,1 @@
+"""The arithmetic, written once. Both frameworks run it, and both kernel languages compile it."""

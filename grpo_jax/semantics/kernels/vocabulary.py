@@ -1,0 +1,202 @@
+"""The kernels that read or write logits."""
+
+from typing import Generic, Protocol
+
+from grpo_jax.semantics.formulas import softmax as sm
+from grpo_jax.semantics.formulas import terms
+from grpo_jax.semantics.formulas.sums import Rows, tree_sum
+from grpo_jax.semantics.kernels.objective import as_scalars, in_vocabulary, masked, per_token
+from grpo_jax.semantics.namespace import A, Ops
+from grpo_jax.semantics.records import Batch, Coefficients, Held, Hold, Inputs, Plan, RowStats, Slopes, Softmax, present
+
+
+def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
+    """The sequences and tokens in a block of logits that has at most `elements`, or else is one row."""
+    (sequences, tokens, _), rows = shape, max(elements // shape[2], 1)
+    return max(min(rows // max(tokens, 1), sequences), 1), max(min(rows, tokens), 1)
+
+
+def row_stays_on_chip(width: int, itemsize: int) -> bool:
+    """Whether enough of a row survives in cache for a single pass to beat two, on an H100.
+
+    Rows that do not start on 16 bytes load slowly, so more of them are in flight at once.
+    """
+    return width * itemsize <= (640 if width % 8 == 0 else 256) * 1024
+
+
+class FusedMatmul(Protocol[A]):
+    """The steps of the method in `fused`, for `[n, H]` hidden states and a weight that are both bfloat16."""
+
+    def guess(self, head: Inputs[A], actions: A, softmax: Softmax) -> A:
+        """`[n]`, and -inf where the action is not one of these columns."""
+
+    def multiply(
+        self, head: Inputs[A], batch: Batch[A], guesses: A | None, softmax: Softmax, float32_logits: bool, hold: Hold
+    ) -> tuple[A, A | None]:
+        """The statistics of each of its own tiles, and the logits or unfinished exponentials.
+
+        If it is to hold nothing, the active tokens must come first, and it may skip the rest.
+        """
+
+    def combine(self, tiles: A, batch: Batch[A], softmax: Softmax, runs: int) -> A:
+        """Merges each of so many equal runs of tiles into one. With 0, any that suit `merge_tiles`."""
+
+    def finish(
+        self, matrix: A, tiles: A, batch: Batch[A], guesses: A, stats: RowStats[A], picked: A | None, softmax: Softmax
+    ) -> Held[A]:
+        """Completes the exponentials, which it uses up. `picked` are the actions' logits, given under a soft cap."""
+
+
+def inverse_temperatures(xp: Ops[A], batch: Batch[A]) -> A:
+    """One for each token."""
+    actions = present(batch.actions)
+    return xp.broadcast_to(xp.scalar(present(batch.inverse_temperature), actions), actions.shape)
+
+
+class VocabularyKernels(Generic[A]):
+    """Logits are `[B, L, V]`, of which rows `offset` to `offset + T` score the tokens.
+
+    Of a `batch` they read the actions, the mask and the inverse temperature, unless they say otherwise.
+
+    A vocabulary shard starts at `first_column`. Its tile statistics are `[tiles, K, B, T]`, where the
+    K fields are top, total, the action's logit (0 in other tiles) and, for entropy, weighted.
+    """
+
+    interpreted = False
+    """Whether the kernels run in an interpreter, which XLA's partitioner cannot wrap."""
+
+    def __init__(self, xp: Ops[A]) -> None:
+        self.xp = xp
+
+    @property
+    def fused_matmul(self) -> FusedMatmul[A] | None:
+        """The linear head's first matmul with the softmax in its epilogue, if there is one for this device."""
+        return None
+
+    def _window(self, logits: A, actions: A, softmax: Softmax, first_column: A | int) -> tuple[A, A]:
+        """The scoring rows in float32 with padding excluded, and their columns' ids."""
+        xp = self.xp
+        x = xp.float32(logits[:, softmax.offset : softmax.offset + actions.shape[1]])
+        columns = xp.arange(logits.shape[-1], logits) + first_column
+        return xp.where(columns < softmax.vocab_size, x, sm.EXCLUDED), columns
+
+    def tile_stats(self, logits: A, batch: Batch[A], softmax: Softmax, first_column: A | int, tiles: int) -> A:
+        xp, actions, width = self.xp, present(batch.actions), logits.shape[-1] // tiles
+        x, columns = self._window(logits, actions, softmax, first_column)
+        x = x.reshape((*actions.shape, tiles, width))
+        is_action = columns.reshape((tiles, width)) == actions[..., None, None]
+        z = xp.materialize(xp.where(is_action, sm.EXCLUDED, sm.capped(xp, x, softmax.softcap)))
+        top = xp.maximum(xp.amax(z, -1), sm.LOWEST)
+        exponent = sm.exponents(xp, z, top[..., None], inverse_temperatures(xp, batch)[..., None, None])
+        power = xp.exp2(exponent)
+        fields = [top, tree_sum(xp, power), xp.where(is_action, x, 0.0).sum(-1)]
+        if softmax.entropy:
+            fields.append(tree_sum(xp, sm.entropy_terms(xp, exponent, power)))
+        return masked(xp, batch.mask, xp.moveaxis(xp.stack(fields), -1, 0))
+
+    def merge_tiles(self, tiles: A, batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+        xp, actions, inverse_temperature = self.xp, present(batch.actions), inverse_temperatures(self.xp, batch)
+        fields = xp.materialize(xp.moveaxis(tiles, 0, -1))
+        top = xp.amax(fields[0], -1)
+        weighted = fields[3] if softmax.entropy else xp.zeros_like(fields[1])
+        total, weighted = sm.rebased(xp, fields[0], fields[1], weighted, top[..., None], inverse_temperature[..., None])
+        valid = in_vocabulary(actions, softmax)
+        others = top, tree_sum(xp, total), tree_sum(xp, weighted)
+        logps, entropy, top, log2_total = sm.token_stats(
+            xp, fields[2].sum(-1), valid, others, inverse_temperature, softmax.softcap
+        )
+        entropy = entropy if softmax.entropy else xp.zeros_like(logps)
+        return RowStats(*(masked(xp, batch.mask, x) for x in (logps, entropy, top, log2_total)))
+
+    def row_stats(self, logits: A, batch: Batch[A], softmax: Softmax) -> RowStats[A]:
+        return self.merge_tiles(self.tile_stats(logits, batch, softmax, 0, 1), batch, softmax)
+
+    def row_factors(self, batch: Batch[A], stats: RowStats[A], slopes: Slopes[A]) -> tuple[A, A, A]:
+        xp, scale = self.xp, 1.0 if slopes.upstream is None else slopes.upstream / present(slopes.denominator)
+        by_entropy = xp.zeros_like(slopes.logp) if slopes.entropy is None else slopes.entropy
+        return sm.row_factors(
+            xp, slopes.logp, by_entropy, stats.logps, stats.entropy, scale, inverse_temperatures(xp, batch)
+        )
+
+    def row_gradient(
+        self,
+        logits: A,
+        batch: Batch[A],
+        stats: RowStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        first_column: A | int = 0,
+        overwrite: bool = False,
+    ) -> A:
+        """The gradient of the logits. With `overwrite`, a backend may put it in their place."""
+        xp, actions = self.xp, present(batch.actions)
+        x, columns = self._window(logits, actions, softmax, first_column)
+        at_action, base, tilt = (xp.materialize(factor)[..., None] for factor in self.row_factors(batch, stats, slopes))
+        gradient = sm.logit_gradient(
+            xp,
+            x,
+            columns == actions[..., None],
+            stats.top[..., None],
+            stats.log2_total[..., None],
+            (at_action, base, tilt),
+            inverse_temperatures(xp, batch)[..., None],
+            softmax.softcap,
+        )
+        gradient = xp.cast_like(xp.where((base != 0) | (tilt != 0), gradient, 0.0), logits)
+        return xp.pad_rows(gradient, softmax.offset, logits.shape[1])
+
+    def fits_on_chip(self, logits: A, softmax: Softmax) -> bool:
+        """Whether `single_pass` reads these logits from memory once, and so beats two passes."""
+        return False
+
+    def single_pass(
+        self, logits: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan, overwrite: bool = False
+    ) -> tuple[RowStats[A], A]:
+        """Statistics, and the gradient for an upstream gradient of 1. `batch` is unpacked; `c` has a denominator."""
+        stats = self.row_stats(logits, batch, plan.softmax)
+        slopes = self.early_slopes(stats.logps, batch, c, plan)
+        return stats, self.row_gradient(logits, batch, stats, slopes, plan.softmax, 0, overwrite)
+
+    def early_slopes(self, logps: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan) -> Slopes[A]:
+        """The slopes of a single pass, which takes the same `batch` and `c`."""
+        xp, variant, scalars = self.xp, plan.variant, as_scalars(self.xp, c, logps)
+        by_logp, by_entropy = terms.early_token_slopes(
+            xp,
+            *terms.formulas_of(variant),
+            variant,
+            scalars,
+            logps,
+            batch.old_logps,
+            batch.ref_logps,
+            present(per_token(Rows(xp), batch.advantages)),
+            per_token(Rows(xp), batch.weights),
+            per_token(Rows(xp), batch.lengths),
+            batch.custom,
+            in_vocabulary(present(batch.actions), plan.softmax),
+        )
+        by_logp, by_entropy = masked(xp, batch.mask, by_logp), masked(xp, batch.mask, by_entropy)
+        return Slopes(by_logp, by_entropy, xp.scalar(1.0, logps), scalars.denominator)
+
+    def apply_upstream(
+        self,
+        unit_gradient: A,
+        logits: A,
+        batch: Batch[A],
+        stats: RowStats[A],
+        slopes: Slopes[A],
+        softmax: Softmax,
+        first_column: A | int,
+    ) -> A:
+        """The true gradient, given the one from `single_pass`, which it may use up.
+
+        Rescaling that one would round twice, and float16 may already have underflowed.
+        """
+        return self.row_gradient(logits, batch, stats, slopes, softmax, first_column)
+
+    def scaled_rows(self, rows: A, scales: A, like: A) -> A:
+        """Each row times its scale, in the dtype of `like`. A row whose scale is 0 may hold anything."""
+        return self.xp.cast_like(terms.chained(self.xp, scales[..., None], rows), like)
+
+    def scaled(self, gradient: A, factor: A, like: A) -> A:
+        """gradient·factor in the dtype of `like`, rounded once. It may use `gradient` up."""
+        return self.xp.cast_like(gradient * factor, like)

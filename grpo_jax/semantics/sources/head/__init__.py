@@ -1,0 +1,1 @@
+"""The linear head. Start with `source`."""

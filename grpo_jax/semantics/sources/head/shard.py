@@ -1,0 +1,63 @@
+"""One device's rows of a linear head's weight, as a small head of their own, whose kernels know of no other."""
+
+from typing import Generic
+
+from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
+from grpo_jax.semantics.formulas.softmax import EXCLUDED
+from grpo_jax.semantics.namespace import A, Ops
+from grpo_jax.semantics.records import Batch, Gradients, Inputs, Softmax, present
+
+
+class Shard(Generic[A]):
+    """If the vocabulary is reduced whole, it changes nothing.
+
+    For the same bits at every degree, the fused matmul's tiles must begin anew with each tile of the vocabulary, so
+    each of those is padded. A bias of -inf rules out that padding, and the vocabulary's own.
+    """
+
+    def __init__(self, xp: Ops[A], axes: Axes[A], columns: int, softmax: Softmax, fused: bool) -> None:
+        self.xp, self.whole, self.tiles = xp, not axes.tiles, axes.tiles or 1
+        self.first, self.columns, self.vocab_size = axes.first_column(columns), columns, softmax.vocab_size
+        self.width = columns // self.tiles
+        self.padded_width = self.width + (-self.width % TILE_COLUMNS if fused and axes.fixed_tiles else 0)
+        # Under shard_map one program serves all shards, and where each begins is not known yet.
+        end = self.first + columns if isinstance(self.first, int) else columns * axes.degree("vocabulary")
+        self.holds_padding = end > softmax.vocab_size
+        vocab_size = softmax.vocab_size if self.whole else self.tiles * self.padded_width
+        self.softmax = softmax._replace(offset=0, vocab_size=vocab_size)
+
+    def _padded(self, x: A) -> A:
+        if self.padded_width == self.width:
+            return x
+        tiles = x.reshape((self.tiles, self.width, -1))
+        return self.xp.pad_rows(tiles, 0, self.padded_width).reshape((self.tiles * self.padded_width, *x.shape[1:]))
+
+    def _unpadded(self, x: A) -> A:
+        if self.padded_width == self.width:
+            return x
+        tiles = x.reshape((self.tiles, self.padded_width, *x.shape[1:]))
+        return tiles[:, : self.width].reshape((self.columns, *x.shape[1:]))
+
+    def head(self, inputs: Inputs[A]) -> Inputs[A]:
+        if self.whole or (self.padded_width == self.width and not self.holds_padding):
+            return inputs
+        xp, weight = self.xp, present(inputs.weight)
+        real = xp.arange(self.columns, weight) + self.first < self.vocab_size
+        weight = xp.where(real[:, None], weight, 0.0) if self.holds_padding else weight
+        bias = 0.0 if inputs.bias is None else self._padded(inputs.bias)
+        return Inputs(inputs.scores, self._padded(weight), xp.where(self._padded(real), bias, EXCLUDED))
+
+    def batch(self, batch: Batch[A]) -> Batch[A]:
+        """With each action as its column here, or as -1."""
+        if self.whole:
+            return batch
+        columns = present(batch.actions) - self.first
+        own = (columns >= 0) & (columns < self.columns)
+        if self.padded_width != self.width:
+            columns = columns + columns // self.width * (self.padded_width - self.width)
+        return batch._replace(actions=self.xp.where(own, columns, -1))
+
+    def gradients(self, padded: Gradients[A]) -> Gradients[A]:
+        """Those of the inputs, from those of `head`."""
+        return Inputs(padded.scores, *[None if x is None else self._unpadded(x) for x in (padded.weight, padded.bias)])

@@ -1,0 +1,266 @@
+"""The pipeline as torch.compile sees it: a few operators, whose results have shapes that no data decides."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
+from grpo_jax.semantics.formulas.advantages import Scaling
+from grpo_jax.semantics.kernels import ObjectiveKernels
+from grpo_jax.semantics.kernels.objective import as_scalars
+from grpo_jax.semantics.pipeline import Pipeline
+from grpo_jax.semantics.plan import Conditions
+from grpo_jax.semantics.records import (
+    Batch,
+    Carried,
+    Coefficients,
+    Evaluation,
+    Gradients,
+    Held,
+    Inputs,
+    Plan,
+    RowStats,
+    Slopes,
+    Softmax,
+    SourceName,
+    Summary,
+    Totals,
+    present,
+)
+from grpo_jax.semantics.sources.head.plan import HeadPlan
+from grpo_jax.semantics.sources.interface import Scored, map_gradients
+from grpo_jax.semantics.sources.logits import GivenLogps
+from grpo_torch import kernels
+from grpo_torch.arrays import is_capturing, xp
+from grpo_torch.compile.custom_ops import advantages
+from grpo_torch.compile.operators import operator
+from grpo_torch.compile.surrogate import REGISTERED, register, traced_terms
+from grpo_torch.sources import ONE_DEVICE, pipeline_for
+
+
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+class _Scored(NamedTuple):
+    stats: RowStats[Tensor]
+    carried: Carried[Tensor] | None
+
+
+def _empty_gradients(inputs: Inputs[Tensor], wanted: Inputs[bool]) -> Gradients[Tensor]:
+    return Inputs(
+        *[x.new_empty(x.shape) if x is not None and keep else None for x, keep in zip(inputs, wanted, strict=True)]
+    )
+
+
+def _carried_shapes(conditions: Conditions, inputs: Inputs[Tensor], tokens: Tensor) -> Carried[Tensor] | None:
+    """Of a forward pass that knows no slopes."""
+    head, hidden = conditions.head, inputs.scores
+    if head is None or conditions.has_supports or (carry := head.carry(conditions.wanted)) == "nothing":
+        return None
+    if carry == "directions":
+        return Carried(directions=_floats(hidden, *hidden.shape))
+    holds_logits, width = head.hold_for(head.entropy_slope != "never") == "logits", present(inputs.weight).shape[0]
+    dtype = torch.float32 if holds_logits and head.float32_logits else hidden.dtype
+    matrix = hidden.new_empty((tokens.numel(), (width + 7) // 8 * 8), dtype=dtype)
+    held = Held(matrix, None if holds_logits else _floats(hidden, tokens.numel()))
+    return Carried(
+        held=held, held_tokens=torch.empty_like(tokens, dtype=torch.bool, memory_format=torch.contiguous_format)
+    )
+
+
+def _at_full_size(
+    carried: Carried[Tensor] | None, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor]
+) -> Carried[Tensor] | None:
+    """A held chunk has a row for each token that may have a slope, and an operator's shapes may not depend on that."""
+    if carried is None or carried.unit_gradients is not None or carried.directions is not None:
+        return carried
+    full = present(_carried_shapes(conditions, inputs, present(batch.actions)))
+    for target, source in zip(present(full.held), carried.held or (), strict=False):
+        if target is not None and source is not None:
+            target[tuple(map(slice, source.shape))] = source
+    present(full.held_tokens)[:] = True if carried.held_tokens is None else carried.held_tokens
+    return full
+
+
+def _stats_shapes(
+    source: SourceName, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax
+) -> _Scored:
+    tokens = inputs.scores if batch.actions is None else batch.actions
+    row_stats = RowStats(*[_floats(tokens, *tokens.shape) for _ in RowStats._fields])
+    return _Scored(row_stats, _carried_shapes(conditions, inputs, tokens))
+
+
+@operator(_stats_shapes)
+def stats(
+    source: SourceName, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax
+) -> _Scored:
+    row_stats, carried = pipeline_for(source, conditions, inputs.scores.device).stats(inputs, batch, softmax)
+    return _Scored(row_stats, _at_full_size(carried, conditions, inputs, batch))
+
+
+class _Concluded(NamedTuple):
+    summary: Summary[Tensor]
+    slopes: Slopes[Tensor]
+
+
+def _conclude_shapes(
+    backend: str, stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor], plan: Plan
+) -> _Concluded:
+    like, tokens = stats.logps, stats.logps.shape
+    sequences = tokens[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
+    summary = Summary(
+        loss=_floats(like),
+        metrics=_floats(like, 6),
+        invalid_actions=_floats(like).int(),
+        denominator=_floats(like),
+        totals=Totals(sums=_floats(like, 4, sequences), counts=_floats(like, 4, sequences).int()),
+    )
+    return _Concluded(summary, Slopes(_floats(like, *tokens), _floats(like, *tokens), denominator=_floats(like)))
+
+
+@operator(_conclude_shapes)
+def conclude(
+    backend: str, stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor], plan: Plan
+) -> _Concluded:
+    pipeline = Pipeline(GivenLogps(xp), ONE_DEVICE, kernels.BACKENDS.load(backend, stats.logps.device))
+    return _Concluded(*pipeline.conclude(stats, batch, c, plan))
+
+
+def _evaluate_shapes(
+    source: SourceName,
+    conditions: Conditions,
+    inputs: Inputs[Tensor],
+    ref_logits: Tensor | None,
+    batch: Batch[Tensor],
+    c: Coefficients[Tensor],
+    plan: Plan,
+    surrogate: int | None,
+) -> Evaluation[Tensor]:
+    row_stats, carried = _stats_shapes(source, conditions, inputs, batch, plan.softmax)
+    like = inputs.scores
+    summary, slopes = _conclude_shapes(conditions.backend, row_stats, batch, c, plan)
+    if plan.single_pass:  # of a head, which keeps its parameters' gradients in float32
+        empty = _empty_gradients(inputs, conditions.wanted)
+        carried = Carried(map_gradients(lambda g, x: g if x is like else g.float(), empty, inputs))
+    shape = summary.totals.sums.shape[1:] if batch.advantages is None else batch.advantages.shape
+    return Evaluation(summary, _floats(like, *shape), row_stats, slopes, carried)
+
+
+@operator(_evaluate_shapes)
+def evaluate(
+    source: SourceName,
+    conditions: Conditions,
+    inputs: Inputs[Tensor],
+    ref_logits: Tensor | None,
+    batch: Batch[Tensor],
+    c: Coefficients[Tensor],
+    plan: Plan,
+    surrogate: int | None,
+) -> Evaluation[Tensor]:
+    custom = None if surrogate is None else REGISTERED[surrogate]
+    pipeline = pipeline_for(source, conditions, inputs.scores.device, custom=custom)
+    done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
+    return done._replace(carried=_at_full_size(done.carried, conditions, inputs, batch))
+
+
+def _is_only_logged(head: HeadPlan, by_entropy: Tensor | None) -> bool:
+    """A compiled backward pass gets zeros for an output that nothing used."""
+    if head.entropy_slope != "perhaps" or by_entropy is None or is_capturing(by_entropy):
+        return False
+    return not by_entropy.any()
+
+
+def _gradient_shapes(
+    source: SourceName,
+    conditions: Conditions,
+    inputs: Inputs[Tensor],
+    batch: Batch[Tensor],
+    stats: RowStats[Tensor],
+    slopes: Slopes[Tensor],
+    softmax: Softmax,
+    directions: Tensor | None,
+    held: Held[Tensor] | None,
+    held_tokens: Tensor | None,
+) -> Inputs[Tensor | None]:
+    return _empty_gradients(inputs, conditions.wanted)
+
+
+@operator(_gradient_shapes)
+def gradient(
+    source: SourceName,
+    conditions: Conditions,
+    inputs: Inputs[Tensor],
+    batch: Batch[Tensor],
+    stats: RowStats[Tensor],
+    slopes: Slopes[Tensor],
+    softmax: Softmax,
+    directions: Tensor | None,
+    held: Held[Tensor] | None,
+    held_tokens: Tensor | None,
+) -> Inputs[Tensor | None]:
+    """It takes only these fields of `Carried`, as an operator can have no more than 64 arguments."""
+    carried = None if directions is None and held is None else Carried(None, None, directions, held, held_tokens)
+    if held is not None and held.norms is None:  # the gradient goes over these logits
+        carried = Carried(held=Held(held.matrix.clone()), held_tokens=held_tokens)
+    elif carried is not None and _is_only_logged(present(conditions.head), slopes.entropy):
+        slopes = slopes._replace(entropy=None)
+    gradients = pipeline_for(source, conditions, inputs.scores.device).gradient(
+        inputs, batch, stats, slopes, softmax, carried
+    )
+    return Inputs(*[g if keep else None for g, keep in zip(gradients, conditions.wanted, strict=True)])
+
+
+class _OpaqueObjective(ObjectiveKernels[Tensor]):
+    def advantages(self, rewards: Tensor, size: int, boundaries: Tensor | None, scaling: Scaling) -> Tensor:
+        return advantages(rewards, size, boundaries, scaling)
+
+
+class OpaquePipeline(Pipeline[Tensor]):
+    """The pipeline on one device, as operators. A function that none can be given is traced between two of them."""
+
+    def __init__(self, name: SourceName, conditions: Conditions, custom: CustomSurrogate | None) -> None:
+        surrogate = None if custom is None else functools.partial(traced_terms, custom)
+        super().__init__(GivenLogps(xp), ONE_DEVICE, _OpaqueObjective(xp), surrogate)
+        self.name, self.conditions = name, conditions
+        self.registered = None if custom is None else register(custom)
+
+    def stats(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> Scored[Tensor]:
+        return stats(self.name, self.conditions, inputs, batch, softmax)
+
+    scored = stats
+
+    def conclude(
+        self, stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan
+    ) -> tuple[Summary[Tensor], Slopes[Tensor]]:
+        return conclude(self.conditions.backend, stats, batch, as_scalars(xp, c, stats.logps), plan)
+
+    def evaluate(
+        self,
+        inputs: Inputs[Tensor],
+        ref_logits: Tensor | None,
+        batch: Batch[Tensor],
+        c: Coefficients[Tensor | float],
+        plan: Plan,
+    ) -> Evaluation[Tensor]:
+        if self.surrogate is not None and self.registered is None:
+            return super().evaluate(inputs, ref_logits, batch, c, plan)
+        scalars = as_scalars(xp, c, inputs.scores)  # as tensors, so that a schedule compiles nothing
+        return evaluate(self.name, self.conditions, inputs, ref_logits, batch, scalars, plan, self.registered)
+
+    def gradient(
+        self,
+        inputs: Inputs[Tensor],
+        batch: Batch[Tensor],
+        stats: RowStats[Tensor],
+        slopes: Slopes[Tensor],
+        softmax: Softmax,
+        carried: Carried[Tensor] | None,
+    ) -> Gradients[Tensor]:
+        carried = carried or Carried()
+        if carried.unit_gradients is None:
+            kept = carried.directions, carried.held, carried.held_tokens
+            return gradient(self.name, self.conditions, inputs, batch, stats, slopes, softmax, *kept)
+        return map_gradients(lambda g, x: (g * present(slopes.upstream)).to(x.dtype), carried.unit_gradients, inputs)
