@@ -89,6 +89,16 @@ def arange(size: int, like: Array) -> Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
+def zeros(shape: tuple[int, ...], dtype: str, like: Array) -> Array:
+    return jnp.zeros(shape, dtype)
+
+
+def nonzero(flags: Array) -> Array:
+    places = arange(len(flags), flags)
+    targets = jnp.where(flags, jnp.cumsum(flags, dtype=jnp.int32) - 1, len(flags) + places)
+    return (len(flags) + places).at[targets].set(places, mode="drop", unique_indices=True)
+
+
 def argsort(x: Array) -> Array:
     return jnp.argsort(x, stable=True)
 

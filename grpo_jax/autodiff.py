@@ -5,7 +5,6 @@ import functools
 from typing import NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
@@ -14,9 +13,11 @@ from grpo_jax.arrays import xp
 from grpo_jax.distributed.axes import MeshAxes
 from grpo_jax.semantics.arguments.requests import Request, Scoring
 from grpo_jax.semantics.formulas.terms import chained
-from grpo_jax.semantics.kernels import ObjectiveKernels
+from grpo_jax.semantics.kernels.objective import ObjectiveKernels
+from grpo_jax.semantics.pipeline import slopes_from
 from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
     Carried,
     Coefficients,
@@ -32,7 +33,7 @@ from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_res
 from grpo_jax.semantics.sources.head.plan import plan_head
 from grpo_jax.semantics.sources.interface import map_gradients
 from grpo_jax.sources import EVERY_INPUT, ShardedPipeline, visible_axes
-from grpo_jax.sources.chunks import default_chunk_tokens
+from grpo_jax.sources.head import LEAST_CHUNK_TOKENS
 
 Tree = TypeVar("Tree")
 Constants: TypeAlias = tuple[Array | None, Batch[Array], Coefficients[Array | float]]
@@ -83,10 +84,10 @@ class _Saved(NamedTuple):
     inputs: Inputs[Array]
     batch: Batch[Array]
     stats: RowStats[Array]
-    carried: Carried[Array] | None
+    carried: Carried[Array]
 
     def gradients(self, slopes: Slopes[Array], softmax: Softmax) -> Gradients[Array]:
-        found = self.pipeline.gradient(self.inputs, self.batch, self.stats, slopes, softmax, self.carried)
+        found = self.pipeline.gradient(self.inputs, Backward(self.batch, self.stats, slopes), softmax, self.carried)
         found = Inputs(*[g if keep else None for g, keep in zip(found, self.pipeline.wanted, strict=True)])
         return map_gradients(_typed_like, found, self.inputs)
 
@@ -137,10 +138,8 @@ def _logps_forward(
 def _logps_backward(
     _: ShardedPipeline, softmax: Softmax, saved: _Saved, cotangents: tuple[Array, Array]
 ) -> tuple[Gradients[Array], None]:
-    logps, active = saved.stats.logps, True if saved.batch.mask is None else saved.batch.mask
-    by_logp, by_entropy = (None if isinstance(x, SymbolicZero) else jnp.where(active, x, 0.0) for x in cotangents)
-    by_logp = jnp.where(logps == -jnp.inf, 0.0, jnp.zeros_like(logps) if by_logp is None else by_logp)
-    return saved.gradients(Slopes(by_logp, by_entropy), softmax), None
+    upstream = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+    return saved.gradients(slopes_from(xp, saved.stats.logps, saved.batch.mask, *upstream), softmax), None
 
 
 _logps.defvjp(_logps_forward, _logps_backward, symbolic_zeros=True)
@@ -190,9 +189,9 @@ def _prepare(scoring: Scoring[Array], axes: MeshAxes | None) -> tuple[ShardedPip
         None,
     )
     if scoring.head is not None:
-        (sequences, rows, hidden_size), known = scoring.inputs.scores.shape, axes or MeshAxes()
+        (sequences, rows, _), known = scoring.inputs.scores.shape, axes or MeshAxes()
         tokens = sequences * rows // (known.degree("batch") * known.degree("token"))
-        head = plan_head(xp, scoring, known, tokens, default_chunk_tokens(hidden_size), loaded.fused_matmul is not None)
+        head = plan_head(xp, scoring, known, tokens, LEAST_CHUNK_TOKENS, loaded.fused_matmul is not None)
     tiles = None if scoring.head is None else scoring.head.num_vocab_tiles
     return ShardedPipeline(scoring.source, loaded, axes, head, scoring.batch.support is not None, tiles), backend
 

@@ -69,6 +69,14 @@ def arange(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, device=like.device)
 
 
+def zeros(shape: tuple[int, ...], dtype: str, like: Tensor) -> Tensor:
+    return like.new_zeros(shape, dtype=getattr(torch, dtype))
+
+
+def nonzero(flags: Tensor) -> Tensor:
+    return torch.nonzero_static(flags, size=len(flags), fill_value=len(flags))[:, 0]
+
+
 def argsort(x: Tensor) -> Tensor:
     return torch.argsort(x, stable=True)
 
@@ -92,7 +100,8 @@ def pad_rows(x: Tensor, before: int, rows: int) -> Tensor:
 
 def empty_aligned(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     """A matrix whose rows start on 16 bytes, which the fast matmul kernels need."""
-    return like.new_empty((rows, -(-columns // 8) * 8), dtype=dtype)[:, :columns]
+    matrix = like.new_empty((rows, columns + -columns % 8), dtype=dtype)
+    return matrix[:, :columns] if columns % 8 else matrix
 
 
 def aligned(matrix: Tensor) -> Tensor:
@@ -116,7 +125,7 @@ def constant(x: Tensor) -> Tensor:
 
 
 def cast_like(x: Tensor, like: Tensor) -> Tensor:
-    return x.to(like.dtype)
+    return x if x.dtype is like.dtype else x.to(like.dtype)
 
 
 def float32(x: Tensor) -> Tensor:

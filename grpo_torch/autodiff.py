@@ -1,7 +1,7 @@
 """Runs the pipeline forward without a graph, then ties its results to the inputs with the analytic backward pass."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -11,22 +11,23 @@ from torch.autograd.function import once_differentiable
 from grpo_jax.semantics.arguments.requests import Request, Scoring
 from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.kernels import ObjectiveKernels
-from grpo_jax.semantics.pipeline import Steps, with_inverse_temperature
+from grpo_jax.semantics.kernels.objective import ObjectiveKernels
+from grpo_jax.semantics.pipeline import Steps, slopes_from, with_inverse_temperature
 from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
     Carried,
-    Entries,
-    Evaluation,
-    Factors,
+    ChunkLogits,
     Gradients,
-    Held,
+    HeldChunk,
     Inputs,
+    Record,
     RowStats,
     Slopes,
     Softmax,
-    Support,
+    UnitGradients,
+    map_arrays,
     present,
 )
 from grpo_jax.semantics.result import GRPOLossResult, flatten, in_shape, make_result, unflatten
@@ -35,7 +36,7 @@ from grpo_torch import arrays
 from grpo_torch.arrays import xp
 from grpo_torch.kernels import BACKENDS, can_fuse
 from grpo_torch.sources import ONE_DEVICE, pipeline_for
-from grpo_torch.sources.chunks import default_chunk_tokens
+from grpo_torch.sources.head import LEAST_CHUNK_TOKENS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,11 +52,11 @@ torch.utils._pytree.register_pytree_node(
 class Context(Protocol):
     """What the functions here keep on autograd's context."""
 
-    saved_tensors: tuple[Any, ...]  # tensors, and None where None was saved
+    saved_tensors: tuple[Any, ...]
+    saved: "_Saved"  # without its tensors
     steps: Steps[Tensor]
     objective: ObjectiveKernels[Tensor]
     softmax: Softmax
-    inverse_temperature: float | None  # unless it is among the tensors
     overwrite: bool
     unspent: bool  # no backward pass has used up what the forward pass carried
 
@@ -94,103 +95,80 @@ def _fresh(x: Tensor) -> Tensor:
     return x.clone() if torch.compiler.is_compiling() else x  # a traced Function must create its outputs
 
 
+class _Saved(NamedTuple):
+    """What a backward pass needs."""
+
+    inputs: Inputs[Tensor]
+    batch: Batch[Tensor]
+    stats: RowStats[Tensor]  # of which the caller gets only copies, and may change those in place
+    carried: Carried[Tensor]
+    slopes: Slopes[Tensor] | None = None  # a loss's
+
+
 class _Forward(NamedTuple):
     """A forward pass that has already run. Autograd does not look inside a tuple."""
 
     steps: Steps[Tensor]
-    scoring: Scoring[Tensor]
+    softmax: Softmax
     overwrite: bool
-    stats: RowStats[Tensor]
-    carried: Carried[Tensor] | None
+    saved: _Saved
 
 
-def _savable(x: Tensor | None) -> Tensor | None:
-    """Autograd refuses to save a tensor that was made in inference mode."""
-    return x.clone() if x is not None and not torch.compiler.is_compiling() and x.is_inference() else x
+_TENSOR = "a saved tensor"
 
 
-def _fields_of(carried: Carried[Tensor]) -> tuple[Tensor | None, ...]:
-    return (
-        *(carried.unit_gradients or [None] * 4),
-        *(carried.factors or [None] * 3),
-        *(carried.held or [None] * 2),
-        _savable(carried.held_tokens),
-        carried.directions,
-        carried.entry_logits,
-        *(carried.entries or [None] * 3),
-    )
+def _taken_out(record: Record, tensors: list[Tensor]) -> Record:
+    fields = list(record)
+    for place, x in enumerate(fields):
+        if isinstance(x, Tensor):  # autograd refuses one that was made in inference mode
+            tensors.append(x.clone() if not torch.compiler.is_compiling() and x.is_inference() else x)
+            fields[place] = _TENSOR
+        elif isinstance(x, tuple):
+            fields[place] = _taken_out(x, tensors)
+    return type(record)(*fields)
 
 
-def _carried_from(fields: Sequence[Any], unspent: bool) -> Carried[Tensor] | None:
-    """Undoes `_fields_of`. A backward pass uses gradients and held chunks up, so a second one starts afresh."""
-
-    def writable(x: Tensor | None) -> Tensor | None:
-        return x if x is None or torch.compiler.is_compiling() else x.data  # autograd is not told of the writes
-
-    unit_gradients, factors, (matrix, norms, held_tokens) = fields[:4], Factors(*fields[4:7]), fields[7:10]
-    directions, entry_logits, *entries = fields[10:]
-    if directions is not None:
-        return Carried(directions=directions)
-    if entry_logits is not None:
-        return Carried(entries=Entries(*entries), entry_logits=entry_logits)
-    if not unspent:
-        return None
-    if matrix is not None:
-        return Carried(held=Held(present(writable(matrix)), norms), held_tokens=held_tokens)
-    if factors.matrix is None and all(x is None for x in unit_gradients):  # no token needed a chunk
-        return None
-    return Carried(Inputs(*[writable(x) for x in unit_gradients]), None if factors.matrix is None else factors)
+def _put_back(record: Record, tensors: Iterator[Tensor]) -> Record:
+    fields = [
+        _put_back(x, tensors) if isinstance(x, tuple) else next(tensors) if isinstance(x, str) else x for x in record
+    ]
+    return type(record)(*fields)
 
 
-def _save(ctx: Context, done: _Forward, *own: Tensor | None) -> None:
+def _save(ctx: Context, done: _Forward) -> None:
     """Every tensor goes through autograd, so that checkpointing and offloading reach it."""
-    batch, carried = done.scoring.batch, done.carried
-    ctx.steps, ctx.softmax, ctx.overwrite, ctx.unspent = done.steps, done.scoring.softmax, done.overwrite, True
-    inverse = batch.inverse_temperature
-    ctx.inverse_temperature, inverses = (None, inverse) if isinstance(inverse, Tensor) else (inverse, None)
-    ctx.save_for_backward(
-        *own,
-        _savable(batch.actions),
-        _savable(batch.temperature) if isinstance(batch.temperature, Tensor) else None,
-        inverses,
-        *([None] * 3 if batch.support is None else [_savable(x) for x in batch.support]),
-        *done.stats,  # of which the caller gets only copies, and may change those in place
-        *done.scoring.inputs,
-        *(() if carried is None else _fields_of(carried)),
-    )
+    tensors: list[Tensor] = []
+    ctx.steps, ctx.softmax, ctx.overwrite, ctx.unspent = done.steps, done.softmax, done.overwrite, True
+    ctx.saved = _taken_out(done.saved, tensors)
+    ctx.save_for_backward(*tensors)
 
 
-def _gradients(ctx: Context, saved: Sequence[Any], slopes: Slopes[Tensor]) -> Gradients[Tensor]:
-    """`saved` is what `_save` added to a function's own tensors."""
-    actions, temperature, inverses, support_ids, starts, ends, logps, entropy, top, log2_total, *rest = saved
-    (scores, *parameters), carried = rest[:4], _carried_from(rest[4:], ctx.unspent) if rest[4:] else None
+def _gradients(ctx: Context, saved: _Saved, slopes: Slopes[Tensor]) -> Gradients[Tensor]:
+    inputs, batch, stats, carried, _ = saved
     if not torch.compiler.is_compiling():
+        # These are written to, which autograd is not told of, so a second backward pass starts afresh.
+        if isinstance(carried, UnitGradients) or (
+            isinstance(carried, HeldChunk) and isinstance(carried.held, ChunkLogits)
+        ):
+            carried = map_arrays(lambda x: x.data, carried) if ctx.unspent else None
         ctx.unspent = False
     if ctx.overwrite:  # a kernel's writes are invisible to autograd
-        torch.autograd.graph.increment_version(scores)
-        scores = scores.detach()
-    batch = Batch(
-        actions,
-        temperature=temperature,
-        inverse_temperature=ctx.inverse_temperature if inverses is None else inverses,
-        support=None if support_ids is None else Support(support_ids, starts, ends),
-    )
-    stats = RowStats(logps, entropy, top, log2_total)
-    return ctx.steps.gradient(Inputs(scores, *parameters), batch, stats, slopes, ctx.softmax, carried)
+        torch.autograd.graph.increment_version(inputs.scores)
+        inputs = inputs._replace(scores=inputs.scores.detach())
+    return ctx.steps.gradient(inputs, Backward(batch, stats, slopes), ctx.softmax, carried)
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, done: tuple[_Forward, Evaluation[Tensor]], *inputs: Tensor | None) -> Tensor:
-        forward, (summary, _, _, slopes, _) = done
-        _save(ctx, forward, slopes.logp, slopes.entropy, slopes.denominator)
-        return _fresh(summary.loss)
+    def forward(ctx: Context, done: tuple[_Forward, Tensor], *inputs: Tensor | None) -> Tensor:
+        _save(ctx, done[0])
+        return _fresh(done[1])
 
     @staticmethod
     @first_order
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        by_logp, by_entropy, denominator, *saved = ctx.saved_tensors
-        return None, *_gradients(ctx, saved, Slopes(by_logp, by_entropy, upstream, denominator))
+        saved = _put_back(ctx.saved, iter(ctx.saved_tensors))
+        return None, *_gradients(ctx, saved, present(saved.slopes)._replace(upstream=upstream))
 
 
 class _Logps(torch.autograd.Function):
@@ -198,9 +176,8 @@ class _Logps(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, done: _Forward, *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        stats, mask, has_entropy = done.stats, done.scoring.batch.mask, done.scoring.softmax.entropy
-        movable = stats.logps != -torch.inf if mask is None else (stats.logps != -torch.inf) & mask
-        _save(ctx, done, movable, _savable(mask) if has_entropy else None)
+        stats, has_entropy = done.saved.stats, done.softmax.entropy
+        _save(ctx, done)
         if has_entropy and not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # entropy that is only logged then costs nothing
         return (stats.logps.clone(), stats.entropy.clone()) if has_entropy else (stats.logps.clone(),)
@@ -208,13 +185,8 @@ class _Logps(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Context, by_logp: Tensor | None, by_entropy: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        movable, mask, *saved = ctx.saved_tensors
-        if by_entropy is not None and mask is not None:
-            by_entropy = torch.where(mask, by_entropy, 0.0)
-        by_logp = (
-            torch.zeros_like(movable, dtype=torch.float32) if by_logp is None else torch.where(movable, by_logp, 0.0)
-        )
-        return None, *_gradients(ctx, saved, Slopes(by_logp, by_entropy))
+        saved = _put_back(ctx.saved, iter(ctx.saved_tensors))
+        return None, *_gradients(ctx, saved, slopes_from(xp, saved.stats.logps, saved.batch.mask, by_logp, by_entropy))
 
 
 class _RatioKL(torch.autograd.Function):
@@ -245,15 +217,10 @@ def _prepare(
 
     backend = (custom_ops.choose_backend if compiled else BACKENDS.choose)(scoring.backend, device)
     if scoring.head is not None:
-        tokens, chunk_tokens = (
-            present(scoring.batch.actions).numel(),
-            default_chunk_tokens(scoring.inputs.scores.shape[2]),
-        )
-        head = plan_head(
-            xp, scoring, axes, tokens, chunk_tokens, (custom_ops.can_fuse if compiled else can_fuse)(backend, device)
-        )
+        fuses = (custom_ops.can_fuse if compiled else can_fuse)(backend, device)
+        head = plan_head(xp, scoring, axes, present(scoring.batch.actions).numel(), LEAST_CHUNK_TOKENS, fuses)
         # An operator's shapes may not depend on how many chunks there turn out to be.
-        head = head._replace(may_postpone=head.fused and not compiled)
+        head = head._replace(prefers_hold=head.fused and not compiled)
     conditions = Conditions(backend, wanted, overwrite, compiled, head, scoring.batch.support is not None)
     if compiled:
         steps = pipeline.OpaquePipeline(scoring.source, conditions, custom)
@@ -286,29 +253,30 @@ def differentiable_loss(
     done = steps.evaluate(_constants(scoring.inputs), scoring.ref_logits, scoring.batch, request.coefficients, plan)
     summary, logps = done.summary, done.stats.logps
     if any(conditions.wanted):
-        forward = _Forward(steps, scoring, overwrite, done.stats, done.carried)
-        summary, logps = summary._replace(loss=_Loss.apply((forward, done), *scoring.inputs)), logps.clone()
+        saved = _Saved(
+            scoring.inputs, scoring.batch.for_scoring()._replace(mask=None), done.stats, done.carried, done.slopes
+        )
+        forward = _Forward(steps, scoring.softmax, overwrite, saved)
+        summary, logps = summary._replace(loss=_Loss.apply((forward, summary.loss), *scoring.inputs)), logps.clone()
     return make_result(request, summary, done.advantages, logps, {**provenance, **notes})
-
-
-def _score(steps: Steps[Tensor], conditions: Conditions, scoring: Scoring[Tensor]) -> tuple[Tensor, ...]:
-    scoring = _inverted_once(scoring)
-    stats, carried = steps.stats(_constants(scoring.inputs), scoring.batch, scoring.softmax)
-    if any(conditions.wanted):
-        return _Logps.apply(_Forward(steps, scoring, conditions.overwrite, stats, carried), *scoring.inputs)
-    return (stats.logps, stats.entropy) if scoring.softmax.entropy else (stats.logps,)
 
 
 def differentiable_logps(
     scoring: Scoring[Tensor], overwrite: bool = False, axes: Axes[Tensor] = ONE_DEVICE
 ) -> list[Tensor]:
     """Log-probabilities and, if it was asked for, entropy, in the caller's layout."""
-    return [in_shape(x, scoring.token_shape) for x in _score(*_prepare(scoring, overwrite, axes), scoring)]
+    scoring, (steps, conditions) = _inverted_once(scoring), _prepare(scoring, overwrite, axes)
+    stats, carried = steps.stats(_constants(scoring.inputs), scoring.batch, scoring.softmax)
+    values = stats[: 1 + scoring.softmax.entropy]
+    if any(conditions.wanted):
+        saved = _Saved(scoring.inputs, scoring.batch.for_scoring(), stats, carried)
+        values = _Logps.apply(_Forward(steps, scoring.softmax, overwrite, saved), *scoring.inputs)
+    return [in_shape(x, scoring.token_shape) for x in values]
 
 
 def differentiable_ratio_kl(scoring: Scoring[Tensor], overwrite: bool) -> tuple[Tensor, Tensor]:
     steps, conditions = _prepare(scoring, overwrite, ONE_DEVICE)
-    (logps,) = _score(steps, conditions, scoring)
+    (logps,) = differentiable_logps(scoring._replace(token_shape=present(scoring.batch.actions).shape), overwrite)
     ref_logps = frozen = logps.detach()
     if scoring.ref_logits is not None:
         ref_logps = steps.stats(Inputs(scoring.ref_logits), scoring.batch, scoring.softmax)[0].logps

@@ -1,84 +1,17 @@
 """The loss and log-probabilities from hidden states and the head's weight, without the full logits."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
-import torch
 from torch import Tensor
 
-from grpo_jax.semantics.arguments import operands
 from grpo_jax.semantics.arguments.requests import parse_loss, parse_scoring
-from grpo_jax.semantics.arguments.validators import flag
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import xp
-from grpo_torch.autodiff import breaks_the_graph, differentiable_logps, differentiable_loss
-from grpo_torch.distributed.head_shards import declared_bounds, own_rows
-from grpo_torch.distributed.preflight import Preflight
-from grpo_torch.distributed.ranks import ProcessGroup, RankCall
+from grpo_torch.autodiff import differentiable_logps, differentiable_loss
+from grpo_torch.distributed.head_shards import HeadRanks
+from grpo_torch.distributed.ranks import ProcessGroup
 from grpo_torch.keywords import LinearLossKeywords, LinearScoringKeywords
-
-
-class _Call(NamedTuple):
-    """The arguments that all three functions take by name."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    tp_group: ProcessGroup
-    dp_group: ProcessGroup
-    reduce_hidden_grad: bool
-    preflight: bool
-
-    def _operands(self, weight: Tensor, bias: Tensor | None) -> operands.Operands[Tensor]:
-        head = operands.from_head(xp, self.hidden, weight, bias)
-        if not torch.is_autocast_enabled(device := self.hidden.device.type):
-            return head
-        return head._replace(inputs=head.inputs._replace(scores=self.hidden.to(torch.get_autocast_dtype(device))))
-
-    def _is_plain(self, keywords: Mapping[str, object]) -> bool:
-        if self.tp_group is not None or self.dp_group is not None or keywords.get("num_vocab_tiles") is not None:
-            return False
-        flag("preflight", self.preflight)
-        flag("reduce_hidden_grad", self.reduce_hidden_grad)
-        return True
-
-    def on_ranks(self, keywords: Mapping[str, object]) -> RankCall:
-        ranks = Preflight(self.tp_group, self.dp_group, self.preflight, self.hidden, self.weight)
-
-        def own_operands() -> operands.Operands[Tensor]:
-            bias = None if self.bias is None else own_rows("bias", self.bias, ranks.tp)
-            return self._operands(own_rows("weight", self.weight, ranks.tp), bias)
-
-        layout = ranks.layout(own_operands, keywords.get("cu_seqlens"))
-        layout = layout._replace(vocabulary=declared_bounds(self.weight, ranks.tp) or layout.vocabulary)
-        return RankCall(ranks, layout, reduce_hidden_grad=self.reduce_hidden_grad)
-
-    def loss(self, given: Mapping[str, object]) -> GRPOLossResult[Tensor]:
-        if self._is_plain(given):
-            return differentiable_loss(parse_loss(xp, self._operands(self.weight, self.bias), given))
-        return _loss_on_ranks(self, given)
-
-    def scores(
-        self, ids: Tensor, mask: Tensor | None, keywords: Mapping[str, object], entropy: bool, bonus: bool
-    ) -> list[Tensor]:
-        if self._is_plain(keywords):
-            head = self._operands(self.weight, self.bias)
-            return differentiable_logps(
-                parse_scoring(xp, head, ids, mask, keywords, entropy=entropy, entropy_bonus=bonus)
-            )
-        return _scores_on_ranks(self, ids, mask, keywords, entropy, bonus)
-
-
-@breaks_the_graph
-def _loss_on_ranks(call: _Call, given: Mapping[str, object]) -> GRPOLossResult[Tensor]:
-    return call.on_ranks(given).loss(None, given)
-
-
-@breaks_the_graph
-def _scores_on_ranks(
-    call: _Call, ids: Tensor, mask: Tensor | None, keywords: Mapping[str, object], entropy: bool, bonus: bool
-) -> list[Tensor]:
-    return call.on_ranks(keywords).scores(ids, mask, keywords, entropy, bonus)
+from grpo_torch.sources.operands import head_operands
 
 
 def linear_grpo_loss(
@@ -131,7 +64,9 @@ def linear_grpo_loss(
         "single_pass": True,
         **keywords,
     }
-    return _Call(hidden, weight, bias, tp_group, dp_group, reduce_hidden_grad, preflight).loss(given)
+    if (ranks := HeadRanks(tp_group, dp_group, reduce_hidden_grad, preflight)).are_needed(keywords):
+        return ranks.loss(hidden, weight, bias, given)
+    return differentiable_loss(parse_loss(xp, head_operands(hidden, weight, bias), given))
 
 
 def linear_token_logps(
@@ -151,8 +86,9 @@ def linear_token_logps(
 
     The backward pass multiplies out the logits again, unless the head is frozen or the batch is one chunk.
     """
-    call = _Call(hidden, weight, bias, tp_group, dp_group, reduce_hidden_grad, preflight)
-    return call.scores(action_ids, mask, keywords, False, False)[0]
+    if (ranks := HeadRanks(tp_group, dp_group, reduce_hidden_grad, preflight)).are_needed(keywords):
+        return ranks.scores(hidden, weight, bias, action_ids, mask, keywords)[0]
+    return differentiable_logps(parse_scoring(xp, head_operands(hidden, weight, bias), action_ids, mask, keywords))[0]
 
 
 def linear_token_logps_and_entropy(
@@ -174,6 +110,10 @@ def linear_token_logps_and_entropy(
     `entropy_bonus=True` says that the entropy will get a gradient. It changes no result. Without it, a frozen head's
     forward pass prepares a gradient for the log-probabilities alone, and that matmul would be wasted.
     """
-    call = _Call(hidden, weight, bias, tp_group, dp_group, reduce_hidden_grad, preflight)
-    logps, entropy = call.scores(action_ids, mask, keywords, True, entropy_bonus)
+    if (ranks := HeadRanks(tp_group, dp_group, reduce_hidden_grad, preflight)).are_needed(keywords):
+        logps, entropy = ranks.scores(hidden, weight, bias, action_ids, mask, keywords, True, entropy_bonus)
+    else:
+        head = head_operands(hidden, weight, bias)
+        scoring = parse_scoring(xp, head, action_ids, mask, keywords, entropy=True, entropy_bonus=entropy_bonus)
+        logps, entropy = differentiable_logps(scoring)
     return logps, entropy

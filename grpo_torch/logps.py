@@ -9,7 +9,7 @@ from grpo_jax.semantics.arguments.requests import parse_scoring
 from grpo_torch.arrays import xp
 from grpo_torch.autodiff import differentiable_logps, differentiable_ratio_kl
 from grpo_torch.keywords import ScoringKeywords
-from grpo_torch.sources.logits import may_overwrite
+from grpo_torch.sources.operands import may_overwrite
 
 
 def token_logps(

@@ -11,7 +11,7 @@ from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import xp
 from grpo_torch.autodiff import differentiable_loss
 from grpo_torch.keywords import BackendName, Options
-from grpo_torch.sources.logits import may_overwrite
+from grpo_torch.sources.operands import may_overwrite
 
 
 def grpo_loss(

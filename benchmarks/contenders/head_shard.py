@@ -10,7 +10,7 @@ from grpo_jax.semantics.axes import Axes, Axis
 from grpo_jax.semantics.namespace import Framework
 from grpo_jax.semantics.pipeline import Pipeline
 from grpo_jax.semantics.plan import Conditions, plan_loss
-from grpo_jax.semantics.records import Inputs
+from grpo_jax.semantics.records import Backward, Inputs
 from grpo_jax.semantics.sources.head.plan import plan_head
 from grpo_jax.semantics.sources.head.source import Head
 from harness.framework import Array, Arrays, Contender
@@ -51,7 +51,7 @@ class FirstRank(Axes[Array]):
 def step_of(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Contender:
     """Parsed and planned as the public function does it. Returns outputs and gradients."""
     backends, xp = import_module(f"{package}.kernels").BACKENDS, import_module(f"{package}.arrays").xp
-    chunks, wanted = import_module(f"{package}.sources.chunks"), Inputs(True, True, False, False)
+    loops, wanted = import_module(f"{package}.sources.head"), Inputs(True, True, False, False)
 
     def step(inputs: Arrays, a: dict[str, Array]) -> tuple[Arrays, Arrays]:
         given = {
@@ -67,24 +67,21 @@ def step_of(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Co
         operands = from_head(xp, inputs[0], inputs[1], None)._replace(columns=shape.vocab * call.tp)
         request, axes = parse_loss(xp, operands, given), FirstRank(xp, call, a["empty_tile"])
         scoring, backend = request.scoring, backends.choose(None, backends.default_device())
-        kernels, chunk_tokens = (
-            backends.load(backend, backends.default_device()),
-            chunks.default_chunk_tokens(shape.hidden),
-        )
+        kernels = backends.load(backend, backends.default_device())
         tokens = a["ids"].shape[0] * a["ids"].shape[1]
-        head = plan_head(xp, scoring, axes, tokens, chunk_tokens, kernels.fused_matmul is not None)
+        head = plan_head(xp, scoring, axes, tokens, loops.LEAST_CHUNK_TOKENS, kernels.fused_matmul is not None)
         c = request.coefficients
         if package == "grpo_torch":
-            head = head._replace(may_postpone=head.fused)
+            head = head._replace(prefers_hold=head.fused)
         else:
             c = import_module("jax").tree.map(xp.float32, c)
         plan, provenance = plan_loss(xp, request, Conditions(backend, wanted, head=head), axes, kernels.fits_on_chip)
         notes.update(provenance)
 
-        pipeline = Pipeline(Head(kernels, chunks, head, wanted), axes, kernels)
+        pipeline = Pipeline(Head(kernels, loops, head, wanted), axes, kernels)
         done = pipeline.evaluate(scoring.inputs, None, scoring.batch, c, plan)
         batch, slopes = scoring.batch.for_scoring(), done.slopes._replace(upstream=xp.scalar(1.0, done.summary.loss))
-        gradients = pipeline.gradient(scoring.inputs, batch, done.stats, slopes, plan.softmax, done.carried)
+        gradients = pipeline.gradient(scoring.inputs, Backward(batch, done.stats, slopes), plan.softmax, done.carried)
         return (done.summary.loss,), (gradients.scores, gradients.weight)
 
     return step

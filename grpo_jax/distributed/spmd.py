@@ -23,7 +23,9 @@ Shardings: TypeAlias = tuple[NamedSharding, ...]
 
 
 def _letters(dims: object, tree: object) -> list[str]:
-    """One string for each leaf. `dims` follows the tuples in `tree`, and a leaf takes a letter for each axis."""
+    """One string for each leaf. `dims` follows the tuples in `tree`, by type where a union has several."""
+    if isinstance(dims, dict):
+        return [] if tree is None else _letters(dims[type(tree)], tree)
     if isinstance(dims, str):
         return [dims[: x.ndim] for x in jax.tree.leaves(tree)]
     pairs = () if tree is None else zip(cast(Sequence[object], dims), cast(Sequence[object], tree), strict=True)

@@ -15,9 +15,8 @@ from grpo_jax.kernels.rounding import with_pinned_rounding
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.kernels.support import Terms
-from grpo_jax.semantics.kernels.vocabulary import block_shape
-from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax
-from grpo_jax.semantics.sources.interface import has_slope
+from grpo_jax.semantics.kernels.vocabulary import block_shape, has_slope
+from grpo_jax.semantics.records import Batch, Chunk, Entries, RowStats, Slopes, Softmax
 
 Tree = TypeVar("Tree")
 
@@ -155,3 +154,14 @@ class XlaKernels(Kernels[Array]):
         sequences = jnp.where(used, tokens // length, len(target) + jnp.arange(len(used)))
         places = target.at[sequences, tokens % length + offset, columns]
         return places.set(values.astype(target.dtype), mode="drop", unique_indices=True)
+
+    def take(self, chunk: Chunk[Array], x: Array) -> Array:
+        x = jnp.broadcast_to(x[:, None], chunk.shape) if x.ndim == 1 else x
+        values = x.reshape(math.prod(chunk.shape), *x.shape[2:]).at[chunk.indices].get(mode="fill", fill_value=0)
+        return values if x.ndim == 3 else values[None]
+
+    def put(self, chunk: Chunk[Array], target: Array, values: Array) -> Array:
+        places = target.reshape(math.prod(chunk.shape), *target.shape[2:]).at[chunk.indices]
+        return places.set(values if target.ndim == 3 else values[0], mode="drop", unique_indices=True).reshape(
+            target.shape
+        )

@@ -23,6 +23,10 @@ class Shaped(Protocol):
 class Array(Shaped, Protocol):
     """What a `torch.Tensor` and a `jax.Array` have in common."""
 
+    @property
+    def itemsize(self) -> int: ...
+    @property
+    def T(self) -> Self: ...
     def __neg__(self) -> Self: ...
     def __invert__(self) -> Self: ...
     def __add__(self, other: Self | float, /) -> Self: ...
@@ -90,6 +94,11 @@ class Ops(Elementwise[A], Protocol[A]):
 
     def sort_by(self, keys: A, values: A, /) -> tuple[A, A]:
         """Both 1-D arrays, in the stable order of the keys, which become int32."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, like: A, /) -> A: ...
+
+    def nonzero(self, flags: A, /) -> A:
+        """The places of the set flags, padded to their number of flags with places past the end."""
 
     def index(self, x: A, /) -> A:
         """In the framework's dtype for indices."""

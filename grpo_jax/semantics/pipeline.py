@@ -7,10 +7,18 @@ import numpy as np
 
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.formulas.advantages import DEFAULT_SCALING
-from grpo_jax.semantics.kernels import ObjectiveKernels
-from grpo_jax.semantics.kernels.objective import TokenFunction, per_token, sequences_of, with_custom_terms
+from grpo_jax.semantics.formulas.softmax import EXCLUDED
+from grpo_jax.semantics.kernels.objective import (
+    ObjectiveKernels,
+    TokenFunction,
+    masked,
+    per_token,
+    sequences_of,
+    with_custom_terms,
+)
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
     Carried,
     Coefficients,
@@ -19,6 +27,7 @@ from grpo_jax.semantics.records import (
     Inputs,
     Plan,
     RowStats,
+    SinglePass,
     Slopes,
     Softmax,
     Summary,
@@ -38,15 +47,7 @@ class Steps(Protocol[A]):
         self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
     ) -> Evaluation[A]: ...
 
-    def gradient(
-        self,
-        inputs: Inputs[A],
-        batch: Batch[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        carried: Carried[A] | None,
-    ) -> Gradients[A]: ...
+    def gradient(self, inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]) -> Gradients[A]: ...
 
 
 def with_inverse_temperature(xp: Ops[A], batch: Batch[A], softmax: Softmax) -> Batch[A]:
@@ -63,6 +64,12 @@ def with_inverse_temperature(xp: Ops[A], batch: Batch[A], softmax: Softmax) -> B
     return batch._replace(temperature=None, inverse_temperature=xp.broadcast_to(values, present(batch.actions).shape))
 
 
+def slopes_from(xp: Ops[A], logps: A, mask: A | None, by_logp: A | None, by_entropy: A | None) -> Slopes[A]:
+    """From the upstream gradients of a scoring function. A token that is masked or impossible has none."""
+    by_logp = xp.zeros_like(logps) if by_logp is None else masked(xp, mask, xp.where(logps == EXCLUDED, 0.0, by_logp))
+    return Slopes(by_logp, None if by_entropy is None else masked(xp, mask, by_entropy))
+
+
 @dataclasses.dataclass
 class Pipeline(Generic[A]):
     """Three independent values. Its methods take one device's arrays, which carry no gradient."""
@@ -73,14 +80,8 @@ class Pipeline(Generic[A]):
     surrogate: TokenFunction[A] | None = None  # the caller's own, as part of the objective
 
     def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
-        return self.scored(inputs, self._vetted(batch, softmax), softmax)
-
-    def scored(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
-        """`stats` of a batch whose supports are safe to index with."""
-        tokens = with_inverse_temperature(self.objective.xp, batch.for_scoring(), softmax)
-        stats, carried = self.source.stats(
-            self.axes, inputs, *self.axes.to_rows(tokens, inputs.scores.shape[1], softmax)
-        )
+        rows = self._rows(inputs, self._vetted(batch, softmax).for_scoring(), softmax)
+        stats, carried = self.source.forward(self.axes, inputs, *rows, None)
         return self.axes.to_tokens(stats, batch, softmax), carried
 
     def evaluate(
@@ -91,17 +92,18 @@ class Pipeline(Generic[A]):
         if batch.cu_seqlens is not None:
             batch = objective.delimit(batch, (inputs.scores if batch.actions is None else batch.actions).shape[1])
         if ref_logits is not None:
-            reference, _ = self.scored(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
+            reference, _ = self.stats(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
             batch = batch._replace(ref_logps=reference.logps)
         if self.source.skips_tokens:
             batch = self._with_advantages(batch, plan)
             batch = batch._replace(live=objective.may_have_slope(batch, c, plan))
+        rows, early = batch.for_scoring(), None
         if plan.single_pass:
             batch = self._with_advantages(batch, plan)
-            stats, carried = self._single_pass(inputs, batch, c, plan)
-        else:  # the long kernel goes first, so that the device works while the host queues the rest
-            stats, carried = self.scored(inputs, batch, plan.softmax)
-            batch = self._with_advantages(batch, plan)
+            rows, early = self._for_single_pass(batch, c, plan)
+        stats, carried = self.source.forward(self.axes, inputs, *self._rows(inputs, rows, plan.softmax), early)
+        stats = self.axes.to_tokens(stats, batch, plan.softmax)
+        batch = self._with_advantages(batch, plan)  # only now, so that the device works while the host queues the rest
         batch = with_custom_terms(objective.xp, self.surrogate, stats.logps, batch)
         summary, slopes = self.conclude(stats, batch, c, plan)
         return Evaluation(summary, present(batch.advantages), stats, slopes, carried)
@@ -114,19 +116,19 @@ class Pipeline(Generic[A]):
         summary = self.objective.summarize(Totals(*self.axes.gather(totals, "batch", 1)), c, plan)
         return summary, Slopes(slopes.logp, slopes.entropy, None, summary.denominator)
 
-    def gradient(
-        self,
-        inputs: Inputs[A],
-        batch: Batch[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        carried: Carried[A] | None,
-    ) -> Gradients[A]:
+    def gradient(self, inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]) -> Gradients[A]:
         """The backward pass, of a loss or of `stats`."""
-        batch = with_inverse_temperature(self.objective.xp, batch if carried else self._vetted(batch, softmax), softmax)
-        rows, on_rows = self.axes.to_rows((batch, stats, slopes), inputs.scores.shape[1], softmax)
-        return self.source.gradient(self.axes, inputs, *rows, on_rows, carried)
+        batch = done.batch if carried else self._vetted(done.batch, softmax)
+        done = done._replace(batch=with_inverse_temperature(self.objective.xp, batch, softmax))
+        return self.source.backward(
+            self.axes, inputs, *self.axes.to_rows(done, inputs.scores.shape[1], softmax), carried
+        )
+
+    def _rows(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> tuple[Batch[A], Softmax]:
+        """As a source takes them."""
+        return self.axes.to_rows(
+            with_inverse_temperature(self.objective.xp, batch, softmax), inputs.scores.shape[1], softmax
+        )
 
     def _vetted(self, batch: Batch[A], softmax: Softmax) -> Batch[A]:
         return batch if batch.support is None else self.objective.vet_supports(batch, softmax.vocab_size)
@@ -138,17 +140,16 @@ class Pipeline(Generic[A]):
         advantages = self.objective.advantages(rewards, plan.group_size, batch.boundaries, DEFAULT_SCALING)
         return batch._replace(advantages=self.axes.own(advantages, "batch", 0), rewards=None, boundaries=None)
 
-    def _single_pass(self, inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan) -> Scored[A]:
-        """First fills in what a token's slope needs from other tokens, none of which depends on the logits."""
+    def _for_single_pass(
+        self, batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    ) -> tuple[Batch[A], SinglePass[A]]:
+        """Fills in what a token's slope needs from other tokens, none of which depends on the logits."""
         lengths = None
         if c.denominator is None or plan.variant.sequence_mean:
             lengths, count = self.objective.count_active(batch, plan.variant.sequence_mean)
             c = c._replace(denominator=self.axes.total(count, "batch")) if c.denominator is None else c
-        xp = self.objective.xp
-        unpacked = with_inverse_temperature(xp, batch, plan.softmax)._replace(lengths=lengths, cu_seqlens=None)
+        unpacked = batch._replace(lengths=lengths, cu_seqlens=None)
         if batch.cu_seqlens is not None:  # a source knows rows, and not sequences
-            sequences = sequences_of(xp, batch, present(batch.actions).shape[1])
+            sequences = sequences_of(self.objective.xp, batch, present(batch.actions).shape[1])
             unpacked = map_arrays(lambda value: per_token(sequences, value), unpacked)
-        rows, on_rows = self.axes.to_rows(unpacked, inputs.scores.shape[1], plan.softmax)
-        stats, carried = self.source.single_pass(self.axes, inputs, rows, c, plan._replace(softmax=on_rows))
-        return self.axes.to_tokens(stats, batch, plan.softmax), carried
+        return unpacked, SinglePass(c, plan)

@@ -67,7 +67,7 @@ def plan_loss(
         provenance.update(matmuls=0, first_matmul="none", first_matmul_reason="a support needs only dot products")
     elif (head := conditions.head) is not None:
         wanted, dtype = conditions.wanted, xp.dtype_name(request.scoring.inputs.scores)
-        recomputes = obstacle is not None and any(wanted) and head.carry(wanted) == "nothing"
+        recomputes = obstacle is not None and any(wanted) and head.route(wanted) == "recompute"
         provenance["matmuls"] = 1 + recomputes + wanted.scores + bool(wanted.weight)
         provenance["first_matmul"] = "fused" if head.fused else "library"
         provenance["first_matmul_reason"] = (
@@ -77,7 +77,9 @@ def plan_loss(
             if dtype != "bfloat16"
             else "the fused kernel needs the tuned backend and a Hopper GPU"
         )
-    plan = Plan(request.scoring.softmax, request.objective.variant(), request.groups.size, obstacle is None)
+        if head.prefers_hold and head.one_chunk and axes.degree("batch") == 1:  # which spares a count as well
+            passes = 2
+    plan = Plan(request.scoring.softmax, request.objective.variant(), request.groups.size, passes == 1)
     return plan, provenance
 
 

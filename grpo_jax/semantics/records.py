@@ -69,6 +69,13 @@ class Coefficients(NamedTuple, Generic[T]):
     denominator: T | None
 
 
+class SinglePass(NamedTuple, Generic[T]):
+    """What a source needs, beside its batch, to find each token's slope as soon as that token is scored."""
+
+    coefficients: Coefficients[T | float]  # with a denominator
+    plan: Plan
+
+
 class Inputs(NamedTuple, Generic[T]):
     """The differentiable arrays of a call, or something about each of them, such as its gradient."""
 
@@ -149,6 +156,14 @@ class Slopes(NamedTuple, Generic[T]):
     denominator: T | None = None
 
 
+class Backward(NamedTuple, Generic[T]):
+    """What a backward pass knows of each token."""
+
+    batch: Batch[T]
+    stats: RowStats[T]
+    slopes: Slopes[T]
+
+
 class Totals(NamedTuple, Generic[T]):
     """Per-sequence totals."""
 
@@ -166,19 +181,42 @@ class Summary(NamedTuple, Generic[T]):
     totals: Totals[T]
 
 
-class Held(NamedTuple, Generic[T]):
-    """A chunk of a linear head between its first matmul and the others."""
+class Linear(NamedTuple, Generic[T]):
+    """A linear head's operands, ready to multiply."""
 
-    matrix: T  # logits or, with `norms`, the exponentials that `fused` describes
-    norms: T | None = None
+    hidden: T
+    weight: T
+    bias: T | None
 
 
-class Factors(NamedTuple, Generic[T]):
-    """A weight's gradient before it is multiplied out: `matrix.T @ (scales · states)`."""
+class Chunk(NamedTuple, Generic[T]):
+    """Some of a call's tokens, as the rows of a matrix. Rows past the `filled` ones are empty."""
+
+    indices: T  # [n]: each row's token as b·T + t, or for an empty row, B·T or more
+    filled: T | int  # on the host only if no row is empty
+    shape: tuple[int, ...]  # B and T
+    offset: int  # the hidden state that scores the first token
+    start: T | int = 0  # its place among the rows that it was cut from
+    slots: int = 0  # if not 0, it exchanges as much with other devices as this many rows would
+
+
+class ChunkLogits(NamedTuple, Generic[T]):
+    matrix: T
+
+
+class Exponentials(NamedTuple, Generic[T]):
+    """As `formulas.fused` describes. A row times its factor is the gradient of its token's log-probability."""
 
     matrix: T
-    states: T
-    scales: T
+    factors: T
+
+
+class LogitGradient(NamedTuple, Generic[T]):
+    matrix: T
+
+
+ChunkMatrix: TypeAlias = ChunkLogits[T] | Exponentials[T] | LogitGradient[T]
+"""`[n, V]`: what a head's first matmul hands to the other two."""
 
 
 class Entries(NamedTuple, Generic[T]):
@@ -192,16 +230,34 @@ class Entries(NamedTuple, Generic[T]):
     offsets: T  # [segments + 1]
 
 
-class Carried(NamedTuple, Generic[T]):
-    """What a forward pass has prepared of the gradient. It is one of four things."""
+class UnitGradients(NamedTuple, Generic[T]):
+    """From a single pass: the inputs' gradients for an upstream gradient of 1."""
 
-    unit_gradients: Inputs[T | None] | None = None  # from a single pass: those for an upstream gradient of 1
-    factors: Factors[T] | None = None  # in place of the weight's among them
-    directions: T | None = None  # from a frozen head: each log-probability's gradient in its own hidden state
-    held: Held[T] | None = None  # from a head whose batch is one chunk
-    held_tokens: T | None = None  # which tokens that has; None is all
-    entries: Entries[T] | None = None  # from supports
-    entry_logits: T | None = None
+    gradients: Inputs[T | None]
+
+
+class Jacobian(NamedTuple, Generic[T]):
+    """From a frozen head: each log-probability's gradient in its own hidden state, up to a known factor."""
+
+    rows: T
+
+
+class HeldChunk(NamedTuple, Generic[T]):
+    """From a head whose tokens fit one chunk."""
+
+    held: ChunkLogits[T] | Exponentials[T]
+    indices: T
+
+
+class EntryLogits(NamedTuple, Generic[T]):
+    """From supports."""
+
+    entries: Entries[T]
+    logits: T
+
+
+Carried: TypeAlias = UnitGradients[T] | Jacobian[T] | HeldChunk[T] | EntryLogits[T] | None
+"""What a forward pass has prepared of the gradient."""
 
 
 class Evaluation(NamedTuple, Generic[T]):
@@ -211,7 +267,7 @@ class Evaluation(NamedTuple, Generic[T]):
     advantages: T
     stats: RowStats[T]
     slopes: Slopes[T]
-    carried: Carried[T] | None
+    carried: Carried[T]
 
 
 def present(value: Value | None) -> Value:

@@ -17,19 +17,22 @@ from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.pipeline import Pipeline
 from grpo_jax.semantics.plan import plan_on
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
     Carried,
+    ChunkLogits,
     Coefficients,
     Evaluation,
+    Exponentials,
     Gradients,
-    Held,
+    HeldChunk,
     Inputs,
+    Jacobian,
     Plan,
-    RowStats,
-    Slopes,
     Softmax,
     SourceName,
     Support,
+    UnitGradients,
     present,
 )
 from grpo_jax.semantics.sources.head.plan import HeadPlan
@@ -37,7 +40,7 @@ from grpo_jax.semantics.sources.head.source import Head
 from grpo_jax.semantics.sources.interface import Scored, Source
 from grpo_jax.semantics.sources.logits import GivenLogps, Logits
 from grpo_jax.semantics.sources.supports import SupportHead, SupportLogits
-from grpo_jax.sources import chunks
+from grpo_jax.sources import head as loops
 from grpo_jax.surrogate import TracedSurrogate
 
 R = TypeVar("R")
@@ -103,13 +106,14 @@ class ShardedPipeline:
         elif self.head is not None and self.has_supports:
             source = SupportHead(self.kernels, self.wanted, False, self.head.float32_logits)
         elif self.head is not None:
-            source = Head(self.kernels, chunks, self.head, self.wanted, self.surrogate)
+            source = Head(self.kernels, loops, self.head, self.wanted, self.surrogate)
         else:
             source = SupportLogits(self.kernels, self.wanted, False) if self.has_supports else Logits(self.kernels)
         return Pipeline(source, axes, self.kernels, self.surrogate)
 
-    def _carried_dims(self) -> Carried[str]:
-        return Carried(_INPUT_DIMS[self.source], directions="bt_", held=Held("btv", "bt"), held_tokens="bt")
+    def _carried_dims(self) -> dict[type, object]:
+        held = {ChunkLogits: "btv", Exponentials: "btv"}
+        return {UnitGradients: (_INPUT_DIMS[self.source],), Jacobian: "bt_", HeldChunk: (held, "bt")}
 
     def _run(
         self, step: Callable[..., R], out_dims: object, inputs: Inputs[Array], *others: tuple[object, object]
@@ -148,8 +152,8 @@ class ShardedPipeline:
         ) -> Evaluation[Array]:
             done = pipeline.evaluate(inputs, ref_logits, batch, c, plan if self.head else plan_on(pipeline.axes, plan))
             if plan.single_pass and done.carried is None:  # a second pass makes what the plan promised
-                rows = batch.for_scoring(), done.stats, done.slopes._replace(upstream=jnp.float32(1))
-                return done._replace(carried=Carried(pipeline.gradient(inputs, *rows, plan.softmax, None)))
+                rows = Backward(batch.for_scoring(), done.stats, done.slopes._replace(upstream=jnp.float32(1)))
+                return done._replace(carried=UnitGradients(pipeline.gradient(inputs, rows, plan.softmax, None)))
             return done
 
         out_dims = {
@@ -161,21 +165,12 @@ class ShardedPipeline:
         return self._run(step, Evaluation(**out_dims), inputs, *others)  # type: ignore[arg-type]
 
     def gradient(
-        self,
-        inputs: Inputs[Array],
-        batch: Batch[Array],
-        stats: RowStats[Array],
-        slopes: Slopes[Array],
-        softmax: Softmax,
-        carried: Carried[Array] | None,
+        self, inputs: Inputs[Array], done: Backward[Array], softmax: Softmax, carried: Carried[Array]
     ) -> Gradients[Array]:
-        def step(
-            pipeline: Pipeline[Array],
-            inputs: Inputs[Array],
-            rows: tuple[Batch[Array], RowStats[Array], Slopes[Array]],
-            carried: Carried[Array] | None,
-        ) -> Gradients[Array]:
-            return pipeline.gradient(inputs, *rows, softmax, carried)
-
-        others = ((_batch_dims(batch), _TOKENS, _TOKENS), (batch, stats, slopes)), (self._carried_dims(), carried)
-        return self._run(step, _INPUT_DIMS[self.source], inputs, *others)
+        return self._run(
+            lambda pipeline, inputs, done, carried: pipeline.gradient(inputs, done, softmax, carried),
+            _INPUT_DIMS[self.source],
+            inputs,
+            ((_batch_dims(done.batch), _TOKENS, _TOKENS), done),
+            (self._carried_dims(), carried),
+        )

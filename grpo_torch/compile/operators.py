@@ -19,7 +19,7 @@ class _Node(NamedTuple):
     name: str
     optional: bool
     schema_type: str = ""
-    record: Callable[..., object] = dict
+    record: type | None = None  # None for a union, whose fields are its members
     fields: tuple[tuple[str, "_Node"], ...] = ()
 
 
@@ -29,6 +29,9 @@ def _describe(name: str, annotation: object, generic: object = None, optional: b
     if isinstance(annotation, TypeVar):
         return _describe(name, generic, None, optional)
     if origin in (Union, types.UnionType):
+        if len(records := [x for x in arguments if hasattr(get_origin(x), "_fields")]) > 1:
+            variants = [_describe(f"{name}_{get_origin(x).__name__}", x, generic, True) for x in records]
+            return _Node(name, True, "", None, tuple(("", variant) for variant in variants))
         return _describe(name, arguments[0], generic, optional or type(None) in arguments)
     if origin is tuple:  # of tensors. An operator cannot take None for a list, so an empty one stands for it
         return _Node(name, optional, "Tensor[]")
@@ -52,6 +55,8 @@ def _leaves(node: _Node) -> list[_Node]:
 def _flatten(node: _Node, value: object) -> list[object]:
     if node.schema_type:
         return [list(cast(Iterable[Tensor], value or ())) if node.schema_type == "Tensor[]" else value]
+    if node.record is None:
+        return [leaf for _, x in node.fields for leaf in _flatten(x, value if type(value) is x.record else None)]
     return [leaf for k, field in node.fields for leaf in _flatten(field, None if value is None else getattr(value, k))]
 
 
@@ -60,6 +65,8 @@ def _unflatten(node: _Node, values: Mapping[str, object]) -> object:
         return tuple(cast(Iterable[Tensor], values[node.name])) or None
     if node.schema_type:
         return values[node.name]
+    if node.record is None:
+        return ([x for _, member in node.fields if (x := _unflatten(member, values)) is not None] or [None])[0]
     fields = {k: _unflatten(field, values) for k, field in node.fields}
     return None if node.optional and all(x is None for x in fields.values()) else node.record(**fields)
 

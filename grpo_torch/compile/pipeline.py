@@ -1,25 +1,29 @@
 """The pipeline as torch.compile sees it: a few operators, whose results have shapes that no data decides."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
+from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.formulas.advantages import Scaling
-from grpo_jax.semantics.kernels import ObjectiveKernels
-from grpo_jax.semantics.kernels.objective import as_scalars
+from grpo_jax.semantics.kernels.objective import ObjectiveKernels, as_scalars
 from grpo_jax.semantics.pipeline import Pipeline
 from grpo_jax.semantics.plan import Conditions
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
     Carried,
+    ChunkLogits,
     Coefficients,
     Evaluation,
+    Exponentials,
     Gradients,
-    Held,
+    HeldChunk,
     Inputs,
+    Jacobian,
     Plan,
     RowStats,
     Slopes,
@@ -27,6 +31,8 @@ from grpo_jax.semantics.records import (
     SourceName,
     Summary,
     Totals,
+    UnitGradients,
+    map_arrays,
     present,
 )
 from grpo_jax.semantics.sources.head.plan import HeadPlan
@@ -44,9 +50,13 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
+_Prepared: TypeAlias = Jacobian[Tensor] | HeldChunk[Tensor] | None
+"""What a forward pass that knows no slopes can carry. An operator can have no more than 64 arguments."""
+
+
 class _Scored(NamedTuple):
     stats: RowStats[Tensor]
-    carried: Carried[Tensor] | None
+    carried: Carried[Tensor]
 
 
 def _empty_gradients(inputs: Inputs[Tensor], wanted: Inputs[bool]) -> Gradients[Tensor]:
@@ -55,34 +65,39 @@ def _empty_gradients(inputs: Inputs[Tensor], wanted: Inputs[bool]) -> Gradients[
     )
 
 
-def _carried_shapes(conditions: Conditions, inputs: Inputs[Tensor], tokens: Tensor) -> Carried[Tensor] | None:
-    """Of a forward pass that knows no slopes."""
-    head, hidden = conditions.head, inputs.scores
-    if head is None or conditions.has_supports or (carry := head.carry(conditions.wanted)) == "nothing":
+def _carried_shapes(conditions: Conditions, inputs: Inputs[Tensor], tokens: Tensor) -> _Prepared:
+    head, hidden, rows = conditions.head, inputs.scores, tokens.numel()
+    if head is None or conditions.has_supports or (route := head.route(conditions.wanted)) == "recompute":
         return None
-    if carry == "directions":
-        return Carried(directions=_floats(hidden, *hidden.shape))
-    holds_logits, width = head.hold_for(head.entropy_slope != "never") == "logits", present(inputs.weight).shape[0]
-    dtype = torch.float32 if holds_logits and head.float32_logits else hidden.dtype
-    matrix = hidden.new_empty((tokens.numel(), (width + 7) // 8 * 8), dtype=dtype)
-    held = Held(matrix, None if holds_logits else _floats(hidden, tokens.numel()))
-    return Carried(
-        held=held, held_tokens=torch.empty_like(tokens, dtype=torch.bool, memory_format=torch.contiguous_format)
-    )
+    if route == "jacobian":
+        return Jacobian(_floats(hidden, *hidden.shape))
+    shape, index = (rows, (present(inputs.weight).shape[0] + 7) // 8 * 8), tokens.new_empty(rows)
+    if head.hold_for(route) == "exponentials":
+        return HeldChunk(Exponentials(hidden.new_empty(shape), _floats(hidden, rows)), index)
+    return HeldChunk(ChunkLogits(_floats(hidden, *shape) if head.float32_logits else hidden.new_empty(shape)), index)
 
 
 def _at_full_size(
-    carried: Carried[Tensor] | None, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor]
-) -> Carried[Tensor] | None:
+    carried: Carried[Tensor], conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor]
+) -> Carried[Tensor]:
     """A held chunk has a row for each token that may have a slope, and an operator's shapes may not depend on that."""
-    if carried is None or carried.unit_gradients is not None or carried.directions is not None:
+    if not isinstance(carried, HeldChunk):
         return carried
-    full = present(_carried_shapes(conditions, inputs, present(batch.actions)))
-    for target, source in zip(present(full.held), carried.held or (), strict=False):
-        if target is not None and source is not None:
-            target[tuple(map(slice, source.shape))] = source
-    present(full.held_tokens)[:] = True if carried.held_tokens is None else carried.held_tokens
+    full = cast(HeldChunk[Tensor], _carried_shapes(conditions, inputs, present(batch.actions)))
+    for target, source in zip(
+        (*full.held, full.indices.fill_(len(full.indices))), (*carried.held, carried.indices), strict=True
+    ):
+        target[tuple(map(slice, source.shape))] = source
     return full
+
+
+def _at_own_size(carried: HeldChunk[Tensor], width: int) -> HeldChunk[Tensor]:
+    """Undoes `_at_full_size`. Logits are copied, as their gradient goes over them."""
+    if not is_capturing(indices := carried.indices):
+        rows = int((indices < len(indices)).sum())
+        carried = map_arrays(lambda x: x[:rows], carried)
+    matrix = carried.held.matrix.clone() if isinstance(carried.held, ChunkLogits) else carried.held.matrix
+    return carried._replace(held=carried.held._replace(matrix=matrix[:, :width]))
 
 
 def _stats_shapes(
@@ -144,7 +159,7 @@ def _evaluate_shapes(
     summary, slopes = _conclude_shapes(conditions.backend, row_stats, batch, c, plan)
     if plan.single_pass:  # of a head, which keeps its parameters' gradients in float32
         empty = _empty_gradients(inputs, conditions.wanted)
-        carried = Carried(map_gradients(lambda g, x: g if x is like else g.float(), empty, inputs))
+        carried = UnitGradients(map_gradients(lambda g, x: g if x is like else g.float(), empty, inputs))
     shape = summary.totals.sums.shape[1:] if batch.advantages is None else batch.advantages.shape
     return Evaluation(summary, _floats(like, *shape), row_stats, slopes, carried)
 
@@ -177,13 +192,9 @@ def _gradient_shapes(
     source: SourceName,
     conditions: Conditions,
     inputs: Inputs[Tensor],
-    batch: Batch[Tensor],
-    stats: RowStats[Tensor],
-    slopes: Slopes[Tensor],
+    done: Backward[Tensor],
     softmax: Softmax,
-    directions: Tensor | None,
-    held: Held[Tensor] | None,
-    held_tokens: Tensor | None,
+    carried: _Prepared,
 ) -> Inputs[Tensor | None]:
     return _empty_gradients(inputs, conditions.wanted)
 
@@ -193,24 +204,26 @@ def gradient(
     source: SourceName,
     conditions: Conditions,
     inputs: Inputs[Tensor],
-    batch: Batch[Tensor],
-    stats: RowStats[Tensor],
-    slopes: Slopes[Tensor],
+    done: Backward[Tensor],
     softmax: Softmax,
-    directions: Tensor | None,
-    held: Held[Tensor] | None,
-    held_tokens: Tensor | None,
+    carried: _Prepared,
 ) -> Inputs[Tensor | None]:
-    """It takes only these fields of `Carried`, as an operator can have no more than 64 arguments."""
-    carried = None if directions is None and held is None else Carried(None, None, directions, held, held_tokens)
-    if held is not None and held.norms is None:  # the gradient goes over these logits
-        carried = Carried(held=Held(held.matrix.clone()), held_tokens=held_tokens)
-    elif carried is not None and _is_only_logged(present(conditions.head), slopes.entropy):
-        slopes = slopes._replace(entropy=None)
-    gradients = pipeline_for(source, conditions, inputs.scores.device).gradient(
-        inputs, batch, stats, slopes, softmax, carried
-    )
+    if isinstance(carried, HeldChunk):
+        carried = _at_own_size(carried, len(present(inputs.weight)))
+    elif carried is not None and _is_only_logged(present(conditions.head), done.slopes.entropy):
+        done = done._replace(slopes=done.slopes._replace(entropy=None))
+    gradients = pipeline_for(source, conditions, inputs.scores.device).gradient(inputs, done, softmax, carried)
     return Inputs(*[g if keep else None for g, keep in zip(gradients, conditions.wanted, strict=True)])
+
+
+class _OpaqueSource(GivenLogps[Tensor]):
+    def __init__(self, name: SourceName, conditions: Conditions) -> None:
+        self.name, self.conditions = name, conditions
+
+    def forward(
+        self, axes: Axes[Tensor], inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax, early: object
+    ) -> Scored[Tensor]:
+        return stats(self.name, self.conditions, inputs, batch, softmax)
 
 
 class _OpaqueObjective(ObjectiveKernels[Tensor]):
@@ -223,14 +236,15 @@ class OpaquePipeline(Pipeline[Tensor]):
 
     def __init__(self, name: SourceName, conditions: Conditions, custom: CustomSurrogate | None) -> None:
         surrogate = None if custom is None else functools.partial(traced_terms, custom)
-        super().__init__(GivenLogps(xp), ONE_DEVICE, _OpaqueObjective(xp), surrogate)
+        super().__init__(_OpaqueSource(name, conditions), ONE_DEVICE, _OpaqueObjective(xp), surrogate)
         self.name, self.conditions = name, conditions
         self.registered = None if custom is None else register(custom)
 
     def stats(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> Scored[Tensor]:
         return stats(self.name, self.conditions, inputs, batch, softmax)
 
-    scored = stats
+    def _rows(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> tuple[Batch[Tensor], Softmax]:
+        return batch, softmax  # which the operator prepares
 
     def conclude(
         self, stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan
@@ -251,16 +265,10 @@ class OpaquePipeline(Pipeline[Tensor]):
         return evaluate(self.name, self.conditions, inputs, ref_logits, batch, scalars, plan, self.registered)
 
     def gradient(
-        self,
-        inputs: Inputs[Tensor],
-        batch: Batch[Tensor],
-        stats: RowStats[Tensor],
-        slopes: Slopes[Tensor],
-        softmax: Softmax,
-        carried: Carried[Tensor] | None,
+        self, inputs: Inputs[Tensor], done: Backward[Tensor], softmax: Softmax, carried: Carried[Tensor]
     ) -> Gradients[Tensor]:
-        carried = carried or Carried()
-        if carried.unit_gradients is None:
-            kept = carried.directions, carried.held, carried.held_tokens
-            return gradient(self.name, self.conditions, inputs, batch, stats, slopes, softmax, *kept)
-        return map_gradients(lambda g, x: (g * present(slopes.upstream)).to(x.dtype), carried.unit_gradients, inputs)
+        if isinstance(carried, UnitGradients):
+            return map_gradients(
+                lambda g, x: (g * present(done.slopes.upstream)).to(x.dtype), carried.gradients, inputs
+            )
+        return gradient(self.name, self.conditions, inputs, done, softmax, cast(_Prepared, carried))

@@ -1,11 +1,21 @@
-"""A head's weight and bias as this rank's plain tensors, which they may have come as DTensors of."""
+"""A linear head on process groups. Its weight and bias may come as DTensors."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
+from grpo_jax.semantics.arguments.operands import Operands
+from grpo_jax.semantics.arguments.validators import flag
 from grpo_jax.semantics.distributed.contracts import Bounds, bounds_of
+from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import WEIGHT_ADVICE, is_distributed
+from grpo_torch.autodiff import breaks_the_graph
 from grpo_torch.distributed.axes import Group
+from grpo_torch.distributed.preflight import Preflight
+from grpo_torch.distributed.ranks import ProcessGroup, RankCall
+from grpo_torch.sources.operands import head_operands
 
 
 def own_rows(name: str, parameter: Tensor, tp: Group) -> Tensor:
@@ -36,3 +46,41 @@ def declared_bounds(weight: Tensor, tp: Group) -> Bounds | None:
         return None
     rows = -(-len(weight) // tp.size)
     return bounds_of([max(min(rows, len(weight) - rank * rows), 0) for rank in range(tp.size)])
+
+
+class HeadRanks(NamedTuple):
+    """The linear functions' arguments that concern ranks."""
+
+    tp_group: ProcessGroup
+    dp_group: ProcessGroup
+    reduce_hidden_grad: bool
+    preflight: bool
+
+    def are_needed(self, keywords: Mapping[str, object]) -> bool:
+        if self.tp_group is not None or self.dp_group is not None or keywords.get("num_vocab_tiles") is not None:
+            return True
+        flag("preflight", self.preflight)
+        flag("reduce_hidden_grad", self.reduce_hidden_grad)
+        return False
+
+    def _call(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: object) -> RankCall:
+        ranks = Preflight(self.tp_group, self.dp_group, self.preflight, hidden, weight)
+
+        def own_operands() -> Operands[Tensor]:
+            own_bias = None if bias is None else own_rows("bias", bias, ranks.tp)
+            return head_operands(hidden, own_rows("weight", weight, ranks.tp), own_bias)
+
+        layout = ranks.layout(own_operands, cu_seqlens)
+        layout = layout._replace(vocabulary=declared_bounds(weight, ranks.tp) or layout.vocabulary)
+        return RankCall(ranks, layout, reduce_hidden_grad=self.reduce_hidden_grad)
+
+    @breaks_the_graph
+    def loss(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, given: Mapping[str, object]
+    ) -> GRPOLossResult[Tensor]:
+        return self._call(hidden, weight, bias, given.get("cu_seqlens")).loss(None, given)
+
+    @breaks_the_graph
+    def scores(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> list[Tensor]:
+        """The further `arguments` are those of `RankCall.scores`."""
+        return self._call(hidden, weight, bias, None).scores(*arguments)

@@ -20,7 +20,7 @@ from grpo_torch.autodiff import differentiable_logps, differentiable_loss
 from grpo_torch.distributed.axes import RankAxes, Split
 from grpo_torch.distributed.preflight import Claims, Layout, Preflight
 from grpo_torch.kernels import BACKENDS
-from grpo_torch.sources.logits import may_overwrite
+from grpo_torch.sources.operands import may_overwrite
 
 ProcessGroup: TypeAlias = "torch.distributed.ProcessGroup | None"
 

@@ -10,7 +10,7 @@ from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import block_shape
-from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax, cut, present
+from grpo_jax.semantics.records import Batch, Chunk, Entries, RowStats, Slopes, Softmax, cut, present
 from grpo_torch.arrays import xp
 
 CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache
@@ -95,7 +95,22 @@ class NativeKernels(Kernels[Tensor]):
         at = tokens[entry] // length, tokens[entry] % length + offset, columns[entry]
         return target.index_put_(at, values[entry].to(target.dtype))
 
-    def put_rows(self, target: Tensor, at: Tensor, rows: Tensor, scales: Tensor | None) -> None:
-        """`scaled_rows`, written to these rows of a contiguous `target`."""
-        values = rows.to(target.dtype) if scales is None else self.scaled_rows(rows, scales, target)
-        target.flatten(0, -2).index_copy_(0, at, values)
+    def take(self, chunk: Chunk[Tensor], x: Tensor) -> Tensor:
+        (sequences, length), is_full = chunk.shape, isinstance(chunk.filled, int)
+        index = chunk.indices if is_full else chunk.indices.clamp(max=sequences * length - 1)
+        if x.ndim == 3:
+            values = x[index // length, index % length + chunk.offset]
+        else:
+            values = x.take(index if x.ndim == 2 else index // length)[None]
+        empty = None if is_full else chunk.indices > index
+        return values if empty is None else values.masked_fill_(empty[:, None] if x.ndim == 3 else empty, 0)
+
+    def put(self, chunk: Chunk[Tensor], target: Tensor, values: Tensor) -> Tensor:
+        (sequences, length), index, rows = chunk.shape, chunk.indices, values if target.ndim == 3 else values[0]
+        if not isinstance(chunk.filled, int):  # an empty row adds 0 to the last token
+            index = index.clamp(max=sequences * length - 1)
+            rows = rows.masked_fill((chunk.indices > index).view(-1, *[1] * (rows.ndim - 1)), 0)
+        if target.shape[1] != length:
+            index = index // length * (target.shape[1] - length) + index + chunk.offset
+        target.flatten(0, 1).index_add_(0, index, rows)
+        return target

@@ -16,7 +16,7 @@ from grpo_jax.semantics.sources.logits import GivenLogps, Logits
 from grpo_jax.semantics.sources.supports import SupportHead, SupportLogits
 from grpo_torch.arrays import xp
 from grpo_torch.kernels import BACKENDS
-from grpo_torch.sources import chunks
+from grpo_torch.sources import head as loops
 from grpo_torch.surrogate import eager_terms, terms_in_an_operator
 
 ONE_DEVICE = Axes[Tensor]()
@@ -38,7 +38,7 @@ def pipeline_for(
     elif head is not None and conditions.has_supports:
         chosen = SupportHead(kernels, wanted, carries, head.float32_logits)
     elif head is not None:
-        chosen = Head(kernels, chunks, head, wanted, surrogate)
+        chosen = Head(kernels, loops, head, wanted, surrogate)
     elif conditions.has_supports:
         chosen = SupportLogits(kernels, wanted, carries, conditions.overwrite)
     else:

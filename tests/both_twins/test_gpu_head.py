@@ -113,7 +113,7 @@ def test_pallas_shards_one_after_another():
         def shard(own, hidden, batch):
             axes = MeshAxes(jax.sharding.AbstractMesh((tp,), ("tp",)), (("v", ("tp",)),))
             done = pipeline._on(axes).evaluate(Inputs(hidden, own), None, batch, request.coefficients, plan)
-            return done.stats.logps, done.summary.loss, *done.carried.unit_gradients[:2]
+            return done.stats.logps, done.summary.loss, *done.carried.gradients[:2]
 
         shards = jax.jit(jax.vmap(shard, (0, None, None), axis_name="tp"))
         *replicated, of_weight = shards(weight.reshape(tp, -1, 1536), hidden, request.scoring.batch)

@@ -22,10 +22,21 @@ def test_triton(target):
         f"{name}_kernel"
         for name in (
             *("row_stats", "row_gradient", "single_pass", "tile_stats", "merge_tiles", "group_norm"),
-            *("sequence_terms", "summarize", "count", "ratio_kl", "ratio_kl_slope", "scale", "delimit"),
+            *(
+                "sequence_terms",
+                "summarize",
+                "partition",
+                "gather",
+                "scale_chunk",
+                "early_slopes",
+                "ratio_kl",
+                "ratio_kl_slope",
+                "scale",
+                "delimit",
+            ),
             *("dots", "entry_stats", "entry_gradient", "run_sums", "weighted_sums"),
             *("vet_supports", "list_slots", "drop_repeats", "group", "listed_logits", "scale_rows"),
-            *(("fused_matmul", "guess", "finish", "early_slopes", "combine_tiles") if target == "sm90" else ()),
+            *(("fused_matmul", "fused_gradient", "finish", "combine_tiles") if target == "sm90" else ()),
         )
     }
     if target == "sm90":
@@ -36,7 +47,7 @@ def test_triton(target):
 def test_every_fused_matmul_fits_shared_memory_and_overlaps_its_instructions():
     report = offline_triton("sm90", "fused_variants")
     assert 192 * 1024 <= min(report["shared_bytes"]) <= max(report["shared_bytes"]) <= 227 * 1024
-    assert report["serialised"] == [False] * 12
+    assert report["serialised"] == [False] * 16
 
 
 def test_on_rocm_a_large_tensor_does_not_get_a_small_one_s_kernel():

@@ -16,7 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import grpo_torch
-from grpo_jax.semantics.records import Batch, Hold, Inputs, Softmax
+from grpo_jax.semantics.kernels.head import Gathered
+from grpo_jax.semantics.records import Hold, Linear, RowStats, Slopes, Softmax
 from grpo_torch.kernels import BACKENDS
 
 TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
@@ -99,6 +100,8 @@ def step(function, shape, dtype=torch.bfloat16, **options):
 
 def every_kernel(driver):
     driver.check_direct_launches()
+    # No kernel runs, so these stand in for the tokens' indices and counts.
+    torch.Tensor.new_empty, torch.Tensor.tolist = torch.Tensor.new_zeros, lambda counts: [4, 0][: len(counts)]
     target, compiled = driver.target, driver.kernels
     step(grpo_torch.grpo_loss, (2, 2, 151936), single_pass=True)
     step(grpo_torch.distributed_grpo_loss, (2, 2, 151936))
@@ -109,14 +112,16 @@ def every_kernel(driver):
     sum(grpo_torch.ratio_kl(hidden, hidden, ids, backend="triton")).sum().backward()
     options = {"surrogate": "sapo", "normalizer": "per_sequence_then_mean", "backend": "triton"}
     grpo_torch.linear_grpo_loss(hidden, torch.eye(37), action_ids=ids, advantages=ids + 1, **options).loss.backward()
+    grpo_torch.linear_token_logps(hidden, torch.eye(37), ids, backend="triton").sum().backward()
     grpo_torch.grpo_loss_from_logps(torch.zeros(4), advantages=ids[0], cu_seqlens=[0, 1, 4], **options)
     if target == "sm90":
         states, weight = (torch.zeros(*shape, 256, dtype=torch.bfloat16) for shape in ((2, 2), (300,)))
-        for more in ({}, {"logits_dtype": torch.float32, "entropy_coef": 0.1, "bias": weight[:, 0]}):
+        with_logits = {"logits_dtype": torch.float32, "entropy_coef": 0.1, "bias": weight[:, 0]}
+        for more in ({}, {**with_logits, "chunk_tokens": 3}, {"single_pass": False, "chunk_tokens": 3}):
             given = {"action_ids": ids, "advantages": ids + 1, **options, **more}
-            grpo_torch.linear_grpo_loss(states.requires_grad_(), weight, **given).loss.backward()
+            grpo_torch.linear_grpo_loss(states.requires_grad_(), weight.requires_grad_(), **given).loss.backward()
         more = {"temperature": ids + 1, "num_vocab_tiles": 2, "backend": "triton"}
-        grpo_torch.linear_token_logps(states.detach(), weight, ids, ids == 0, **more)
+        grpo_torch.linear_token_logps(states.detach(), weight.detach(), ids, ids == 0, **more)
     states, weight = (torch.zeros(*shape, 1536, dtype=torch.bfloat16, requires_grad=True) for shape in ((2, 2), (9,)))
     given = {**options, "support_ids": ids.new_zeros(256), "support_offsets": range(5), "check": False}
     given = {**given, "surrogate": lambda logp, *_: logp}
@@ -145,18 +150,21 @@ def fused_variants(driver):
     """What the kernel holds, and in which dtype, with none and with all of the options that add to its epilogue."""
     from triton.tools.disasm import get_sass
 
-    from grpo_torch.kernels.triton.fused_matmul import multiply
+    from grpo_torch.kernels.triton.fused_matmul import gradient, multiply
 
     states, weight = (torch.zeros(rows, 1536, dtype=torch.bfloat16) for rows in (4, 1000))
     ids, values = torch.zeros(1, 4, dtype=torch.int64), torch.ones(1, 4)
-    plain = Inputs(states, weight), Batch(ids, inverse_temperature=1.0), Softmax(None, 1000)
-    for hold, float32_logits, everything in itertools.product(get_args(Hold), (False, True), (False, True)):
-        head, batch, softmax = plain
+    for hold, rounded, everything in itertools.product((*get_args(Hold), "gradient"), (False, True), (False, True)):
+        head, filled, softmax, slopes = Linear(states, weight, None), 4, Softmax(None, 1000), Slopes(values, None)
+        rows = Gathered(states, ids, values if everything else 1.0, values[0] if hold == "exponentials" else None)
         if everything:
-            head = head._replace(bias=weight[:, 0].to(torch.float32 if float32_logits else torch.bfloat16))
-            batch, softmax = Batch(ids, ids == 0, inverse_temperature=values), Softmax(30.0, 999, entropy=True)
-        multiply(head, batch, values[0] if hold == "exponentials" else None, softmax, float32_logits, hold)
-    kernels = [kernel for kernel in driver.kernels if kernel.name == "fused_matmul_kernel"]
+            head = head._replace(bias=weight[:, 0].to(torch.bfloat16 if rounded else torch.float32))
+            filled, softmax, slopes = ids[0, :1].int(), Softmax(30.0, 999, entropy=True), Slopes(*[values] * 4)
+        if hold == "gradient":
+            gradient(head, rows, RowStats(*[values] * 4), slopes, softmax, 0, rounded)
+        else:
+            multiply(head, rows, filled, softmax, rounded, hold)
+    kernels = [kernel for kernel in driver.kernels if kernel.name.startswith("fused_")]
     return {
         "shared_bytes": [kernel.shared for kernel in kernels],
         # The assembler waits after every matmul instruction if it cannot tell that the accumulators are left alone.

@@ -11,7 +11,7 @@ from heads import HEAD, chain, check_head, logits_of, make_case, make_head
 from twins import DEVICE, Twin, require
 
 from grpo_torch import kernels
-from grpo_torch.sources import chunks
+from grpo_torch.sources import head as loops
 
 
 @pytest.mark.parametrize(
@@ -21,12 +21,12 @@ from grpo_torch.sources import chunks
 )
 def test_a_launch_writes_an_output_of_any_layout(view):
     require("triton")
-    from grpo_torch.kernels.triton.scale import put_rows
+    from grpo_torch.kernels.triton.scale import _rows_launcher
 
     rows, wanted = torch.arange(24.0, device=DEVICE).view(4, 6), torch.full((48,), -1.0, device=DEVICE)
     actual = wanted.clone()
-    put_rows(view(actual), torch.tensor([3, 0], device=DEVICE), rows[::2], rows[1, :2])
-    view(wanted)[[3, 0]] = rows[::2] * rows[1, :2, None]
+    _rows_launcher(6).launch(2, rows, rows[::2], rows[1, :2], view(actual))
+    view(wanted)[:2] = rows[::2] * rows[1, :2, None]
     assert torch.equal(actual, wanted)
 
 
@@ -70,7 +70,7 @@ def test_with_a_c_toolchain_triton_runs(backend_on_an_h100):
 
 def test_bfloat16_on_a_gpu_before_ampere(monkeypatch):
     """Such a GPU has no bfloat16 matmul with a float32 result."""
-    addmm, add_product = torch.addmm, chunks._add_product
+    addmm, add_product = torch.addmm, loops.add_product
 
     def on_an_old_gpu(*arguments, **keywords):
         with monkeypatch.context() as patch:
@@ -79,6 +79,6 @@ def test_bfloat16_on_a_gpu_before_ampere(monkeypatch):
             patch.setattr(torch, "addmm", lambda *operands, beta, out: addmm(*operands, beta=beta, out=out))
             return add_product(*arguments, **keywords)
 
-    monkeypatch.setattr(chunks, "_add_product", on_an_old_gpu)
+    monkeypatch.setattr(loops, "add_product", on_an_old_gpu)
     head = make_head()
     check_head(Twin("native"), head, make_case(logits_of(head, False), chunk_tokens=5), float32_logits=True)

@@ -6,14 +6,15 @@ from jax import Array
 
 from grpo_jax.arrays import varying_axes
 from grpo_jax.kernels.pallas import support_sums
-from grpo_jax.kernels.pallas.exponentials import PallasFusedMatmul
+from grpo_jax.kernels.pallas.head import PallasFusedMatmul
 from grpo_jax.kernels.pallas.row_gradient import row_gradient
 from grpo_jax.kernels.pallas.row_stats import row_stats
 from grpo_jax.kernels.pallas.single_pass import MAX_PADDING, single_pass
 from grpo_jax.kernels.pallas.tile_stats import tile_stats
 from grpo_jax.kernels.xla import XlaKernels
+from grpo_jax.semantics.kernels.head import FusedMatmul
 from grpo_jax.semantics.kernels.support import Terms
-from grpo_jax.semantics.kernels.vocabulary import FusedMatmul, row_stays_on_chip
+from grpo_jax.semantics.kernels.vocabulary import row_stays_on_chip
 from grpo_jax.semantics.records import Batch, Coefficients, Entries, Plan, RowStats, Slopes, Softmax, present
 
 
@@ -33,7 +34,7 @@ class PallasKernels(XlaKernels):
     def fused_matmul(self) -> FusedMatmul[Array] | None:
         """On a CPU, the kernels that run in the interpreter are Hopper's."""
         capability = getattr(jax.local_devices()[0], "compute_capability", "9.0")
-        return PallasFusedMatmul(self.interpreted) if self.interpreted or capability.startswith("9.") else None
+        return PallasFusedMatmul(self) if self.interpreted or capability.startswith("9.") else None
 
     def row_stats(self, logits: Array, batch: Batch[Array], softmax: Softmax) -> RowStats[Array]:
         if not logits.size:

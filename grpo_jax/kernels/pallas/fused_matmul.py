@@ -6,7 +6,7 @@ too, and the other two multiply half a tile's rows each.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from grpo_jax.kernels.pallas.mosaic import Ref
 from grpo_jax.semantics.formulas import fused
 from grpo_jax.semantics.formulas import softmax as sm
 from grpo_jax.semantics.formulas.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
-from grpo_jax.semantics.records import Hold, Inputs, Softmax, present
+from grpo_jax.semantics.records import Hold, Linear, Softmax
 
 CLUSTER = 2  # programs that take the same tile of the weight, and load half of it each for both
 GROUPS = 2
@@ -29,11 +29,14 @@ PART_COLUMNS = SWIZZLE_BYTES // 2
 LOADING_REGISTERS, MULTIPLYING_REGISTERS = 40, 232
 _SHAPE = GROUP_ROWS, TILE_COLUMNS
 
+Output: TypeAlias = Hold | Literal["gradient"]
+
 
 class PerToken(NamedTuple):
     actions: Array
     inverse_temperature: Array
     guesses: Array | None
+    known: tuple[Array, ...]  # for a gradient: top, log2_total, and the `row_factors` that are not 0
 
 
 class _Operands(NamedTuple):
@@ -44,6 +47,7 @@ class _Operands(NamedTuple):
     actions: Ref
     inverse_temperature: Ref
     guesses: Ref | None
+    known: tuple[Ref, ...]
 
 
 class _Ring(NamedTuple):
@@ -80,7 +84,7 @@ class _Product:
     programs: int
     softmax: Softmax
     rounded: bool
-    hold: Hold
+    hold: Output
 
     def visits(self) -> Array:
         """How many tiles this program takes."""
@@ -142,6 +146,20 @@ class _Product:
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(buffer, out.at[pl.ds(row, GROUP_ROWS), pl.ds(column + part * width, width)])
 
+    def store_gradient(
+        self, x: Array, by_row: tuple[Array, ...], out: Ref, staged: Ref, row: Array, column: Array
+    ) -> None:
+        action, inverse_temperature, top, log2_total, *factors = (
+            _along_rows(values, PART_COLUMNS) for values in by_row
+        )
+        lanes = plgpu.broadcasted_iota(jnp.int32, (GROUP_ROWS, PART_COLUMNS), 1, layout=plgpu.Layout.WGMMA)
+        for part, piece in enumerate(_parts(x, PART_COLUMNS)):
+            first = column + part * PART_COLUMNS
+            if self.softmax.vocab_size < self.tiles * TILE_COLUMNS:
+                piece = jnp.where(lanes < self.softmax.vocab_size - first, piece, sm.EXCLUDED)
+            rest = top, log2_total, (*factors, None)[:3], inverse_temperature, self.softmax.softcap
+            self.store(sm.logit_gradient(xp, piece, lanes == action - first, *rest), out, staged, row, column, part)  # type: ignore[arg-type]
+
     def visit(self, given: _Operands, ring: _Ring, tiles: Ref, out: Ref, staged: Ref, visit: Array) -> None:
         (row_tile, tile), softcap = self.locate(visit), self.softmax.softcap
         group = row_tile * GROUPS + lax.axis_index("warpgroup")
@@ -150,12 +168,15 @@ class _Product:
         marked, action = given.marked[group, tile], _load(given.actions, row, 0)
         inverse_temperature = _load(given.inverse_temperature, row, 0)
         guess = None if given.guesses is None else _load(given.guesses, row, 0)
+        known = [_load(ref, row, 0) for ref in given.known]
         x = pl.run_scoped(functools.partial(self.multiply, ring, visit), plgpu.ACC(_SHAPE, jnp.float32))
         if given.bias is not None:
             x += lax.broadcast_in_dim(_load(given.bias, column, 1), _SHAPE, (1,))
         if self.rounded:
             # The barrier keeps the conversion in pairs. One at a time, it would queue behind exp2.
             x = lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(jnp.float32)
+        if known:
+            return self.store_gradient(x, (action, inverse_temperature, *known), out, staged, row, column)
         if self.hold == "logits":
             for part, piece in enumerate(_parts(x, staged.shape[-1])):
                 self.store(piece, out, staged, row, column, part)
@@ -190,21 +211,21 @@ class _Product:
             tiles[tile, field, pl.ds(row, GROUP_ROWS)] = sum(terms[1:], terms[0])
 
 
-def tiles_and_matrix(
-    head: Inputs[Array],
+def launch(
+    head: Linear[Array],
     per_token: PerToken,
     softmax: Softmax,
-    float32_logits: bool,
-    hold: Hold,
+    rounded: bool,
+    hold: Output,
     programs: int,
     interpreted: bool,
-) -> tuple[Array, Array | None]:
-    """`[tiles, K, n]` statistics, and the logits or unfinished exponentials. The weight has its `padded_shape`."""
-    tokens, (width, hidden_size) = len(head.scores), present(head.weight).shape
+) -> list[Array]:
+    """`[tiles, K, n]` statistics, unless it gives a gradient, then the matrix. The weight has its `padded_shape`."""
+    tokens, (width, hidden_size) = len(head.hidden), head.weight.shape
     rows, tiles = pl.cdiv(tokens, CLUSTER * TILE_ROWS) * CLUSTER * TILE_ROWS, pl.cdiv(width, TILE_COLUMNS)
     programs = min(programs, rows // TILE_ROWS * tiles) // CLUSTER
-    product = _Product(rows, tiles, hidden_size // TILE_DEPTH, programs, softmax, not float32_logits, hold)
-    dtype = jnp.dtype(jnp.float32 if hold == "logits" and float32_logits else jnp.bfloat16)
+    product = _Product(rows, tiles, hidden_size // TILE_DEPTH, programs, softmax, rounded, hold)
+    dtype = jnp.dtype(jnp.float32 if hold == "logits" and not rounded else jnp.bfloat16)
 
     def padded(x: Array | None, size: int) -> Array | None:
         return None if x is None else jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
@@ -214,9 +235,9 @@ def tiles_and_matrix(
     marked = (
         (per_token.actions.reshape(-1, GROUP_ROWS, 1) // TILE_COLUMNS == jnp.arange(tiles)).any(1).astype(jnp.int32)
     )
-    operands = _Operands(padded(head.scores, rows), head.weight, bias, marked, **per_token._asdict())
+    operands = _Operands(padded(head.hidden, rows), head.weight, bias, marked, **per_token._asdict())
     inputs, structure = jax.tree.flatten(operands)
-    outputs = [jax.ShapeDtypeStruct((tiles, 3 + softmax.entropy, rows), jnp.float32)]
+    outputs = [jax.ShapeDtypeStruct((tiles, 3 + softmax.entropy, rows), jnp.float32)] * (hold != "gradient")
     outputs += [jax.ShapeDtypeStruct((rows, width), dtype)] * (hold != "nothing")
 
     def fused_matmul_kernel(*refs: Ref) -> None:
@@ -235,8 +256,8 @@ def tiles_and_matrix(
         fused_matmul_kernel,
         out_type=tuple(outputs),
         scratch_types=[
-            _swizzled((STAGES, TILE_ROWS, TILE_DEPTH), head.scores.dtype),
-            _swizzled((STAGES, TILE_COLUMNS, TILE_DEPTH), head.scores.dtype),
+            _swizzled((STAGES, TILE_ROWS, TILE_DEPTH), head.hidden.dtype),
+            _swizzled((STAGES, TILE_COLUMNS, TILE_DEPTH), head.hidden.dtype),
             plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
             plgpu.ClusterBarrier(collective_axes=("member",), num_arrivals=GROUPS, num_barriers=STAGES),
             _swizzled((GROUPS, 2, GROUP_ROWS, SWIZZLE_BYTES // dtype.itemsize), dtype),
@@ -251,4 +272,4 @@ def tiles_and_matrix(
         interpret=interpreted and plgpu.InterpretGPUParams(),
     )
     results = varying_like(list(jax.custom_batching.sequential_vmap(lambda *xs: call(*xs))(*inputs)), inputs)
-    return results[0][..., :tokens], None if hold == "nothing" else results[1][:tokens]
+    return [x[..., :tokens] if x.ndim == 3 else x[:tokens] for x in results]

@@ -7,6 +7,8 @@ number, which can go onto the small operands of the other two matmuls, so that n
 `base` must be chosen before the row is known. It is a guess from the action's own logit, and E overflows only if the
 action is very unlikely. A tile that would overflow is stored from its own top instead, and its row is rescaled later.
 
+A backward pass knows each row's statistics and slopes, so there the epilogue stores the logits' gradient itself.
+
 The functions that take `xp` follow the rules of `terms`.
 """
 
@@ -73,6 +75,11 @@ def finish_row(
     return xp.where(sound, base, float("nan")), xp.exp2(-log2_sum), xp.where(sound, at_action, 0.0)
 
 
-def exact_at_action(xp: Elementwise[A], norm: A, at_action: A, rounded: A) -> A:
-    """The norm that undoes the rounding of the action's entry, which is as large as all the others together."""
-    return xp.where(xp.abs(rounded) > 1e-30, norm * (at_action / rounded), norm)
+def row_factor(xp: Elementwise[A], norm: A, at_action: A, rounded: A, inverse_temperature: A | float) -> A:
+    """Of `Exponentials`. It undoes the rounding of the action's entry, which is as large as all the others together."""
+    return xp.where(xp.abs(rounded) > 1e-30, norm * (at_action / rounded), norm) * -inverse_temperature
+
+
+def silenced(xp: Elementwise[A], log2_total: A, factors: tuple[A, A, A]) -> A:
+    """Infinite for a row without a gradient, whose probabilities are then 0 whatever the bias."""
+    return xp.where(xp.abs(factors[1]) + xp.abs(factors[2]) == 0, float("inf"), log2_total)

@@ -107,13 +107,15 @@ def logit_gradient(
     is_action: A,
     top: A,
     log2_total: A,
-    factors: tuple[A, A, A],
+    factors: tuple[A, A, A | None],
     inverse_temperature: A | float,
     softcap: A | float | None,
 ) -> A:
+    """A `tilt` of None is 0."""
     at_action, base, tilt = factors
     log2_p = xp.fma(capped(xp, x, softcap) - top, inverse_temperature * LOG2E, -log2_total)
-    gradient = xp.where(is_action, at_action, xp.exp2(log2_p) * xp.fma(xp.maximum(log2_p, UNDERFLOW), tilt, base))
+    scale = base if tilt is None else xp.fma(xp.maximum(log2_p, UNDERFLOW), tilt, base)
+    gradient = xp.where(is_action, at_action, xp.exp2(log2_p) * scale)
     if softcap is not None:
         gradient = gradient * tanh_and_slope(xp, x * (1.0 / softcap))[1]
     return gradient

@@ -1,13 +1,13 @@
 """The kernels that read or write logits."""
 
-from typing import Generic, Protocol
+from typing import Generic
 
 from grpo_jax.semantics.formulas import softmax as sm
 from grpo_jax.semantics.formulas import terms
 from grpo_jax.semantics.formulas.sums import Rows, tree_sum
 from grpo_jax.semantics.kernels.objective import as_scalars, in_vocabulary, masked, per_token
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Batch, Coefficients, Held, Hold, Inputs, Plan, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Slopes, Softmax, present
 
 
 def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
@@ -24,27 +24,13 @@ def row_stays_on_chip(width: int, itemsize: int) -> bool:
     return width * itemsize <= (640 if width % 8 == 0 else 256) * 1024
 
 
-class FusedMatmul(Protocol[A]):
-    """The steps of the method in `fused`, for `[n, H]` hidden states and a weight that are both bfloat16."""
+def scale_of(slopes: Slopes[A]) -> A | float:
+    return 1.0 if slopes.upstream is None else slopes.upstream / present(slopes.denominator)
 
-    def guess(self, head: Inputs[A], actions: A, softmax: Softmax) -> A:
-        """`[n]`, and -inf where the action is not one of these columns."""
 
-    def multiply(
-        self, head: Inputs[A], batch: Batch[A], guesses: A | None, softmax: Softmax, float32_logits: bool, hold: Hold
-    ) -> tuple[A, A | None]:
-        """The statistics of each of its own tiles, and the logits or unfinished exponentials.
-
-        If it is to hold nothing, the active tokens must come first, and it may skip the rest.
-        """
-
-    def combine(self, tiles: A, batch: Batch[A], softmax: Softmax, runs: int) -> A:
-        """Merges each of so many equal runs of tiles into one. With 0, any that suit `merge_tiles`."""
-
-    def finish(
-        self, matrix: A, tiles: A, batch: Batch[A], guesses: A, stats: RowStats[A], picked: A | None, softmax: Softmax
-    ) -> Held[A]:
-        """Completes the exponentials, which it uses up. `picked` are the actions' logits, given under a soft cap."""
+def has_slope(slopes: Slopes[A]) -> A:
+    """Which tokens have a gradient."""
+    return slopes.logp != 0 if slopes.entropy is None else (slopes.logp != 0) | (slopes.entropy != 0)
 
 
 def inverse_temperatures(xp: Ops[A], batch: Batch[A]) -> A:
@@ -67,11 +53,6 @@ class VocabularyKernels(Generic[A]):
 
     def __init__(self, xp: Ops[A]) -> None:
         self.xp = xp
-
-    @property
-    def fused_matmul(self) -> FusedMatmul[A] | None:
-        """The linear head's first matmul with the softmax in its epilogue, if there is one for this device."""
-        return None
 
     def _window(self, logits: A, actions: A, softmax: Softmax, first_column: A | int) -> tuple[A, A]:
         """The scoring rows in float32 with padding excluded, and their columns' ids."""
@@ -112,7 +93,7 @@ class VocabularyKernels(Generic[A]):
         return self.merge_tiles(self.tile_stats(logits, batch, softmax, 0, 1), batch, softmax)
 
     def row_factors(self, batch: Batch[A], stats: RowStats[A], slopes: Slopes[A]) -> tuple[A, A, A]:
-        xp, scale = self.xp, 1.0 if slopes.upstream is None else slopes.upstream / present(slopes.denominator)
+        xp, scale = self.xp, scale_of(slopes)
         by_entropy = xp.zeros_like(slopes.logp) if slopes.entropy is None else slopes.entropy
         return sm.row_factors(
             xp, slopes.logp, by_entropy, stats.logps, stats.entropy, scale, inverse_temperatures(xp, batch)
@@ -192,11 +173,3 @@ class VocabularyKernels(Generic[A]):
         Rescaling that one would round twice, and float16 may already have underflowed.
         """
         return self.row_gradient(logits, batch, stats, slopes, softmax, first_column)
-
-    def scaled_rows(self, rows: A, scales: A, like: A) -> A:
-        """Each row times its scale, in the dtype of `like`. A row whose scale is 0 may hold anything."""
-        return self.xp.cast_like(terms.chained(self.xp, scales[..., None], rows), like)
-
-    def scaled(self, gradient: A, factor: A, like: A) -> A:
-        """gradient·factor in the dtype of `like`, rounded once. It may use `gradient` up."""
-        return self.xp.cast_like(gradient * factor, like)

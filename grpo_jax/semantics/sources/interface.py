@@ -6,19 +6,18 @@ from typing import Protocol, TypeAlias
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
     Carried,
-    Coefficients,
     Gradients,
     Inputs,
-    Plan,
     RowStats,
-    Slopes,
+    SinglePass,
     Softmax,
     present,
 )
 
-Scored: TypeAlias = tuple[RowStats[A], Carried[A] | None]
+Scored: TypeAlias = tuple[RowStats[A], Carried[A]]
 
 
 class Source(Protocol[A]):
@@ -26,29 +25,15 @@ class Source(Protocol[A]):
     def skips_tokens(self) -> bool:
         """Whether it saves work on tokens that are known to have no slope, and so wants `batch.live`."""
 
-    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]: ...
-
-    def single_pass(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
+    def forward(
+        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
     ) -> Scored[A]:
-        """`stats`, and the gradients for an upstream gradient of 1. Every token's slope can be had from `batch`."""
+        """With `early`, it may also compute the gradients."""
 
-    def gradient(
-        self,
-        axes: Axes[A],
-        inputs: Inputs[A],
-        batch: Batch[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        carried: Carried[A] | None,
+    def backward(
+        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
     ) -> Gradients[A]:
         """This may use up what the forward pass `carried`."""
-
-
-def has_slope(slopes: Slopes[A]) -> A:
-    """Which tokens have a gradient."""
-    return slopes.logp != 0 if slopes.entropy is None else (slopes.logp != 0) | (slopes.entropy != 0)
 
 
 def map_gradients(function: Callable[[A, A], A], gradients: Gradients[A], inputs: Inputs[A]) -> Gradients[A]:

@@ -3,21 +3,22 @@
 from typing import Generic
 
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.kernels import VocabularyKernels
+from grpo_jax.semantics.formulas.terms import chained
+from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, scale_of
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
     Carried,
-    Coefficients,
     Gradients,
     Inputs,
-    Plan,
     RowStats,
-    Slopes,
+    SinglePass,
     Softmax,
+    UnitGradients,
     present,
 )
-from grpo_jax.semantics.sources.interface import Scored
+from grpo_jax.semantics.sources.interface import Scored, map_gradients
 
 
 class Logits(Generic[A]):
@@ -28,35 +29,28 @@ class Logits(Generic[A]):
     def __init__(self, kernels: VocabularyKernels[A], overwrite: bool = False) -> None:
         self.kernels, self.overwrite = kernels, overwrite
 
-    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
+    def forward(
+        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
+    ) -> Scored[A]:
         logits = inputs.scores
+        if early is not None:
+            stats, gradient = self.kernels.single_pass(
+                logits, batch, early.coefficients, early.plan._replace(softmax=softmax), self.overwrite
+            )
+            return stats, UnitGradients(Inputs(gradient))
         if not axes.tiles:
             return self.kernels.row_stats(logits, batch, softmax), None
         own = self.kernels.tile_stats(logits, batch, softmax, axes.first_column(logits.shape[2]), axes.tiles)
         return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], batch, softmax), None
 
-    def single_pass(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> Scored[A]:
-        stats, gradient = self.kernels.single_pass(inputs.scores, batch, c, plan, self.overwrite)
-        return stats, Carried(Inputs(gradient))
-
-    def gradient(
-        self,
-        axes: Axes[A],
-        inputs: Inputs[A],
-        batch: Batch[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        carried: Carried[A] | None,
+    def backward(
+        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
     ) -> Gradients[A]:
-        logits = inputs.scores
-        first_column = axes.first_column(logits.shape[2])
-        if carried is not None:
-            unit = present(present(carried.unit_gradients).scores)
-            return Inputs(self.kernels.apply_upstream(unit, logits, batch, stats, slopes, softmax, first_column))
-        return Inputs(self.kernels.row_gradient(logits, batch, stats, slopes, softmax, first_column, self.overwrite))
+        logits, first_column = inputs.scores, axes.first_column(inputs.scores.shape[2])
+        if isinstance(carried, UnitGradients):
+            unit = present(carried.gradients.scores)
+            return Inputs(self.kernels.apply_upstream(unit, logits, *done, softmax, first_column))
+        return Inputs(self.kernels.row_gradient(logits, *done, softmax, first_column, self.overwrite))
 
 
 class GivenLogps(Generic[A]):
@@ -67,7 +61,9 @@ class GivenLogps(Generic[A]):
     def __init__(self, xp: Ops[A]) -> None:
         self.xp = xp
 
-    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
+    def forward(
+        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
+    ) -> Scored[A]:
         xp = self.xp
         logps = xp.float32(inputs.scores)
         zeros = xp.zeros_like(logps)
@@ -75,25 +71,9 @@ class GivenLogps(Generic[A]):
         logps = xp.where(zeros == 0 if batch.mask is None else batch.mask, logps, zeros)
         return RowStats(logps, entropy, zeros, zeros), None
 
-    def single_pass(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> Scored[A]:
-        raise TypeError("Given log-probabilities have no logits to pass over.")
-
-    def gradient(
-        self,
-        axes: Axes[A],
-        inputs: Inputs[A],
-        batch: Batch[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        carried: Carried[A] | None,
+    def backward(
+        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
     ) -> Gradients[A]:
-        xp, scale = self.xp, present(slopes.upstream) / present(slopes.denominator)
-
-        def scaled(slope: A, like: A) -> A:
-            return xp.cast_like(xp.where(slope == 0, slope, slope * scale), like)
-
-        of_entropy = None if inputs.entropy is None else scaled(present(slopes.entropy), inputs.entropy)
-        return Inputs(scaled(slopes.logp, inputs.scores), entropy=of_entropy)
+        xp, slopes, scale = self.xp, done.slopes, scale_of(done.slopes)
+        given = Inputs(slopes.logp, entropy=None if inputs.entropy is None else slopes.entropy)
+        return map_gradients(lambda slope, x: xp.cast_like(chained(xp, slope, scale), x), given, inputs)

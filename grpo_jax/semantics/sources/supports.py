@@ -7,21 +7,21 @@ from typing import Generic
 
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.kernels.support import SupportKernels, Terms
+from grpo_jax.semantics.kernels.vocabulary import has_slope
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
     Carried,
-    Coefficients,
     Entries,
+    EntryLogits,
     Gradients,
     Inputs,
-    Plan,
-    RowStats,
-    Slopes,
+    SinglePass,
     Softmax,
     present,
 )
-from grpo_jax.semantics.sources.interface import Scored, has_slope, map_gradients
+from grpo_jax.semantics.sources.interface import Scored, map_gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,57 +40,40 @@ class SupportSource(ABC, Generic[A]):
 
     @abstractmethod
     def _pulled_back(
-        self,
-        axes: Axes[A],
-        inputs: Inputs[A],
-        entries: Entries[A],
-        gradient: A,
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
+        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, done: Backward[A], softmax: Softmax
     ) -> Gradients[A]:
         """From the gradient of each entry's logit."""
 
-    def _find(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> tuple[Entries[A], A]:
+    def _find(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> EntryLogits[A]:
         width = _width(inputs)
         entries = self.kernels.entries(batch, softmax, axes.first_column(width), width, axes.tiles or 1)
-        return entries, self._logits(inputs, entries, present(batch.actions).shape, softmax.offset)
+        return EntryLogits(entries, self._logits(inputs, entries, present(batch.actions).shape, softmax.offset))
 
-    def stats(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
+    def forward(
+        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
+    ) -> Scored[A]:
         xp, actions, support = self.kernels.xp, present(batch.actions), present(batch.support)
         carried, tiles = None, axes.tiles or 1
         if prod(actions.shape):
             entries, logits = self._find(axes, inputs, batch, softmax)
             longest = min(support.ids.shape[-1] + 1, _width(inputs) // tiles)
             own = self.kernels.entry_stats(logits, entries, _local(axes, inputs, batch), softmax, longest)
-            carried = Carried(entries=entries, entry_logits=logits) if self.carries and any(self.wanted) else None
+            carried = EntryLogits(entries, logits) if self.carries and any(self.wanted) else None
         else:
             own = xp.broadcast_to(xp.float32(actions), (tiles, 3 + softmax.entropy, *actions.shape))
         return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], batch, softmax), carried
 
-    def single_pass(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> Scored[A]:
-        raise TypeError("A support's gradient is made in the backward pass.")
-
-    def gradient(
-        self,
-        axes: Axes[A],
-        inputs: Inputs[A],
-        batch: Batch[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        carried: Carried[A] | None,
+    def backward(
+        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
     ) -> Gradients[A]:
+        batch, stats, slopes = done
         if not prod(stats.logps.shape):
             return map_gradients(lambda _, x: self.kernels.xp.zeros_like(x), inputs, inputs)
-        if carried is None:
-            entries, logits = self._find(axes, inputs, batch._replace(mask=has_slope(slopes)), softmax)
-        else:
-            entries, logits = present(carried.entries), present(carried.entry_logits)
+        if not isinstance(carried, EntryLogits):
+            carried = self._find(axes, inputs, batch._replace(mask=has_slope(slopes)), softmax)
+        entries, logits = carried
         gradient = self.kernels.entry_gradient(logits, entries, _local(axes, inputs, batch), stats, slopes, softmax)
-        return self._pulled_back(axes, inputs, entries, gradient, stats, slopes, softmax)
+        return self._pulled_back(axes, inputs, entries, gradient, done, softmax)
 
 
 def _width(inputs: Inputs[A]) -> int:
@@ -111,16 +94,9 @@ class SupportLogits(SupportSource[A]):
         return self.kernels.listed_logits(inputs.scores, entries, shape[1], offset)
 
     def _pulled_back(
-        self,
-        axes: Axes[A],
-        inputs: Inputs[A],
-        entries: Entries[A],
-        gradient: A,
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
+        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, done: Backward[A], softmax: Softmax
     ) -> Gradients[A]:
-        xp = self.kernels.xp
+        xp, (_, stats, slopes) = self.kernels.xp, done
         broken = has_slope(slopes) & (stats.logps != stats.logps)  # as over the whole vocabulary, its row is NaN
         target = self.kernels.filled(inputs.scores, xp.where(broken, float("nan"), 0.0), softmax, self.overwrite)
         return Inputs(self.kernels.scattered(target, entries, gradient, broken.shape[1], softmax.offset))
@@ -141,16 +117,9 @@ class SupportHead(SupportSource[A]):
         return self.kernels.multiplied_logits(head, entries, self.float32_logits)
 
     def _pulled_back(
-        self,
-        axes: Axes[A],
-        inputs: Inputs[A],
-        entries: Entries[A],
-        gradient: A,
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
+        self, axes: Axes[A], inputs: Inputs[A], entries: Entries[A], gradient: A, done: Backward[A], softmax: Softmax
     ) -> Gradients[A]:
-        kernels, xp, tiles = self.kernels, self.kernels.xp, axes.tiles or 1
+        kernels, xp, tiles, stats = self.kernels, self.kernels.xp, axes.tiles or 1, done.stats
         states, weight = self._states(inputs, stats.logps.shape, softmax.offset), present(inputs.weight)
         tokens = entries.segments if tiles == 1 else entries.segments // tiles
         of_hidden = of_weight = of_bias = None

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from grpo_jax.semantics.formulas.advantages import DEFAULT_SCALING, Scaling
-from grpo_jax.semantics.kernels.vocabulary import FusedMatmul, row_stays_on_chip
+from grpo_jax.semantics.kernels.head import FusedMatmul
+from grpo_jax.semantics.kernels.vocabulary import row_stays_on_chip
 from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
 from grpo_torch.kernels.native import NativeKernels
 from grpo_torch.kernels.triton import (
-    count,
+    chunks,
     early_slopes,
     fused_matmul,
     group_norm,
@@ -35,9 +36,11 @@ class TritonKernels(NativeKernels):
     tile_stats = staticmethod(tile_stats.tile_stats)
     row_gradient = staticmethod(row_gradient.row_gradient)
     single_pass = staticmethod(single_pass.single_pass)
-    early_slopes = staticmethod(early_slopes.early_slopes)
+    chunk_slopes = staticmethod(early_slopes.chunk_slopes)
     scaled = staticmethod(scale.scaled)
-    put_rows = staticmethod(scale.put_rows)
+    partition = staticmethod(chunks.partition)
+    gather = staticmethod(chunks.gather)
+    scale_chunk = staticmethod(chunks.scale_chunk)
     scaled_rows = staticmethod(scale.scaled_rows)
     vet_supports = staticmethod(support_entries.vet_supports)
     entries = staticmethod(support_entries.entries)
@@ -71,9 +74,9 @@ class TritonKernels(NativeKernels):
         return group_norm.group_norm(rewards, size, boundaries, scaling.eps)
 
     def count_active(self, batch: Batch[Tensor], sequence_mean: bool) -> tuple[Tensor | None, Tensor | float]:
-        if sequence_mean or batch.mask is None or batch.mask.numel() > count.MAX_TOKENS:
+        if sequence_mean or batch.mask is None or batch.mask.numel() > chunks.MAX_COUNTED_TOKENS:
             return super().count_active(batch, sequence_mean)
-        return None, count.count_tokens(batch.mask)
+        return None, chunks.count_tokens(batch.mask)
 
     def fits_on_chip(self, logits: Tensor, softmax: Softmax) -> bool:
         return row_stays_on_chip(logits.shape[2], logits.element_size())

@@ -136,6 +136,20 @@ def load_scalar(number_or_pointer: Value) -> Value:
 
 
 @triton.jit
+def load_scale(slopes: Value) -> Value:
+    return 1.0 if slopes.upstream is None else tl.load(slopes.upstream) / tl.load(slopes.denominator)
+
+
+@triton.jit
+def load_row_factors(stats: Value, slopes: Value, token: Value, inside: Value, inverse_temperature: Value) -> Value:
+    by_logp, logp = tl.load(slopes.logp + token, inside, 0.0), tl.load(stats.logps + token, inside, 0.0)
+    by_entropy, entropy = tl.zeros_like(logp), tl.zeros_like(logp)
+    if slopes.entropy is not None:
+        by_entropy, entropy = tl.load(slopes.entropy + token, inside, 0.0), tl.load(stats.entropy + token, inside, 0.0)
+    return sm.row_factors(XP, by_logp, by_entropy, logp, entropy, load_scale(slopes), inverse_temperature)
+
+
+@triton.jit
 def load_each(number_or_pointer: Value, token: Value, inside: Value) -> Value:
     """One number for all tokens, or each token's own; shaped like `token`."""
     value = number_or_pointer

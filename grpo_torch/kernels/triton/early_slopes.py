@@ -2,17 +2,15 @@
 
 import functools
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import Batch, Coefficients, Plan, Slopes, Variant
+from grpo_jax.semantics.records import Batch, Chunk, SinglePass, Slopes, Variant
 from grpo_torch.kernels.triton.device import (
     XP,
     for_objective,
     formulas,
     is_per_token,
-    load_active,
     load_coefficients,
     load_custom,
     load_either,
@@ -24,10 +22,12 @@ from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 BLOCK = tl.constexpr(128)
 
 
-@kernel(writes=["slopes"])
+@kernel(writes=["slopes"], strided=["index"])
 def early_slopes_kernel(
+    index: Value,
+    rows: tl.int32,
     logps: Value,
-    tokens: tl.int32,
+    tokens: tl.int64,
     length: tl.int32,
     batch: Value,
     advantages_per_token: tl.int32,
@@ -40,8 +40,9 @@ def early_slopes_kernel(
     ESTIMATOR: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    sequence, active = token // length, load_active(batch.mask, token, token < tokens)
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(index + row, row < rows, tokens)
+    sequence, active = token // length, token < tokens
     action = tl.load(batch.actions + token, active, 0)
     found = terms.early_token_slopes(
         XP,
@@ -55,12 +56,12 @@ def early_slopes_kernel(
         load_either(batch.advantages, advantages_per_token, sequence, token, active),
         load_either(batch.weights, weights_per_token, sequence, token, active),
         load_either(batch.lengths, lengths_per_token, sequence, token, active) if VARIANT.sequence_mean else None,
-        None if batch.custom is None else load_custom(batch, token, active),
+        None if batch.custom is None else load_custom(batch, row, active),
         (action >= 0) & (action < vocab_size),
     )
     for field in tl.static_range(2):
         slope = tl.where(active, found[field] / load_scalar(coefficients.denominator), 0.0)
-        tl.store(slopes[field] + token, slope, token < tokens)
+        tl.store(slopes[field] + row, slope, row < rows)
 
 
 @functools.cache
@@ -68,16 +69,20 @@ def _launcher(variant: Variant) -> Launcher:
     return early_slopes_kernel.configured(threads=BLOCK.value, **formulas(variant))
 
 
-def early_slopes(logps: Tensor, batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan) -> Slopes[Tensor]:
-    slopes = torch.empty_like(logps), torch.empty_like(logps)
+def chunk_slopes(
+    chunk: Chunk[Tensor], logps: Tensor, batch: Batch[Tensor], early: SinglePass[Tensor]
+) -> Slopes[Tensor]:
+    rows, (c, plan) = chunk.indices.shape[0], early
+    slopes, tokens = (logps.new_empty((1, rows)), logps.new_empty((1, rows))), (logps, logps.numel(), logps.shape[1])
+    flags = map(is_per_token, (batch.advantages, batch.weights, batch.lengths))
     _launcher(plan.variant).launch(
-        -(-logps.numel() // BLOCK.value),
+        -(-rows // BLOCK.value),
         logps,
-        logps,
-        logps.numel(),
-        logps.shape[1],
+        chunk.indices,
+        rows,
+        *tokens,
         for_objective(batch),
-        *map(is_per_token, (batch.advantages, batch.weights, batch.lengths)),
+        *flags,
         c,
         slopes,
         plan.softmax.vocab_size,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -10,10 +11,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from grpo_jax.semantics.formulas.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS, band_tiles
-from grpo_jax.semantics.records import Batch, Hold, Inputs, Softmax, present
+from grpo_jax.semantics.kernels.head import Gathered
+from grpo_jax.semantics.records import Hold, Linear, RowStats, Slopes, Softmax
 from grpo_torch import arrays
-from grpo_torch.kernels.triton import exponentials
-from grpo_torch.kernels.triton.count import count_tokens
 from grpo_torch.kernels.triton.device import (
     EXCLUDED,
     IN_INTERPRETER,
@@ -21,11 +21,13 @@ from grpo_torch.kernels.triton.device import (
     XP,
     fused,
     load_each,
+    load_row_factors,
     multiprocessors,
     nearest_bfloat16,
     sm,
 )
-from grpo_torch.kernels.triton.launch import INTERPRETED, Launcher, Value, kernel
+from grpo_torch.kernels.triton.finish import finish
+from grpo_torch.kernels.triton.launch import INTERPRETED, Kernel, Launcher, Value, kernel
 from grpo_torch.kernels.triton.tile_stats import combine_tiles
 
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (TILE_ROWS, TILE_COLUMNS, TILE_DEPTH))
@@ -41,7 +43,7 @@ class Product:
     vocab_size: int
     rounded: bool  # the logits are rounded to bfloat16
     entropy: bool
-    hold: Hold
+    hold: Hold = "nothing"
 
     @property
     def tiles(self) -> int:
@@ -118,6 +120,31 @@ def _exponentiate(
     return sums
 
 
+@triton.jit
+def _visits(row_tiles: Value, P: tl.constexpr) -> Value:
+    """Each program stays on its multiprocessor, so that one tile's loads run under the last one's epilogue."""
+    return tl.cdiv(row_tiles * P.tiles - tl.program_id(0), tl.num_programs(0))
+
+
+@triton.jit
+def _logits(
+    states: Value, weight: Value, bias: Value, visit: Value, row_tiles: Value, band: Value, P: tl.constexpr
+) -> Value:
+    """A visit's first row, its tile of the columns, and the logits there."""
+    index = tl.program_id(0) + visit * tl.num_programs(0)
+    first, within = index // (band * P.tiles) * band, index % (band * P.tiles)
+    height = tl.minimum(row_tiles - first, band)
+    row, tile = (first + within % height) * ROWS, within // height
+    x = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for depth in range(0, P.hidden_size, DEPTH):
+        x = tl.dot(_operand(states.load([row, depth])), _operand(weight.load([tile * COLUMNS, depth])).T, x)
+    if bias is not None:
+        column = tile * COLUMNS + tl.arange(0, COLUMNS)
+        x += tl.load(bias + column, column < P.width, 0.0).to(tl.float32)[None, :]
+    # The addition moves the accumulators to other registers. Changed in a branch, they would serialise the matmul.
+    return row, tile, nearest_bfloat16(x) if P.rounded else x + 0.0
+
+
 @kernel(writes=["out", "tiles"])
 def fused_matmul_kernel(
     states: tl.tensor_descriptor,
@@ -125,40 +152,26 @@ def fused_matmul_kernel(
     out: tl.tensor_descriptor,
     bias: Value,
     actions: Value,
-    guesses: Value,
-    tiles: Value,
-    tokens: tl.int32,
-    active: Value,
-    band: tl.int32,
     inverse_temperatures: Value,
     softcap: Value,
+    tokens: tl.int32,
+    band: tl.int32,
+    filled: Value,
+    guesses: Value,
+    tiles: Value,
     P: tl.constexpr,
 ) -> None:
-    """Each program stays on its multiprocessor, so that one tile's loads run under the last one's epilogue."""
-    program, programs = tl.program_id(0), tl.num_programs(0)
-    row_tiles = tl.cdiv(tokens if active is None else tl.load(active), ROWS)
+    row_tiles = tl.cdiv(tokens if filled is None else tl.minimum(tl.maximum(tl.load(filled), 0), tokens), ROWS)
     # The interpreter cannot loop to a run-time bound, and has a program for each tile.
-    if IN_INTERPRETER and program >= row_tiles * P.tiles:
+    if IN_INTERPRETER and tl.program_id(0) >= row_tiles * P.tiles:
         return
-    for visit in tl.range(1 if IN_INTERPRETER else tl.cdiv(row_tiles * P.tiles - program, programs), flatten=True):
-        index = program + visit * programs
-        first, within = index // (band * P.tiles) * band, index % (band * P.tiles)
-        height = tl.minimum(row_tiles - first, band)
-        row, tile = (first + within % height) * ROWS, within // height
-        column = tile * COLUMNS
-        x = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for depth in range(0, P.hidden_size, DEPTH):
-            x = tl.dot(_operand(states.load([row, depth])), _operand(weight.load([column, depth])).T, x)
-
-        token, lane = row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    for visit in tl.range(1 if IN_INTERPRETER else _visits(row_tiles, P), flatten=True):
+        row, tile, x = _logits(states, weight, bias, visit, row_tiles, band, P)
+        token, column, lane = row + tl.arange(0, ROWS), tile * COLUMNS, tl.arange(0, COLUMNS)
         inside = token < tokens
         action = tl.load(actions + token, inside, -1).to(tl.int32) - column
         guess = tl.load(guesses + token, inside, 0.0) if P.hold == "exponentials" else None
         inverse_temperature = load_each(inverse_temperatures, token, inside)
-        if bias is not None:
-            x += tl.load(bias + column + lane, column + lane < P.width, 0.0).to(tl.float32)[None, :]
-        # The addition moves the accumulators to other registers. Changed in a branch, they would serialise the matmul.
-        x = nearest_bfloat16(x) if P.rounded else x + 0.0
         if P.hold == "logits":
             _store(out, row, column, x.to(out.dtype))
         x, picked = _set_action_apart(x, action)
@@ -176,50 +189,130 @@ def fused_matmul_kernel(
             tl.store(fields + 3 * tokens, weighted, inside)
 
 
+@triton.jit
+def _store_gradient(
+    x: Value, by_row: Value, out: Value, row: Value, column: Value, softcap: Value, P: tl.constexpr
+) -> None:
+    """`by_row` is (action, top, log2_total, `row_factors`, inverse temperature). Like E, it goes a part at a time."""
+    if x.shape[1] > PART_COLUMNS:
+        left, right = _halves(x)
+        _store_gradient(left, by_row, out, row, column, softcap, P)
+        _store_gradient(right, by_row, out, row, column + x.shape[1] // 2, softcap, P)
+    else:
+        action, top, log2_total, factors, inverse_temperature = by_row
+        lane = tl.arange(0, PART_COLUMNS)[None, :]
+        if P.vocab_size < P.width:
+            x = tl.where(lane < P.vocab_size - column, x, EXCLUDED)
+        own = factors[0], factors[1], factors[2] if P.entropy else None
+        gradient = sm.logit_gradient(
+            XP,
+            x,
+            lane == action - column,
+            top,
+            log2_total,
+            own,
+            inverse_temperature,
+            softcap,
+        )
+        out.store([row, column], gradient.to(tl.bfloat16))
+
+
+@kernel(writes=["out"])
+def fused_gradient_kernel(
+    states: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    bias: Value,
+    actions: Value,
+    inverse_temperatures: Value,
+    softcap: Value,
+    tokens: tl.int32,
+    band: tl.int32,
+    first_column: tl.int32,
+    stats: Value,
+    slopes: Value,
+    P: tl.constexpr,
+) -> None:
+    row_tiles = tl.cdiv(tokens, ROWS)
+    for visit in tl.range(1 if IN_INTERPRETER else _visits(row_tiles, P), flatten=True):
+        row, tile, x = _logits(states, weight, bias, visit, row_tiles, band, P)
+        token = row + tl.arange(0, ROWS)[:, None]
+        inside = token < tokens
+        action = tl.load(actions + token, inside, -1).to(tl.int32) - first_column
+        inverse_temperature, top = (
+            load_each(inverse_temperatures, token, inside),
+            tl.load(stats.top + token, inside, 0.0),
+        )
+        factors = load_row_factors(stats, slopes, token, inside, inverse_temperature)
+        log2_total = fused.silenced(XP, tl.load(stats.log2_total + token, inside, 0.0), factors)
+        _store_gradient(
+            x, (action, top, log2_total, factors, inverse_temperature), out, row, tile * COLUMNS, softcap, P
+        )
+
+
 @functools.cache
-def _launcher(product: Product) -> Launcher:
-    return fused_matmul_kernel.configured(threads=256, stages=STAGES, P=product)
+def _launcher(which: Kernel, product: Product) -> Launcher:
+    return which.configured(threads=256, stages=STAGES, P=product)
+
+
+def _common(
+    head: Linear[Tensor], rows: Gathered[Tensor], out: Tensor | None, softmax: Softmax, tiles: int
+) -> tuple[Any, ...]:
+    """What a launch of either kernel begins with. A descriptor cannot be empty, and no program would use it."""
+    states, (tokens, hidden_size) = rows.states, rows.states.shape
+    if not tokens:
+        return 0, states
+    programs, blocks = (
+        -(-tokens // TILE_ROWS) * tiles,
+        ([TILE_ROWS, TILE_DEPTH], [TILE_COLUMNS, TILE_DEPTH], [TILE_ROWS, PART_COLUMNS.value]),
+    )
+    return (
+        programs if INTERPRETED else min(programs, multiprocessors(states.device)),
+        states,
+        *[
+            None if x is None else TensorDescriptor.from_tensor(x, block)
+            for x, block in zip((states, head.weight, out), blocks, strict=True)
+        ],
+        *(head.bias, rows.actions, rows.inverse_temperature, softmax.softcap, tokens, band_tiles(tokens, hidden_size)),
+    )
 
 
 def multiply(
-    head: Inputs[Tensor],
-    batch: Batch[Tensor],
-    guesses: Tensor | None,
-    softmax: Softmax,
-    float32_logits: bool,
-    hold: Hold,
+    head: Linear[Tensor], rows: Gathered[Tensor], filled: Tensor | int, softmax: Softmax, rounded: bool, hold: Hold
 ) -> tuple[Tensor, Tensor | None]:
-    states, weight, actions = arrays.aligned(head.scores), present(head.weight), present(batch.actions)
-    tokens, (width, hidden_size) = len(states), weight.shape
-    product = Product(hidden_size, width, softmax.vocab_size, not float32_logits, softmax.entropy, hold)
-    matrix = out = None
-    if hold != "nothing":
-        dtype = torch.float32 if hold == "logits" and float32_logits else torch.bfloat16
-        matrix = arrays.empty_aligned(states, tokens, width, dtype)
-        out = TensorDescriptor.from_tensor(matrix, [TILE_ROWS, PART_COLUMNS.value])
+    states, (width, hidden_size) = rows.states, head.weight.shape
+    product, tokens = Product(hidden_size, width, softmax.vocab_size, rounded, softmax.entropy, hold), states.shape[0]
+    dtype = torch.float32 if hold == "logits" and not rounded else torch.bfloat16
+    matrix = None if hold == "nothing" else arrays.empty_aligned(states, tokens, width, dtype)
     tiles = states.new_empty((product.tiles, 3 + softmax.entropy, 1, tokens), dtype=torch.float32)
-    programs = -(-tokens // TILE_ROWS) * product.tiles
-    _launcher(product).launch(
-        programs if INTERPRETED else min(programs, multiprocessors(states.device)),
-        states,
-        TensorDescriptor.from_tensor(states, [TILE_ROWS, TILE_DEPTH]),
-        TensorDescriptor.from_tensor(weight, [TILE_COLUMNS, TILE_DEPTH]),
-        out,
-        head.bias,
-        actions,
-        guesses,
-        tiles,
-        tokens,
-        count_tokens(batch.mask) if hold == "nothing" and batch.mask is not None else None,
-        band_tiles(tokens, hidden_size),
-        batch.inverse_temperature,
-        softmax.softcap,
+    count = filled if matrix is None and isinstance(filled, Tensor) else None
+    _launcher(fused_matmul_kernel, product).launch(
+        *_common(head, rows, matrix, softmax, product.tiles), count, rows.guesses, tiles
     )
     return tiles, matrix
 
 
+def gradient(
+    head: Linear[Tensor],
+    rows: Gathered[Tensor],
+    stats: RowStats[Tensor],
+    slopes: Slopes[Tensor],
+    softmax: Softmax,
+    first_column: int,
+    rounded: bool,
+) -> Tensor:
+    width, hidden_size = head.weight.shape
+    limit = max(min(softmax.vocab_size - first_column, width), 0)
+    product = Product(hidden_size, width, limit, rounded, slopes.entropy is not None)
+    out = arrays.empty_aligned(rows.states, rows.states.shape[0], width, torch.bfloat16)
+    _launcher(fused_gradient_kernel, product).launch(
+        *_common(head, rows, out, softmax, product.tiles), first_column, stats, slopes
+    )
+    return out
+
+
 class TritonFusedMatmul:
-    guess = staticmethod(exponentials.guess)
     multiply = staticmethod(multiply)
     combine = staticmethod(combine_tiles)
-    finish = staticmethod(exponentials.finish)
+    finish = staticmethod(finish)
+    gradient = staticmethod(gradient)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
-from grpo_torch.kernels.triton.device import XP, aligned, load_each, sm, unit_stride
+from grpo_torch.kernels.triton.device import XP, aligned, load_each, load_row_factors, sm, unit_stride
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = 4096
@@ -152,21 +152,12 @@ def row_gradient_kernel(
     index, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     b, t = (index // rows).to(tl.int64), (index % rows).to(tl.int64)
     token, scored = b * length + t - offset, (t >= offset) & (t < offset + length)
-    scale, by_entropy, entropy = 1.0, 0.0, 0.0
-    if slopes.upstream is not None:
-        scale = tl.load(slopes.upstream) / tl.load(slopes.denominator)
-    if slopes.entropy is not None:
-        by_entropy, entropy = (
-            tl.load(slopes.entropy + token, scored, 0.0),
-            tl.load(stats.entropy + token, scored, 0.0),
-        )
-    by_logp, logp = tl.load(slopes.logp + token, scored, 0.0), tl.load(stats.logps + token, scored, 0.0)
     inverse_temperature = load_each(inverse_temperatures, token, scored)
     row = (
         narrowed(tl.load(actions + token, scored, 0) - first_column, S),
         tl.load(stats.top + token, scored, 0.0),
         tl.load(stats.log2_total + token, scored, 0.0),
-        sm.row_factors(XP, by_logp, by_entropy, logp, entropy, scale, inverse_temperature),
+        load_row_factors(stats, slopes, token, scored, inverse_temperature),
         inverse_temperature,
     )
     write_row(

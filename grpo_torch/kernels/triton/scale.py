@@ -23,13 +23,13 @@ def scale_kernel(source: Value, factor: Value, target: Value, size: tl.int64) ->
 
 
 @kernel(writes=["target"])
-def scale_rows_kernel(source: Value, scales: Value, target: Value, places: Value, WIDTH: tl.constexpr) -> None:
+def scale_rows_kernel(source: Value, scales: Value, target: Value, WIDTH: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
-    scale, place = None if scales is None else tl.load(scales + row), row if places is None else tl.load(places + row)
+    scale = tl.load(scales + row)
     for start in tl.static_range(0, WIDTH, ROW_BLOCK):
         at = start + tl.arange(0, ROW_BLOCK)
         x = tl.load(source + row * WIDTH + at, at < WIDTH).to(tl.float32)
-        tl.store(target + place * WIDTH + at, x if scales is None else terms.chained(XP, scale, x), at < WIDTH)
+        tl.store(target + row * WIDTH + at, terms.chained(XP, scale, x), at < WIDTH)
 
 
 _launcher = scale_kernel.configured(threads=256)
@@ -42,12 +42,8 @@ def _rows_launcher(width: int) -> Launcher:
 
 def scaled_rows(rows: Tensor, scales: Tensor, like: Tensor) -> Tensor:
     target = rows.new_empty(rows.shape, dtype=like.dtype)
-    _rows_launcher(rows.shape[-1]).launch(scales.numel(), rows, rows, scales, target, None)
+    _rows_launcher(rows.shape[-1]).launch(scales.numel(), rows, rows, scales, target)
     return target
-
-
-def put_rows(target: Tensor, at: Tensor, rows: Tensor, scales: Tensor | None) -> None:
-    _rows_launcher(rows.shape[-1]).launch(len(rows), rows, rows, scales, target, at)
 
 
 def scaled(gradient: Tensor, factor: Tensor, like: Tensor) -> Tensor:

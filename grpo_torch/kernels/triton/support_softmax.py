@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax, present
-from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, load_each, sm
+from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, load_each, load_row_factors, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 SEGMENT_BLOCK, ENTRY_BLOCK = tl.constexpr(128), tl.constexpr(256)
@@ -78,13 +78,8 @@ def entry_gradient_kernel(
     at = tl.program_id(0).to(tl.int64) * ENTRY_BLOCK + tl.arange(0, ENTRY_BLOCK)
     segment = tl.load(entries.segments + at, at < count, segments)
     token, used = segment // tiles, segment < segments
-    inverse_temperature, scale = load_each(inverse_temperatures, token, used), 1.0
-    if slopes.upstream is not None:
-        scale = tl.load(slopes.upstream) / tl.load(slopes.denominator)
-    by_logp = tl.load(slopes.logp + token, used, 0.0)
-    by_entropy = tl.zeros_like(by_logp) if slopes.entropy is None else tl.load(slopes.entropy + token, used, 0.0)
-    logp, entropy = tl.load(stats.logps + token, used, 0.0), tl.load(stats.entropy + token, used, 0.0)
-    factors = sm.row_factors(XP, by_logp, by_entropy, logp, entropy, scale, inverse_temperature)
+    inverse_temperature = load_each(inverse_temperatures, token, used)
+    factors = load_row_factors(stats, slopes, token, used, inverse_temperature)
     gradient = sm.logit_gradient(
         XP,
         tl.load(logits + at, used, 0.0),

@@ -1,5 +1,6 @@
 """A sharded vocabulary: statistics for each tile of a shard, and their merge."""
 
+import dataclasses
 import functools
 
 import torch
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
+from grpo_jax.semantics.kernels.head import Gathered
 from grpo_jax.semantics.records import Batch, RowStats, Softmax, present
 from grpo_torch.kernels.triton.device import (
     EXCLUDED,
@@ -24,7 +26,24 @@ from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.row_stats import empty_stats
 from grpo_torch.kernels.triton.scan import fixed_point, geometry, load_picked, scan_row
 
-MERGE_TOKENS, MERGE_TILES, MERGE_THREADS = 16, 128, 256
+MERGE_TOKENS, MERGE_THREADS = 16, 256
+BLOCK = tl.constexpr(MERGE_TOKENS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Merging:
+    """So many tiles, of so many columns in all."""
+
+    tiles: int
+    columns: int
+
+    @property
+    def depth(self) -> int:
+        return min(1 << (self.tiles - 1).bit_length(), 128)
+
+    @property
+    def scale(self) -> float:
+        return fixed_point(self.columns)
 
 
 @kernel(writes=["out"], strided=["logits"])
@@ -65,37 +84,30 @@ def tile_stats_kernel(
 
 @triton.jit
 def _merged(
-    tiles: Value,
-    tokens: Value,
-    token: Value,
-    inverse_temperature: Value,
-    entropy: Value,
-    TILES: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SCALE: tl.constexpr,
+    tiles: Value, tokens: Value, token: Value, inverse_temperature: Value, entropy: Value, M: tl.constexpr
 ) -> Value:
     """The fields of one tile. The sums are of integers, as in `scan`, so that their order changes no bit."""
+    DEPTH: tl.constexpr = M.depth
     tile, inside, stride = tl.arange(0, DEPTH)[:, None], token < tokens, (3 + entropy) * tokens
     first = tiles + tile * stride + token[None, :]
     tops, picked = tl.full((DEPTH, BLOCK), LOWEST, tl.float32), tl.zeros((DEPTH, BLOCK), tl.float32)
-    for start in tl.range(0, TILES, DEPTH, loop_unroll_factor=4):
-        fields, there = first + start * stride, inside[None, :] & (tile < TILES - start)
+    for start in tl.range(0, M.tiles, DEPTH, loop_unroll_factor=4):
+        fields, there = first + start * stride, inside[None, :] & (tile < M.tiles - start)
         tile_total = tl.load(fields + tokens, there, 0.0)
         # Neither tl.max nor an integer carries a NaN, so it crosses the tiles as an infinite top.
         tops = tl.maximum(tops, tl.where(tile_total == tile_total, tl.load(fields, there, LOWEST), -EXCLUDED))
         picked += tl.load(fields + 2 * tokens, there, 0.0)
     top = tl.max(tops, 0)
     totals, weighteds = tl.zeros((DEPTH, BLOCK), tl.int64), tl.zeros((DEPTH, BLOCK), tl.int64)
-    for start in tl.range(0, TILES, DEPTH, loop_unroll_factor=4):
-        fields, there = first + start * stride, inside[None, :] & (tile < TILES - start)
+    for start in tl.range(0, M.tiles, DEPTH, loop_unroll_factor=4):
+        fields, there = first + start * stride, inside[None, :] & (tile < M.tiles - start)
         tile_top, tile_total = tl.load(fields, there, LOWEST), tl.load(fields + tokens, there, 0.0)
-        tile_weighted = tl.load(fields + 3 * tokens, there & (tile < TILES * entropy), 0.0)
+        tile_weighted = tl.load(fields + 3 * tokens, there & (tile < M.tiles * entropy), 0.0)
         share = sm.rebased(XP, tile_top, tile_total, tile_weighted, top[None, :], inverse_temperature[None, :])
-        totals += (share[0] * SCALE).to(tl.int64)
-        weighteds += (share[1] * SCALE).to(tl.int64)
-    total = tl.where(top == -EXCLUDED, float("nan"), tl.sum(totals, 0).to(tl.float32) * (1.0 / SCALE))
-    return top, total, tl.sum(picked, 0), tl.sum(weighteds, 0).to(tl.float32) * (1.0 / SCALE)
+        totals += (share[0] * M.scale).to(tl.int64)
+        weighteds += (share[1] * M.scale).to(tl.int64)
+    total = tl.where(top == -EXCLUDED, float("nan"), tl.sum(totals, 0).to(tl.float32) * (1.0 / M.scale))
+    return top, total, tl.sum(picked, 0), tl.sum(weighteds, 0).to(tl.float32) * (1.0 / M.scale)
 
 
 @kernel(writes=["out"])
@@ -106,19 +118,36 @@ def combine_tiles_kernel(
     out: Value,
     inverse_temperatures: Value,
     entropy: tl.int32,
-    TILES: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SCALE: tl.constexpr,
+    M: tl.constexpr,
 ) -> None:
     token, start = (
         tl.program_id(0) // runs * BLOCK + tl.arange(0, BLOCK),
         tl.program_id(0) % runs * (3 + entropy) * tokens,
     )
     inverse_temperature = load_each(inverse_temperatures, token, token < tokens)
-    fields = _merged(tiles + start * TILES, tokens, token, inverse_temperature, entropy, TILES, DEPTH, BLOCK, SCALE)
+    fields = _merged(tiles + start * M.tiles, tokens, token, inverse_temperature, entropy, M)
     for field in tl.static_range(4):
         tl.store(out + start + field * tokens + token, fields[field], token < tl.where(field < 3 + entropy, tokens, 0))
+
+
+@triton.jit
+def merged_stats(
+    tiles: Value,
+    tokens: Value,
+    token: Value,
+    actions: Value,
+    inverse_temperature: Value,
+    softcap: Value,
+    entropy: Value,
+    VOCAB: tl.constexpr,
+    M: tl.constexpr,
+) -> Value:
+    """The fields of `RowStats`, and the actions' logits."""
+    top, total, picked, weighted = _merged(tiles, tokens, token, inverse_temperature, entropy, M)
+    action = tl.load(actions + token, token < tokens, 0)
+    valid = (action >= 0) & (action < VOCAB)
+    values = sm.token_stats(XP, picked, valid, (top, total, weighted), inverse_temperature, softcap)
+    return (values[0], tl.where(token < tokens * entropy, values[1], 0.0), values[2], values[3]), picked
 
 
 @kernel(writes=["stats"])
@@ -132,23 +161,14 @@ def merge_tiles_kernel(
     softcap: Value,
     entropy: tl.int32,
     VOCAB: tl.constexpr,
-    TILES: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SCALE: tl.constexpr,
+    M: tl.constexpr,
 ) -> None:
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < tokens
-    inverse_temperature = load_each(inverse_temperatures, token, inside)
-    top, total, picked, weighted = _merged(
-        tiles, tokens, token, inverse_temperature, entropy, TILES, DEPTH, BLOCK, SCALE
-    )
-    action, active = tl.load(actions + token, inside, 0), load_active(mask, token, inside)
-    valid = (action >= 0) & (action < VOCAB)
-    values = sm.token_stats(XP, picked, valid, (top, total, weighted), inverse_temperature, softcap)
+    inverse_temperature, active = load_each(inverse_temperatures, token, inside), load_active(mask, token, inside)
+    values, _ = merged_stats(tiles, tokens, token, actions, inverse_temperature, softcap, entropy, VOCAB, M)
     for field in tl.static_range(4):
-        kept = active & (token < tokens * entropy) if field == 1 else active
-        tl.store(stats[field] + token, tl.where(kept, values[field], 0.0), inside)
+        tl.store(stats[field] + token, tl.where(active, values[field], 0.0), inside)
 
 
 @functools.cache
@@ -159,17 +179,12 @@ def _tile_launcher(width: int, vocab_size: int, alignment: int) -> Launcher:
 
 @functools.cache
 def _merge_launcher(vocab_size: int, tiles: int) -> Launcher:
-    return merge_tiles_kernel.configured(MERGE_THREADS, VOCAB=vocab_size, **_merging(tiles, vocab_size))
+    return merge_tiles_kernel.configured(MERGE_THREADS, VOCAB=vocab_size, M=Merging(tiles, vocab_size))
 
 
 @functools.cache
 def _combine_launcher(tiles: int) -> Launcher:
-    return combine_tiles_kernel.configured(MERGE_THREADS, **_merging(tiles, tiles * TILE_COLUMNS))
-
-
-def _merging(tiles: int, columns: int) -> dict[str, float]:
-    depth = min(triton.next_power_of_2(tiles), MERGE_TILES)
-    return {"TILES": tiles, "DEPTH": depth, "BLOCK": MERGE_TOKENS, "SCALE": fixed_point(columns)}
+    return combine_tiles_kernel.configured(MERGE_THREADS, M=Merging(tiles, tiles * TILE_COLUMNS))
 
 
 def tile_stats(
@@ -196,7 +211,7 @@ def tile_stats(
     return out
 
 
-def combine_tiles(tiles: Tensor, batch: Batch[Tensor], softmax: Softmax, runs: int) -> Tensor:
+def combine_tiles(tiles: Tensor, rows: Gathered[Tensor], softmax: Softmax, runs: int) -> Tensor:
     if not runs:
         return tiles
     out, tokens = tiles.new_empty((runs, *tiles.shape[1:])), tiles.shape[-1]
@@ -207,7 +222,7 @@ def combine_tiles(tiles: Tensor, batch: Batch[Tensor], softmax: Softmax, runs: i
         tokens,
         runs,
         out,
-        batch.inverse_temperature,
+        rows.inverse_temperature,
         int(softmax.entropy),
     )
     return out

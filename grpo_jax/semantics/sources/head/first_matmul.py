@@ -1,78 +1,116 @@
-"""From a chunk's hidden states to its statistics over the whole vocabulary, of which a device may have a shard."""
+"""From a chunk's hidden states to its logits: their statistics in a forward pass, their gradient in a backward pass."""
 
-import dataclasses
-from typing import Generic
+from collections.abc import Callable
+from math import prod
+from typing import Generic, NamedTuple
 
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.kernels import VocabularyKernels
-from grpo_jax.semantics.kernels.objective import masked
+from grpo_jax.semantics.kernels.head import Gathered, HeadKernels, Unfinished
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import Held, Hold, RowStats, Softmax, present
-from grpo_jax.semantics.sources.head.chunks import Chunk, Chunks
+from grpo_jax.semantics.records import (
+    Backward,
+    Batch,
+    Chunk,
+    ChunkLogits,
+    Exponentials,
+    Hold,
+    Linear,
+    LogitGradient,
+    RowStats,
+    SinglePass,
+    Slopes,
+    Softmax,
+    present,
+)
 from grpo_jax.semantics.sources.head.plan import HeadPlan
 from grpo_jax.semantics.sources.head.shard import Shard
 
 
-@dataclasses.dataclass(frozen=True)
-class FirstMatmul(Generic[A]):
-    """A chunk that comes from a backward pass brings its statistics with it, and so exchanges nothing."""
+class ScoredRows(NamedTuple, Generic[A]):
+    """All that the gradient of a chunk's logits depends on, beside the weight."""
 
-    kernels: VocabularyKernels[A]
-    chunks: Chunks[A]
+    rows: Gathered[A]
+    stats: RowStats[A]
+    slopes: Slopes[A]
+
+
+class FirstMatmul(NamedTuple, Generic[A]):
+    """`head` and `batch` are the shard's. `actions` and `softmax` are those of the whole vocabulary."""
+
+    kernels: HeadKernels[A]
+    logits: Callable[[Linear[A], HeadPlan], A]  # the library's matmul
     plan: HeadPlan
     axes: Axes[A]
     shard: Shard[A]
+    head: Linear[A]
+    batch: Batch[A]
+    actions: A
     softmax: Softmax
 
-    def __call__(self, chunk: Chunk[A], hold: Hold) -> tuple[RowStats[A], Held[A] | None]:
+    def score(
+        self, hold: Hold, chunk: Chunk[A], stats: RowStats[A]
+    ) -> tuple[RowStats[A], ChunkLogits[A] | Exponentials[A] | None]:
+        kernels, shard, own = self.kernels, self.shard, self.shard.softmax
+        rows = of_all = kernels.gather(chunk, self.head, self.batch, own, hold == "exponentials")
+        if not shard.whole:
+            rows = rows if rows.guesses is None else rows._replace(guesses=self._agreed(chunk, rows.guesses))
+            of_all = rows._replace(actions=kernels.take(chunk, self.actions))
         if self.plan.fused:
-            return self._fused(chunk, hold)
-        kernels, own, logits = self.kernels, self.shard.batch(chunk.batch), self.chunks.logits(chunk.head, self.plan)
-        if chunk.stats is not None:
-            stats = chunk.stats
-        elif self.shard.whole:
-            stats = kernels.row_stats(logits[None], own, self.shard.softmax)
+            fused, rounded = present(kernels.fused_matmul), not self.plan.float32_logits
+            tiles, matrix = fused.multiply(self.head, rows, chunk.filled, own, rounded, hold)
+            everyone = self._gathered(chunk, fused.combine(tiles, rows, own, self.axes.tiles))
+            if matrix is None or rows.guesses is None:
+                return fused.finish(stats, chunk, everyone, of_all, self.softmax, None)[
+                    0
+                ], None if matrix is None else ChunkLogits(matrix)
+            unfinished = Unfinished(matrix, tiles, rows.actions, rows.guesses, own.vocab_size)
+            return fused.finish(stats, chunk, everyone, of_all, self.softmax, unfinished)
+        logits = self.logits(self.head._replace(hidden=rows.states), self.plan)
+        if shard.whole:
+            found = kernels.row_stats(logits[None], rows.batch, own)
         else:
-            tiles = kernels.tile_stats(logits[None], own, self.shard.softmax, 0, self.shard.tiles)
-            stats = kernels.merge_tiles(self._gathered(tiles, chunk.slots), chunk.batch, self.softmax)
-        return stats, None if hold == "nothing" else Held(logits)
+            tiles = kernels.tile_stats(logits[None], rows.batch, own, 0, shard.tiles)
+            found = kernels.merge_tiles(self._gathered(chunk, tiles), of_all.batch, self.softmax)
+        return kernels.put_stats(chunk, stats, found), None if hold == "nothing" else ChunkLogits(logits)
 
-    def _fused(self, chunk: Chunk[A], hold: Hold) -> tuple[RowStats[A], Held[A] | None]:
-        xp, fused, softmax = self.kernels.xp, present(self.kernels.fused_matmul), self.shard.softmax
-        own, stats, guesses = self.shard.batch(chunk.batch), chunk.stats, None
-        if hold == "exponentials":
-            guesses = self._guesses(chunk, present(own.actions)) if stats is None else stats.top[0]
-        tiles, matrix = fused.multiply(chunk.head, own, guesses, softmax, self.plan.float32_logits, hold)
-        everyone = tiles
-        if stats is None:
-            everyone = self._gathered(fused.combine(tiles, own, softmax, self.axes.tiles), chunk.slots)
-            # The row of a masked token must be made finite too, which takes its true statistics.
-            batch = chunk.batch if guesses is None else chunk.batch._replace(mask=None)
-            stats = self.kernels.merge_tiles(everyone, batch, self.softmax)
-        if matrix is None or guesses is None:
-            return stats, None if matrix is None else Held(matrix)
-        picked = None if softmax.softcap is None else everyone[:, 2, 0].sum(0)
-        held = fused.finish(matrix, tiles, own, guesses, stats, picked, softmax)
-        return RowStats(*(masked(xp, chunk.batch.mask, x) for x in stats)), held
+    def single_pass(
+        self, early: SinglePass[A], chunk: Chunk[A], stats: RowStats[A]
+    ) -> tuple[RowStats[A], LogitGradient[A]]:
+        """The library's logits of whole rows, which the kernel for logits then reads only once."""
+        kernels, (c, plan) = self.kernels, early
+        states = kernels.gather(chunk, self.head, self.batch, self.shard.softmax, False).states
+        logits = self.logits(self.head._replace(hidden=states), self.plan)
+        batch, unshifted = kernels.take_all(chunk, self.batch), plan._replace(softmax=self.shard.softmax)
+        found, gradient = kernels.single_pass(logits[None], batch, c, unshifted, True)
+        return kernels.put_stats(chunk, stats, found), LogitGradient(gradient[0])
 
-    def _guesses(self, chunk: Chunk[A], actions: A) -> A:
+    def scored_rows(self, chunk: Chunk[A], done: Backward[A]) -> ScoredRows[A]:
+        rows = self.kernels.gather(chunk, self.head, self.batch, self.shard.softmax, False)
+        return ScoredRows(rows, *self.kernels.take_all(chunk, (done.stats, done.slopes)))
+
+    def gradient(self, scored: ScoredRows[A], run: Linear[A], softmax: Softmax, first_column: int) -> A:
+        """Of the logits of a run of ids. The statistics are known, so this exchanges nothing."""
+        rows, stats, slopes = scored
+        if self.plan.fused:
+            return present(self.kernels.fused_matmul).gradient(
+                run, *scored, softmax, first_column, not self.plan.float32_logits
+            )
+        logits = self.logits(run._replace(hidden=rows.states), self.plan)
+        gradient = self.kernels.row_gradient(logits[None], rows.batch, stats, slopes, softmax, first_column, True)
+        return self.kernels.xp.cast_like(gradient[0], rows.states)
+
+    def recompute(self, done: Backward[A], chunk: Chunk[A], stats: RowStats[A]) -> tuple[RowStats[A], LogitGradient[A]]:
+        return stats, LogitGradient(self.gradient(self.scored_rows(chunk, done), self.head, self.shard.softmax, 0))
+
+    def _agreed(self, chunk: Chunk[A], guesses: A) -> A:
         """Only the device that has an action's row of the weight can make its guess."""
-        xp, own = self.kernels.xp, present(self.kernels.fused_matmul).guess(chunk.head, actions, self.shard.softmax)
-        if self.shard.whole:
-            return own
-        return xp.amax(self._gathered(xp.broadcast_to(own, (self.shard.tiles, own.shape[0])), chunk.slots), 0)
+        xp = self.kernels.xp
+        return xp.amax(self._gathered(chunk, xp.broadcast_to(guesses, (self.shard.tiles, guesses.shape[0]))), 0)
 
-    def _gathered(self, tiles: A, slots: int | None) -> A:
-        """Of an array with tiles on its first axis and tokens on its last."""
-        tokens = tiles.shape[-1]
-        if slots is None or slots == tokens:
+    def _gathered(self, chunk: Chunk[A], tiles: A) -> A:
+        """All devices' parts of an array with tiles on its first axis and tokens on its last."""
+        *others, tokens = tiles.shape
+        if chunk.slots <= tokens:
             return self.axes.gather([tiles], "vocabulary", 0)[0]
-        padded = self.kernels.xp.pad_rows(tiles.reshape((-1, tokens, 1)), 0, slots).reshape((*tiles.shape[:-1], slots))
-        return self.axes.gather([padded], "vocabulary", 0)[0][..., :tokens]
-
-    def sit_out(self, like: A, hold: Hold, slots: int) -> None:
-        """The exchanges of a call in the forward pass, for a chunk that has no token."""
-        xp, tiles = self.kernels.xp, self.shard.tiles
-        of_guesses, of_stats = (tiles, slots), (tiles, 3 + self.softmax.entropy, 1, slots)
-        for shape in (of_guesses, of_stats) if hold == "exponentials" else (of_stats,):
-            self._gathered(xp.broadcast_to(xp.scalar(0.0, like), shape), None)
+        padded = self.kernels.xp.pad_rows(tiles.reshape((prod(others), tokens, 1)), 0, chunk.slots)
+        return self.axes.gather([padded.reshape((*others, chunk.slots))], "vocabulary", 0)[0][..., :tokens]

@@ -6,7 +6,8 @@ from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
 from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Batch, Gradients, Inputs, Softmax, present
+from grpo_jax.semantics.records import Batch, Gradients, Inputs, Linear, Softmax, present
+from grpo_jax.semantics.sources.interface import map_gradients
 
 
 class Shard(Generic[A]):
@@ -17,7 +18,7 @@ class Shard(Generic[A]):
     """
 
     def __init__(self, xp: Ops[A], axes: Axes[A], columns: int, softmax: Softmax, fused: bool) -> None:
-        self.xp, self.whole, self.tiles = xp, not axes.tiles, axes.tiles or 1
+        self.xp, self.axes, self.whole, self.tiles = xp, axes, not axes.tiles, axes.tiles or 1
         self.first, self.columns, self.vocab_size = axes.first_column(columns), columns, softmax.vocab_size
         self.width = columns // self.tiles
         self.padded_width = self.width + (-self.width % TILE_COLUMNS if fused and axes.fixed_tiles else 0)
@@ -33,20 +34,14 @@ class Shard(Generic[A]):
         tiles = x.reshape((self.tiles, self.width, -1))
         return self.xp.pad_rows(tiles, 0, self.padded_width).reshape((self.tiles * self.padded_width, *x.shape[1:]))
 
-    def _unpadded(self, x: A) -> A:
-        if self.padded_width == self.width:
-            return x
-        tiles = x.reshape((self.tiles, self.padded_width, *x.shape[1:]))
-        return tiles[:, : self.width].reshape((self.columns, *x.shape[1:]))
-
-    def head(self, inputs: Inputs[A]) -> Inputs[A]:
-        if self.whole or (self.padded_width == self.width and not self.holds_padding):
-            return inputs
+    def head(self, inputs: Inputs[A]) -> Linear[A]:
         xp, weight = self.xp, present(inputs.weight)
+        if self.whole or (self.padded_width == self.width and not self.holds_padding):
+            return Linear(inputs.scores, weight, inputs.bias)
         real = xp.arange(self.columns, weight) + self.first < self.vocab_size
         weight = xp.where(real[:, None], weight, 0.0) if self.holds_padding else weight
         bias = 0.0 if inputs.bias is None else self._padded(inputs.bias)
-        return Inputs(inputs.scores, self._padded(weight), xp.where(self._padded(real), bias, EXCLUDED))
+        return Linear(inputs.scores, self._padded(weight), xp.where(self._padded(real), bias, EXCLUDED))
 
     def batch(self, batch: Batch[A]) -> Batch[A]:
         """With each action as its column here, or as -1."""
@@ -58,6 +53,19 @@ class Shard(Generic[A]):
             columns = columns + columns // self.width * (self.padded_width - self.width)
         return batch._replace(actions=self.xp.where(own, columns, -1))
 
-    def gradients(self, padded: Gradients[A]) -> Gradients[A]:
-        """Those of the inputs, from those of `head`."""
-        return Inputs(padded.scores, *[None if x is None else self._unpadded(x) for x in (padded.weight, padded.bias)])
+    def _unpadded(self, gradient: A, x: A) -> A:
+        if self.padded_width != self.width:
+            tiles = gradient[: self.tiles * self.padded_width].reshape(
+                (self.tiles, self.padded_width, *gradient.shape[1:])
+            )
+            gradient = tiles[:, : self.width].reshape((self.columns, *gradient.shape[1:]))
+        return _trimmed(gradient, x)
+
+    def gradients(self, padded: Gradients[A], inputs: Inputs[A]) -> Gradients[A]:
+        """Those of the inputs, from those of `head` as it was multiplied."""
+        of_hidden = None if padded.scores is None else self.axes.over_columns(_trimmed(padded.scores, inputs.scores))
+        return map_gradients(self._unpadded, padded._replace(scores=None), inputs)._replace(scores=of_hidden)
+
+
+def _trimmed(gradient: A, x: A) -> A:
+    return gradient if gradient.shape == x.shape else gradient[tuple(map(slice, x.shape))]

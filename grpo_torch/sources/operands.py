@@ -1,9 +1,11 @@
-"""Logits whose gradient may be written over them."""
+"""What PyTorch adds to the checks on logits and on a head."""
 
 import torch
 from torch import Tensor
 
+from grpo_jax.semantics.arguments.operands import Operands, from_head
 from grpo_jax.semantics.arguments.validators import flag
+from grpo_torch.arrays import xp
 
 
 def may_overwrite(name: str, logits: Tensor, inplace_backward: bool) -> bool:
@@ -19,3 +21,11 @@ def may_overwrite(name: str, logits: Tensor, inplace_backward: bool) -> bool:
             )
         reach += (size - 1) * stride
     return True
+
+
+def head_operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Operands[Tensor]:
+    """Under autocast, the hidden states get its dtype, which the matmuls then run in."""
+    head = from_head(xp, hidden, weight, bias)
+    if not torch.is_autocast_enabled(device := hidden.device.type):
+        return head
+    return head._replace(inputs=head.inputs._replace(scores=hidden.to(torch.get_autocast_dtype(device))))

@@ -1,0 +1,69 @@
+"""From a chunk's matrix to the gradients of the hidden states, the weight and the bias."""
+
+from typing import Generic, NamedTuple
+
+from grpo_jax.semantics.kernels.objective import TokenFunction, with_custom_terms
+from grpo_jax.semantics.namespace import A
+from grpo_jax.semantics.records import (
+    Chunk,
+    ChunkLogits,
+    ChunkMatrix,
+    Exponentials,
+    Gradients,
+    Inputs,
+    RowStats,
+    SinglePass,
+    Slopes,
+    present,
+)
+from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
+from grpo_jax.semantics.sources.head.loops import Loops
+
+
+class GradientMatmuls(NamedTuple, Generic[A]):
+    """A single pass has no `slopes` yet, and finds each chunk's from its scores."""
+
+    first: FirstMatmul[A]
+    loops: Loops[A]
+    wanted: Inputs[bool]
+    slopes: Slopes[A] | SinglePass[A]
+    surrogate: TokenFunction[A] | None = None
+
+    def empty(self, float32_hidden: bool, rounds_weight: bool) -> Gradients[A]:
+        """The totals before the first chunk, with the bias's as one row."""
+        xp, (hidden, weight, _), wanted = self.first.kernels.xp, self.first.head, self.wanted
+        dtype = "float32" if float32_hidden or self.first.axes.sums_hidden else xp.dtype_name(hidden)
+        return Inputs(
+            xp.zeros(hidden.shape, dtype, hidden) if wanted.scores else None,
+            self.loops.accumulator(weight.shape, weight, rounds_weight) if wanted.weight else None,
+            self.loops.accumulator((1, weight.shape[0]), weight, False) if wanted.bias else None,
+        )
+
+    def add(self, chunk: Chunk[A], stats: RowStats[A], held: ChunkMatrix[A], totals: Gradients[A]) -> Gradients[A]:
+        """Uses the matrix and the totals up."""
+        loops, kernels, (hidden, weight, _), batch = self.loops, self.first.kernels, self.first.head, self.first.batch
+        if isinstance(self.slopes, Slopes):
+            slopes = kernels.take_all(chunk, self.slopes)
+        else:
+            if self.surrogate is not None:
+                logps, own = kernels.take(chunk, stats.logps), kernels.take_all(chunk, batch)
+                batch = batch._replace(custom=with_custom_terms(kernels.xp, self.surrogate, logps, own).custom)
+            slopes = kernels.chunk_slopes(chunk, stats.logps, batch._replace(actions=self.first.actions), self.slopes)
+        matrix, factors = held.matrix, held.factors if isinstance(held, Exponentials) else None
+        if isinstance(held, ChunkLogits):
+            rows = kernels.take_all(chunk, (batch.for_scoring(), stats))
+            matrix = kernels.row_gradient(matrix[None], *rows, slopes, self.first.shard.softmax, 0, True)[0]
+        matrix, (of_hidden, of_weight, of_bias, _) = kernels.xp.cast_like(matrix, hidden), totals
+        products = None if of_hidden is None else (loops.product(matrix, weight), of_hidden)
+        scales, states, of_hidden = kernels.scale_chunk(chunk, slopes, factors, hidden, of_weight is not None, products)
+        if of_weight is not None:
+            of_weight = loops.add_product(of_weight, matrix.T, present(states), chunk.start)
+        if of_bias is not None:
+            of_bias = loops.add_product(of_bias, kernels.xp.cast_like(scales, hidden)[None], matrix, chunk.start)
+        return Inputs(of_hidden, of_weight, of_bias)
+
+    def summed(self, totals: Gradients[A]) -> Gradients[A]:
+        """Over the devices that hold other tokens."""
+        axes, (of_hidden, of_weight, of_bias, _) = self.first.axes, totals
+        of_weight = None if of_weight is None else axes.over_tokens(of_weight)
+        return Inputs(of_hidden, of_weight, None if of_bias is None else axes.over_tokens(of_bias[0]))

@@ -1,0 +1,207 @@
+"""The linear head's loops in JAX: tokens are packed into chunks of fixed sizes, whose number the device decides."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from grpo_jax import arrays
+from grpo_jax.semantics.formulas.fused import padded_shape
+from grpo_jax.semantics.records import (
+    Backward,
+    Chunk,
+    ChunkLogits,
+    ChunkMatrix,
+    Exponentials,
+    Gradients,
+    HeldChunk,
+    Inputs,
+    Linear,
+    LogitGradient,
+    RowStats,
+    present,
+)
+from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
+from grpo_jax.semantics.sources.head.loops import Consume, Phase, Produce, Total
+from grpo_jax.semantics.sources.head.plan import HeadPlan
+
+LEAST_CHUNK_TOKENS = 1536
+ROW_MULTIPLE = 256  # the fused matmul pads a chunk to this
+SMALL_CHUNK_TOKENS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk
+WALK_TOKENS, RUN_IDS, RUN_WEIGHTS = 4096, 16384, 40 << 20  # the most of each in a block of the walk
+
+
+def _padded(x: Array, *sizes: int, fill: float = 0) -> Array:
+    """Along its last axes."""
+    padding = [(0, size - own) for size, own in zip(sizes, x.shape[-len(sizes) :], strict=True)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - len(sizes)) + padding, constant_values=fill)
+
+
+def operands(head: Linear[Array], plan: HeadPlan) -> Linear[Array]:
+    (hidden, weight, bias), dtype = head, head.hidden.dtype
+    ids, width = padded_shape(*weight.shape) if plan.fused else weight.shape
+    bias = None if bias is None else _padded(bias.astype(jnp.float32 if plan.float32_logits else dtype), ids)
+    return Linear(_padded(hidden, width), _padded(weight.astype(dtype), ids, width), bias)
+
+
+def logits(head: Linear[Array], plan: HeadPlan) -> Array:
+    dtype, precision = (jnp.float32, lax.Precision.HIGHEST) if plan.float32_logits else (None, None)
+    out = jnp.einsum("nh,vh->nv", head.hidden, head.weight, precision=precision, preferred_element_type=dtype)
+    return out if head.bias is None else out + head.bias
+
+
+def product(a: Array, b: Array) -> Array:
+    return jnp.dot(a, b, preferred_element_type=jnp.float32)
+
+
+def accumulator(shape: tuple[int, ...], like: Array, rounds: bool) -> Array:
+    return jnp.zeros(shape, jnp.float32)
+
+
+def add_product(total: Array, a: Array, b: Array, start: Array | int) -> Array:
+    """Without the barrier, XLA would fuse the code that makes `b` into a matmul of its own making."""
+    return total + product(a, lax.optimization_barrier(b))
+
+
+def _tokens(first: FirstMatmul[Array], index: Array, exchanges: bool, read: object) -> Chunk[Array]:
+    axes, count = first.axes, (index < len(index)).sum(dtype=jnp.int32)
+    # All devices must make the same collectives and, in Pallas's interpreter, the same kernel calls.
+    if (exchanges and axes.degree("vocabulary") > 1) or first.kernels.interpreted:
+        count = axes.gather(axes.gather([count[None]], "token", 0), "batch", 0)[0].max()
+    return Chunk(arrays.varying_like(index, (first.head, first.batch, read)), count, first.actions.shape, 0)
+
+
+def select(
+    first: FirstMatmul[Array], mask: Array | None, live: Array | None, phase: Phase, read: object
+) -> list[Chunk[Array]]:
+    return [_tokens(first, x, phase != "backward", read) for x in first.kernels.partition(first.actions, mask, live)[0]]
+
+
+def over_chunks(
+    tokens: Chunk[Array],
+    size: int,
+    produce: Produce[Array],
+    stats: RowStats[Array],
+    consume: Consume[Array, Total] | None,
+    total: Total,
+) -> tuple[RowStats[Array], Total]:
+    slots, count, state = (
+        len(tokens.indices),
+        jnp.asarray(tokens.filled),
+        arrays.varying_like((stats, total), tokens.indices),
+    )
+    if not slots:
+        return state
+
+    def visit(first_row: Array, rows: int, state: tuple[RowStats[Array], Total]) -> tuple[RowStats[Array], Total]:
+        start = jnp.minimum(first_row, slots - rows)  # moved back if it would overhang, with the repeated rows empty
+        places = start + jnp.arange(rows, dtype=jnp.int32)
+        index = jnp.where(places >= first_row, lax.dynamic_slice_in_dim(tokens.indices, start, rows), slots + places)
+        stats, matrix = produce(chunk := tokens._replace(indices=index, start=start), state[0])
+        return stats, state[1] if consume is None else consume(chunk, stats, present(matrix), state[1])
+
+    even = -(-slots // (-(-slots // size) * ROW_MULTIPLE)) * ROW_MULTIPLE  # as few chunks, with less padding
+    large, done = min(size, even, slots), 0 * count
+    small = min(max(SMALL_CHUNK_TOKENS, large // 4), large)
+    if large > small:
+        chunks = count // large + (count % large > large - small // 2)
+        state, done = lax.fori_loop(0, chunks, lambda i, x: visit(i * large, large, x), state), chunks * large
+    # From the end, so that a chunk which was moved back holds nothing over its neighbour's rows.
+    chunks = (count - done + small - 1) // small
+    return lax.fori_loop(0, chunks, lambda i, x: visit(done + (chunks - 1 - i) * small, small, x), state)
+
+
+def hold(
+    first: FirstMatmul[Array], tokens: Chunk[Array], stats: RowStats[Array]
+) -> tuple[RowStats[Array], HeldChunk[Array]]:
+    """The result has the axes of the tokens and of the caller's weight, so that all shards' make up global arrays."""
+    plan, shard, rows, kind = first.plan, first.shard, len(tokens.indices), first.plan.hold_for("hold")
+    dtype = jnp.float32 if kind == "logits" and plan.float32_logits else first.head.hidden.dtype
+    matrix = jnp.zeros((rows, len(first.head.weight)), dtype)
+    held = ChunkLogits(matrix) if kind == "logits" else Exponentials(matrix, jnp.zeros(rows, jnp.float32))
+
+    def keep(chunk: Chunk[Array], _: RowStats[Array], own: ChunkMatrix[Array], held: Total) -> Total:
+        return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, chunk.start, 0), held, own)
+
+    stats, held = over_chunks(tokens, plan.chunk_for(kind), partial(first.score, kind), stats, keep, held)
+    tiles = held.matrix[:, : shard.tiles * shard.padded_width].reshape(rows, shard.tiles, shard.padded_width)
+    carried = HeldChunk(held._replace(matrix=tiles[..., : shard.width].reshape(rows, shard.columns)), tokens.indices)
+    return stats, jax.tree.map(lambda x: x.reshape(*tokens.shape, *x.shape[1:]), carried)
+
+
+def resume(first: FirstMatmul[Array], carried: HeldChunk[Array], read: object) -> tuple[Chunk[Array], Produce[Array]]:
+    shard, rows, fill = first.shard, carried.indices.size, -jnp.inf if isinstance(carried.held, ChunkLogits) else 0
+    held, index = jax.tree.map(lambda x: x.reshape(rows, *x.shape[2:]), carried)
+    tiles = _padded(held.matrix.reshape(rows, shard.tiles, shard.width), shard.padded_width, fill=fill)
+    held = held._replace(
+        matrix=_padded(tiles.reshape(rows, shard.tiles * shard.padded_width), len(first.head.weight), fill=fill)
+    )
+
+    def produce(chunk: Chunk[Array], stats: RowStats[Array]) -> tuple[RowStats[Array], ChunkMatrix[Array]]:
+        return stats, jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, chunk.start, len(chunk.indices)), held)
+
+    return _tokens(first, index, False, (read, carried)), produce
+
+
+def _block(first: FirstMatmul[Array]) -> tuple[int, int]:
+    """The tokens and ids of a block. The runs are equal, so the last overlaps its neighbour by a few ids."""
+    (ids, width), chunk_tokens = first.head.weight.shape, first.plan.chunk_tokens
+    runs = -(-ids // max(min(RUN_IDS, RUN_WEIGHTS // max(width, 1), 16 * chunk_tokens), 256))
+    return min(WALK_TOKENS, 4 * chunk_tokens), min(-(-ids // (256 * runs)) * 256, ids)
+
+
+def walk_bytes(first: FirstMatmul[Array], tokens: int) -> int:
+    (rows, ids), width, size = _block(first), first.head.hidden.shape[2], first.head.hidden.itemsize
+    logit_bytes = size + 4 * (first.plan.float32_logits and not first.plan.fused and size < 4)
+    return 4 * width * tokens + (4 + size) * width * (rows + ids) + logit_bytes * rows * ids
+
+
+def walk(
+    first: FirstMatmul[Array], tokens: Chunk[Array], done: Backward[Array], like: Inputs[Array | None]
+) -> Gradients[Array]:
+    """A bias of -inf rules out the overlap and the vocabulary's padding, whose places only the device knows."""
+    (hidden, weight, bias), (rows, size), softmax = first.head, _block(first), first.shard.softmax
+    runs, wanted = -(-len(weight) // size), [x is not None for x in like]
+
+    def run_from_the_end(number: Array, totals: Gradients[Array]) -> Gradients[Array]:
+        own_start = (runs - 1 - number) * size
+        start = jnp.minimum(own_start, len(weight) - size)
+        ids, own = start + jnp.arange(size), partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+        offsets = jnp.zeros((), hidden.dtype) if bias is None else own(bias)
+        run = Linear(hidden, own(weight), jnp.where((ids >= own_start) & (ids < softmax.vocab_size), offsets, -jnp.inf))
+
+        def recompute(chunk: Chunk[Array], stats: RowStats[Array]) -> tuple[RowStats[Array], LogitGradient[Array]]:
+            actions = (scored := first.scored_rows(chunk, done)).rows.actions
+            columns = jnp.where((actions >= own_start) & (actions < softmax.vocab_size), actions - start, -1)
+            scored = scored._replace(rows=scored.rows._replace(actions=columns))
+            return stats, LogitGradient(first.gradient(scored, run, softmax._replace(vocab_size=size), 0))
+
+        def add(
+            chunk: Chunk[Array], stats: RowStats[Array], block: ChunkMatrix[Array], sums: Gradients[Array]
+        ) -> Gradients[Array]:
+            gradient, states, (of_states, of_weight, of_bias, _) = block.matrix, first.kernels.take(chunk, hidden), sums
+            if of_states is not None:  # behind a barrier, so that the sum is one pass over these rows, in place
+                new = lax.dynamic_slice_in_dim(of_states, chunk.start, len(states)) + lax.optimization_barrier(
+                    product(gradient, run.weight)
+                )
+                of_states = lax.dynamic_update_slice_in_dim(of_states, new, chunk.start, 0)
+            of_bias = None if of_bias is None else of_bias + gradient.sum(0, jnp.float32)
+            return Inputs(of_states, add_product(present(of_weight), gradient.T, states, 0), of_bias)
+
+        sums = Inputs(
+            totals.scores, jnp.zeros(run.weight.shape, jnp.float32), jnp.zeros(size, jnp.float32) if wanted[2] else None
+        )
+        sums = over_chunks(tokens, rows, recompute, done.stats, add, sums)[1]
+
+        def put(total: Array, part: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(total, first.axes.over_tokens(part).astype(total.dtype), start, 0)
+
+        return Inputs(sums.scores, *jax.tree.map(put, totals[1:], sums[1:]))
+
+    totals = Inputs(
+        jnp.zeros((len(tokens.indices), weight.shape[1]), jnp.float32) if wanted[0] else None,
+        jnp.zeros(weight.shape, present(like.weight).dtype),
+        jnp.zeros(len(weight), jnp.float32) if wanted[2] else None,
+    )
+    return lax.fori_loop(0, runs, run_from_the_end, arrays.varying_like(totals, tokens.indices))
