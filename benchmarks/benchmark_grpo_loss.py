@@ -16,7 +16,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness import chart, workers
+from harness import chart, timing, workers
 from harness.report import Results, render
 from workloads.cases import SUITES, Selection, Shape
 
@@ -99,7 +99,7 @@ def _measure(args: argparse.Namespace, frameworks: Sequence[str]) -> Results:
         dtypes=args.dtypes,
         peer_dtypes=() if args.no_peers else args.peer_dtypes or args.dtypes[:1],
     )
-    results = Results()
+    results = Results(host=timing.host_speed())
     for package in ("triton", "liger-kernel", "trl"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             results.versions[package] = metadata.version(package)

@@ -30,6 +30,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
 from grpo_torch.integrations.trl import GRPOTrainer
+from harness.timing import host_speed
 from workloads.updates import GPU, LONG_PROMPT, REASONING, SHRINK, VOCABULARY, Workload, draw, random_model
 
 WARM_UP_STEPS = 2
@@ -194,7 +195,9 @@ def main() -> int:
     prepare()
     device, tokenizer = torch.cuda.get_device_name() if GPU else "cpu", word_tokenizer()
     versions = {name: metadata.version(name) for name in ("torch", "transformers", "accelerate", "peft", "trl")}
-    print(device if GPU else "No GPU: a toy shape on the CPU. The times mean nothing.", versions, sep="\n")
+    print(
+        device if GPU else "No GPU: a toy shape on the CPU. The times mean nothing.", versions, host_speed(), sep="\n"
+    )
     cases: dict[str, dict[str, Any]] = {}
     for name in arguments.cases:
         steps = WARM_UP_STEPS + (1 if CASES[name].sampled else arguments.steps)

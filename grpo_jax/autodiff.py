@@ -12,32 +12,20 @@ from grpo_jax import arrays, kernels, surrogate
 from grpo_jax.arrays import xp
 from grpo_jax.distributed.axes import MeshAxes
 from grpo_jax.semantics.arguments.requests import Request, Scoring
+from grpo_jax.semantics.carried import Carried
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels.objective import ObjectiveKernels
 from grpo_jax.semantics.pipeline import slopes_from
 from grpo_jax.semantics.plan import Conditions, plan_loss
-from grpo_jax.semantics.records import (
-    Backward,
-    Batch,
-    Carried,
-    Coefficients,
-    Gradients,
-    Inputs,
-    Plan,
-    RowStats,
-    Slopes,
-    Softmax,
-    Summary,
-)
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, Plan, RowStats, Slopes, Softmax, Summary
 from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_result, unflatten
 from grpo_jax.semantics.sources.head.plan import plan_head
 from grpo_jax.semantics.sources.interface import map_gradients
-from grpo_jax.sources import EVERY_INPUT, ShardedPipeline, visible_axes
+from grpo_jax.sources import Constants, ShardedPipeline, visible_axes
 from grpo_jax.sources.head import LEAST_CHUNK_TOKENS
 
 Tree = TypeVar("Tree")
-Constants: TypeAlias = tuple[Array | None, Batch[Array], Coefficients[Array | float]]
-"""The reference logits, the batch and the coefficients."""
+EVERY_INPUT, NO_INPUT = Inputs(True, True, True, True), Inputs(False, False, False, False)
 Outputs: TypeAlias = tuple[Summary[Array], Array, Array]
 """The summary, the advantages and the log-probabilities."""
 
@@ -74,7 +62,8 @@ def _unwrapped(
     """A forward rule's arguments as arrays, and a pipeline that knows which inputs are differentiated."""
     wanted = Inputs(*[getattr(x, "perturbed", False) for x in inputs])
     inputs, constants = custom_vjp_primal_tree_values((inputs, constants))
-    return dataclasses.replace(pipeline, wanted=wanted), _first_order(inputs), constants
+    conditions = pipeline.conditions._replace(wanted=wanted)
+    return dataclasses.replace(pipeline, conditions=conditions), _first_order(inputs), constants
 
 
 class _Saved(NamedTuple):
@@ -88,22 +77,22 @@ class _Saved(NamedTuple):
 
     def gradients(self, slopes: Slopes[Array], softmax: Softmax) -> Gradients[Array]:
         found = self.pipeline.gradient(self.inputs, Backward(self.batch, self.stats, slopes), softmax, self.carried)
-        found = Inputs(*[g if keep else None for g, keep in zip(found, self.pipeline.wanted, strict=True)])
+        found = Inputs(*[g if keep else None for g, keep in zip(found, self.pipeline.conditions.wanted, strict=True)])
         return map_gradients(_typed_like, found, self.inputs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _loss(pipeline: ShardedPipeline, plan: Plan, inputs: Inputs[Array], constants: Constants) -> Outputs:
-    done = pipeline.evaluate(inputs, *constants, plan._replace(single_pass=False))  # nothing is differentiated
+    done = pipeline.evaluate(inputs, constants, plan._replace(single_pass=False))  # nothing is differentiated
     return done.summary, done.advantages, done.stats.logps
 
 
 def _loss_forward(
     pipeline: ShardedPipeline, plan: Plan, inputs: Inputs[Array], constants: Constants
 ) -> tuple[Outputs, tuple[_Saved, Slopes[Array]]]:
-    pipeline, inputs, (ref_logits, batch, c) = _unwrapped(pipeline, inputs, constants)
-    done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
-    saved = _Saved(pipeline, inputs, batch.for_scoring(), done.stats, done.carried)
+    pipeline, inputs, constants = _unwrapped(pipeline, inputs, constants)
+    done = pipeline.evaluate(inputs, constants, plan)
+    saved = _Saved(pipeline, inputs, constants[1].for_scoring(), done.stats, done.carried)
     return (done.summary, done.advantages, done.stats.logps), (saved, done.slopes)
 
 
@@ -179,21 +168,21 @@ def _compiled_loss(pipeline: ShardedPipeline, plan: Plan, inputs: Inputs[Array],
 _compiled_logps = jax.jit(_logps, static_argnums=(0, 1))
 
 
-def _prepare(scoring: Scoring[Array], axes: MeshAxes | None) -> tuple[ShardedPipeline, str]:
-    """The pipeline and its backend's name. Without `axes`, it follows the inputs."""
+def _prepare(scoring: Scoring[Array], axes: MeshAxes | None) -> ShardedPipeline:
+    """Without `axes`, it follows the inputs."""
     platform = arrays.platform(scoring.inputs.scores, None if axes is None else axes.mesh)
     backend = kernels.BACKENDS.choose(scoring.backend, platform)
-    axes, loaded, head = (
-        axes or visible_axes(scoring.source, scoring.inputs),
-        kernels.BACKENDS.load(backend, platform),
-        None,
-    )
+    loaded, head = kernels.BACKENDS.load(backend, platform), None
+    axes = axes or visible_axes(scoring.source, scoring.inputs)
     if scoring.head is not None:
         (sequences, rows, _), known = scoring.inputs.scores.shape, axes or MeshAxes()
         tokens = sequences * rows // (known.degree("batch") * known.degree("token"))
         head = plan_head(xp, scoring, known, tokens, LEAST_CHUNK_TOKENS, loaded.fused_matmul is not None)
     tiles = None if scoring.head is None else scoring.head.num_vocab_tiles
-    return ShardedPipeline(scoring.source, loaded, axes, head, scoring.batch.support is not None, tiles), backend
+    conditions = Conditions(
+        scoring.source, backend, NO_INPUT, head=head, has_supports=scoring.batch.support is not None
+    )
+    return ShardedPipeline(conditions, loaded, axes, tiles)
 
 
 def differentiable_loss(
@@ -201,12 +190,12 @@ def differentiable_loss(
 ) -> GRPOLossResult[Array]:
     """`notes` are added to the provenance, which is made before anyone knows what will be differentiated."""
     scoring = request.scoring
-    pipeline, backend = _prepare(scoring, axes)
+    pipeline = _prepare(scoring, axes)
     if request.custom is not None:
         function, extras = surrogate.trace(request.custom, scoring.batch.extras or ())
         pipeline = dataclasses.replace(pipeline, surrogate=function)
         scoring = scoring._replace(batch=scoring.batch._replace(extras=extras or None))
-    conditions, known_axes = Conditions(backend, EVERY_INPUT, head=pipeline.head), pipeline.axes or MeshAxes()
+    conditions, known_axes = pipeline.conditions._replace(wanted=EVERY_INPUT), pipeline.axes or MeshAxes()
     plan, provenance = plan_loss(xp, request, conditions, known_axes, pipeline.kernels.fits_on_chip)
     constants = scoring.ref_logits, scoring.batch, jax.tree.map(arrays.float32, request.coefficients)
     summary, advantages, logps = _compiled_loss(pipeline, plan, scoring.inputs, constants)
@@ -215,12 +204,12 @@ def differentiable_loss(
 
 def differentiable_logps(scoring: Scoring[Array], axes: MeshAxes | None = None) -> tuple[Array, Array]:
     """Log-probabilities and entropy in the caller's layout."""
-    logps, entropy = _compiled_logps(_prepare(scoring, axes)[0], scoring.softmax, scoring.inputs, scoring.batch)
+    logps, entropy = _compiled_logps(_prepare(scoring, axes), scoring.softmax, scoring.inputs, scoring.batch)
     return logps.reshape(scoring.token_shape), entropy.reshape(scoring.token_shape)
 
 
 def differentiable_ratio_kl(scoring: Scoring[Array]) -> tuple[Array, Array]:
-    pipeline, tokens = _prepare(scoring, None)[0], scoring.batch.for_scoring()
+    pipeline, tokens = _prepare(scoring, None), scoring.batch.for_scoring()
     ref_logps = logps = _compiled_logps(pipeline, scoring.softmax, scoring.inputs, tokens)[0]
     if scoring.ref_logits is not None:
         ref_logps = _compiled_logps(pipeline, scoring.softmax, Inputs(scoring.ref_logits), tokens)[0]

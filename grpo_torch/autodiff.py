@@ -11,22 +11,19 @@ from torch.autograd.function import once_differentiable
 from grpo_jax.semantics.arguments.requests import Request, Scoring
 from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.carried import Carried, ChunkLogits, HeldChunk, UnitGradients
 from grpo_jax.semantics.kernels.objective import ObjectiveKernels
-from grpo_jax.semantics.pipeline import Steps, slopes_from, with_inverse_temperature
+from grpo_jax.semantics.pipeline import Pipeline, slopes_from, with_inverse_temperature
 from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.records import (
     Backward,
     Batch,
-    Carried,
-    ChunkLogits,
     Gradients,
-    HeldChunk,
     Inputs,
     Record,
     RowStats,
     Slopes,
     Softmax,
-    UnitGradients,
     map_arrays,
     present,
 )
@@ -54,7 +51,7 @@ class Context(Protocol):
 
     saved_tensors: tuple[Any, ...]
     saved: "_Saved"  # without its tensors
-    steps: Steps[Tensor]
+    steps: Pipeline[Tensor]
     objective: ObjectiveKernels[Tensor]
     softmax: Softmax
     overwrite: bool
@@ -108,7 +105,7 @@ class _Saved(NamedTuple):
 class _Forward(NamedTuple):
     """A forward pass that has already run. Autograd does not look inside a tuple."""
 
-    steps: Steps[Tensor]
+    steps: Pipeline[Tensor]
     softmax: Softmax
     overwrite: bool
     saved: _Saved
@@ -147,10 +144,8 @@ def _gradients(ctx: Context, saved: _Saved, slopes: Slopes[Tensor]) -> Gradients
     inputs, batch, stats, carried, _ = saved
     if not torch.compiler.is_compiling():
         # These are written to, which autograd is not told of, so a second backward pass starts afresh.
-        if isinstance(carried, UnitGradients) or (
-            isinstance(carried, HeldChunk) and isinstance(carried.held, ChunkLogits)
-        ):
-            carried = map_arrays(lambda x: x.data, carried) if ctx.unspent else None
+        if isinstance(carried.held if isinstance(carried, HeldChunk) else carried, (UnitGradients, ChunkLogits)):
+            carried = map_arrays(lambda x: x.data, present(carried)) if ctx.unspent else None
         ctx.unspent = False
     if ctx.overwrite:  # a kernel's writes are invisible to autograd
         torch.autograd.graph.increment_version(inputs.scores)
@@ -208,7 +203,7 @@ class _RatioKL(torch.autograd.Function):
 
 def _prepare(
     scoring: Scoring[Tensor], overwrite: bool, axes: Axes[Tensor], custom: CustomSurrogate | None = None
-) -> tuple[Steps[Tensor], Conditions]:
+) -> tuple[Pipeline[Tensor], Conditions]:
     device, tracking = scoring.inputs.scores.device, torch.is_grad_enabled()
     wanted = Inputs(*[tracking and x is not None and x.requires_grad for x in scoring.inputs])
     compiled, head = torch.compiler.is_compiling(), None
@@ -221,11 +216,13 @@ def _prepare(
         head = plan_head(xp, scoring, axes, present(scoring.batch.actions).numel(), LEAST_CHUNK_TOKENS, fuses)
         # An operator's shapes may not depend on how many chunks there turn out to be.
         head = head._replace(prefers_hold=head.fused and not compiled)
-    conditions = Conditions(backend, wanted, overwrite, compiled, head, scoring.batch.support is not None)
+    conditions = Conditions(
+        scoring.source, backend, wanted, overwrite, compiled, head, scoring.batch.support is not None
+    )
     if compiled:
-        steps = pipeline.OpaquePipeline(scoring.source, conditions, custom)
+        steps = pipeline.OpaquePipeline(conditions, custom)
         return steps, conditions._replace(traces_surrogate=custom is not None and steps.registered is None)
-    return pipeline_for(scoring.source, conditions, device, axes, custom), conditions
+    return pipeline_for(conditions, device, axes, custom), conditions
 
 
 def _inverted_once(scoring: Scoring[Tensor]) -> Scoring[Tensor]:
@@ -253,9 +250,8 @@ def differentiable_loss(
     done = steps.evaluate(_constants(scoring.inputs), scoring.ref_logits, scoring.batch, request.coefficients, plan)
     summary, logps = done.summary, done.stats.logps
     if any(conditions.wanted):
-        saved = _Saved(
-            scoring.inputs, scoring.batch.for_scoring()._replace(mask=None), done.stats, done.carried, done.slopes
-        )
+        batch = scoring.batch.for_scoring()._replace(mask=None)
+        saved = _Saved(scoring.inputs, batch, done.stats, done.carried, done.slopes)
         forward = _Forward(steps, scoring.softmax, overwrite, saved)
         summary, logps = summary._replace(loss=_Loss.apply((forward, summary.loss), *scoring.inputs)), logps.clone()
     return make_result(request, summary, done.advantages, logps, {**provenance, **notes})

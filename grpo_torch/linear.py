@@ -56,14 +56,7 @@ def linear_grpo_loss(
                 or with a sequence-level ratio, the backward pass multiplies out the logits again, unless the head
                 is frozen or the batch is one chunk.
     """
-    given = {
-        "action_ids": action_ids,
-        "old_logps": old_logps,
-        "rewards": rewards,
-        "completion_mask": completion_mask,
-        "single_pass": True,
-        **keywords,
-    }
+    given = dict(keywords, action_ids=action_ids, old_logps=old_logps, rewards=rewards, completion_mask=completion_mask)
     if (ranks := HeadRanks(tp_group, dp_group, reduce_hidden_grad, preflight)).are_needed(keywords):
         return ranks.loss(hidden, weight, bias, given)
     return differentiable_loss(parse_loss(xp, head_operands(hidden, weight, bias), given))

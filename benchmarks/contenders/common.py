@@ -92,7 +92,7 @@ def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) ->
     from grpo_jax.semantics.arguments.options import Objective
     from grpo_jax.semantics.axes import Axes, Axis
     from grpo_jax.semantics.pipeline import Pipeline
-    from grpo_jax.semantics.records import Batch, Inputs, Plan, Softmax
+    from grpo_jax.semantics.records import Backward, Batch, Inputs, Plan, Softmax
     from grpo_jax.semantics.sources.logits import Logits
 
     backends, xp = import_module(f"{package}.kernels").BACKENDS, import_module(f"{package}.arrays")
@@ -119,7 +119,7 @@ def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) ->
         batch = Batch(xp.index(a["ids"]), a["mask"], a["old_logps"], rewards=a["rewards"], temperature=temperature)
         done = pipeline.evaluate(logits, a["ref_logits"], batch, objective.coefficients(), plan)
         slopes = done.slopes._replace(upstream=a["upstream"])
-        gradients = pipeline.gradient(logits, batch, done.stats, slopes, plan.softmax, None)
+        gradients = pipeline.gradient(logits, Backward(batch, done.stats, slopes), plan.softmax, None)
         return (done.summary.loss,), (gradients.scores,)
 
     return step

@@ -75,7 +75,9 @@ def step_of(package: str, shape: Shape, call: Call, notes: dict[str, Any]) -> Co
             head = head._replace(prefers_hold=head.fused)
         else:
             c = import_module("jax").tree.map(xp.float32, c)
-        plan, provenance = plan_loss(xp, request, Conditions(backend, wanted, head=head), axes, kernels.fits_on_chip)
+        plan, provenance = plan_loss(
+            xp, request, Conditions("head", backend, wanted, head=head), axes, kernels.fits_on_chip
+        )
         notes.update(provenance)
 
         pipeline = Pipeline(Head(kernels, loops, head, wanted), axes, kernels)

@@ -33,6 +33,7 @@ _KEY = ("suite", "case", "framework", "label", "phase")
 class Results:
     machines: dict[str, dict[str, Any]] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    host: str = ""
     crashes: list[str] = field(default_factory=list)
     rows: dict[tuple[str, ...], Row] = field(default_factory=dict)
 
@@ -56,7 +57,7 @@ class Results:
             saved = json.loads(path.read_text())
             results.machines |= saved["machines"]
             results.versions |= saved["versions"]
-            results.crashes = saved["crashes"]
+            results.crashes, results.host = saved["crashes"], saved["host"]
             results.add(saved["rows"])
         return results
 
@@ -156,7 +157,7 @@ def _table(results: Results, suite: Sequence[Row]) -> Iterator[str]:
 def render(results: Results) -> str:
     lines = [f"{name} {machine[name]} on {machine['device']}" for name, machine in results.machines.items()]
     lines = [
-        "; ".join([*lines, *(f"{name} {version}" for name, version in results.versions.items())]),
+        "; ".join([*lines, *(f"{name} {version}" for name, version in results.versions.items()), results.host]),
         LEGEND,
     ]
     rows = list(results.rows.values())

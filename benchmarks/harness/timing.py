@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -18,6 +19,12 @@ BATCHES = 5
 LAPS_WITH_A_TARGET, LAPS_OF_OURS, LAPS_OF_A_PEER = 8, 4, 2
 # In multiples of `seconds`: the least that a lap times, and about the most that a row's laps take in all.
 SHORTEST_LAP, ALL_LAPS = 0.1, 9
+
+
+def host_speed() -> str:
+    """Hosts vary twofold, and a step that the host bounds varies with them."""
+    seconds = min(timeit.repeat("sum(i * i for i in range(3_000_000))", number=1, repeat=3))
+    return f"the host sums 3 million squares in {1e3 * seconds:.0f} ms"
 
 
 def _split(pairs: Sequence[tuple[int, int]], laps: int) -> list[list[int]]:

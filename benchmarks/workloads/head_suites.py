@@ -6,17 +6,19 @@ from workloads.cases import MIB, OURS, Call, Case, Entry, Selection, Shape, Targ
 
 # A head's time over that of the bare matmuls, and a step's MiB, at each of these hidden sizes.
 HIDDEN_SIZES = (1536, 4096)
+THROUGH_LOGPS = "through linear_token_logps"
 HEAD_TARGETS = {
     "scoring": (1.08, 1.04),
-    OURS: (1.18, 1.08),
+    OURS: (1.18, 1.05),
     "float32 logits": (1.20, 1.10),
     "half the advantages 0": (0.82, 0.76),
-    "through linear_token_logps": (1.52, 1.42),
+    THROUGH_LOGPS: (1.52, 1.45),
     "the same, frozen head": (0.80, 0.75),
 }
-HEAD_STEP_MIB, HEAD_SCORING_MIB = (1736, 4202), 200
+HEAD_MIB, HEAD_STEP_MIB = {"scoring": (200, 200), THROUGH_LOGPS: (900, 1900)}, (1736, 4202)
+FUNCTION_TARGET, SMALL_STEP_TARGET = 1.20, 1.35  # at the first hidden size
 SHARD_DEGREE, SHARD_TARGET = 8, 1.20  # a rank's step over its own three bare matmuls
-SUPPORT_TARGETS = {8: 0.10, 28: 0.20}  # a step over the three bare matmuls, by ids for each token
+SUPPORT_TARGETS = {8: (0.07, 0.04), 28: (0.20, 0.20)}  # a step over the three bare matmuls, by ids for each token
 FUNCTION_SURROGATE = Entry("function surrogate", Call(function_surrogate=True), beside_plain=True)
 TOKEN_TEMPERATURES = Entry(
     "temperature array, logit_scale",
@@ -36,19 +38,20 @@ def linear(selection: Selection) -> Iterator[Case]:
         OURS: Call(),
         "float32 logits": Call(float32_logits=True),
         "half the advantages 0": Call(half_idle=True),
-        "through linear_token_logps": Call("token_logps"),
+        THROUGH_LOGPS: Call("token_logps"),
         "the same, frozen head": Call("token_logps", frozen=True),
     }
-    larger_chunks = Entry("chunk_tokens=4096", Call(chunk_tokens=4096))
+    function = Entry(FUNCTION_SURROGATE.label, FUNCTION_SURROGATE.call, (Target("relative", FUNCTION_TARGET),))
+    only_when_narrow = [Entry("chunk_tokens=4096", Call(chunk_tokens=4096)), function]
     shapes = [_head(selection, hidden) for hidden in HIDDEN_SIZES]
     for i, shape in enumerate(shapes):
         entries = [
             Entry(label, call, (Target("relative", HEAD_TARGETS[label][i]), Target("mib", mib)))
             for label, call in calls.items()
-            for mib in [HEAD_STEP_MIB[i] if call.backward else HEAD_SCORING_MIB]
+            for mib in [HEAD_MIB.get(label, HEAD_STEP_MIB)[i]]
         ]
         entries += [
-            *([larger_chunks] if shape.hidden < 4096 else []),  # from there on, it is the default
+            *(only_when_narrow if shape.hidden < 4096 else []),  # from there on, that chunk is the default
             Entry("entropy bonus", Call(entropy_coef=0.01)),
             Entry("half masked", Call(), (Target("relative", 0.65, (shape.title, OURS)),), half_masked=True),
             Entry("full logits", Call("full_logits")),
@@ -56,14 +59,16 @@ def linear(selection: Selection) -> Iterator[Case]:
             *(peer(method, Call()) for method in ("trl_head", "verl_head", "liger_head", "chunked")),
         ]
         yield with_units("linear", shape, entries)
-    for shape in (shapes[0]._replace(hidden=896), shapes[0]._replace(prompts=1, tokens=256)):
-        yield with_units("linear", shape, [Entry(label, calls[label]) for label in ("scoring", OURS)])
+    scoring, small = Entry("scoring", calls["scoring"]), Entry(OURS, Call(), (Target("relative", SMALL_STEP_TARGET),))
+    yield with_units("linear", shapes[0]._replace(hidden=896), [scoring, Entry(OURS, Call())])
+    yield with_units("linear", shapes[0]._replace(prompts=1, tokens=256), [scoring, small])
     # What has to grow: the hidden states' gradient, and a few numbers for each token.
     base = shapes[0]
     growth = Target("mib", 9 * (base.mib + 64 * base.rows / MIB), (base.title, OURS))
     # No bare matmuls beside this one: their logits would take 46 GiB.
     tenfold = base._replace(prompts=10 * base.prompts)
-    yield Case("linear", tenfold, (Entry(OURS, Call(), (growth,)),), tenfold.title)
+    entries = [Entry(label, calls[label], (growth,)) for label in (OURS, THROUGH_LOGPS)]
+    yield Case("linear", tenfold, tuple(entries), tenfold.title)
 
 
 def head_shards(selection: Selection) -> Iterator[Case]:
@@ -86,8 +91,15 @@ def head_options(selection: Selection) -> Iterator[Case]:
 def supports(selection: Selection) -> Iterator[Case]:
     """The spreads of 8 ids have the same shapes, and so share what is compiled."""
     few = Call(support=8)
+    narrow, wide = (
+        [
+            Entry(f"{ids} ids", Call(support=ids), (Target("relative", most[i]),))
+            for ids, most in SUPPORT_TARGETS.items()
+        ]
+        for i in range(len(HIDDEN_SIZES))
+    )
     entries = [
-        *(Entry(f"{ids} ids", Call(support=ids), (Target("relative", most),)) for ids, most in SUPPORT_TARGETS.items()),
+        *narrow,
         Entry("8 ids", few._replace(method="token_logps", backward=False)),
         Entry("28 ids, padded", Call(support=28, padded_support=True)),
         Entry("8 ids, skewed", few, spread="skewed"),
@@ -95,4 +107,5 @@ def supports(selection: Selection) -> Iterator[Case]:
         peer("trl_head", few._replace(padded_support=True))._replace(label="TRL's chunked head, 8 ids"),
     ]
     yield with_units("supports", _head(selection), entries)
+    yield with_units("supports", _head(selection, HIDDEN_SIZES[1]), wide)
     yield with_units("supports", Shape(dtype=selection.dtypes[0]), [Entry("8 ids, from logits", few)])

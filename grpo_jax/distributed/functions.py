@@ -152,13 +152,7 @@ def distributed_grpo_loss(
             raise if one would.
     """
     placement = Placement(mesh, logits_spec, num_vocab_tiles)
-    given = {
-        "action_ids": action_ids,
-        "old_logps": old_logps,
-        "rewards": rewards,
-        "completion_mask": completion_mask,
-        **keywords,
-    }
+    given = dict(keywords, action_ids=action_ids, old_logps=old_logps, rewards=rewards, completion_mask=completion_mask)
     return agreed(lambda: placement.parse_loss(policy_logits, ref_logits, given), preflight).loss()
 
 

@@ -47,20 +47,13 @@ class ContractOp:
 
         Without a mesh the degree is 1.
         """
-        named = {
-            "policy_local_logits": policy_local_logits,
-            "ref_local_logits": ref_local_logits,
-            "action_ids": action_ids,
-            "old_logps": old_logps,
-            "rewards": rewards,
-            "completion_mask": completion_mask,
-        }
+        arrays = policy_local_logits, ref_local_logits, action_ids, old_logps, rewards, completion_mask
         if mesh is None and logits_spec is None:
             mesh, logits_spec = Mesh(np.array(jax.local_devices()[:1]), ("device",)), PartitionSpec()
 
         def parse() -> tuple[ParsedLoss, Callable[[], Report]]:
             sharding = require_contract(contract).logprob.sharding
-            call = contract_call(xp, contract, contract.num_sequences, sharding.padded_vocab_size, named)
+            call = contract_call(xp, contract, contract.num_sequences, sharding.padded_vocab_size, arrays)
             axes = declared_axes(mesh, logits_spec, "btv" if policy_local_logits.ndim == 3 else "bv")
             declared: list[tuple[str, Bounds, Axis]] = [
                 ("sequence_shard_bounds", contract.sequence_shard_bounds, "batch"),

@@ -64,8 +64,7 @@ def _chosen_axes(mesh: Mesh, ins: list[str], operands: Sequence[ShapeDtypeStruct
             split[letter] = names_of(entry)
             if size % math.prod(mesh.shape[name] for name in split[letter]):
                 warnings.warn(
-                    f"An axis of {size} is split unevenly over {entry}, so it is gathered. Pad it.",
-                    stacklevel=2,
+                    f"An axis of {size} is split unevenly over {entry}, so it is gathered. Pad it.", stacklevel=2
                 )
                 split[letter] = ()
     axes = MeshAxes(mesh, tuple(split.items()))

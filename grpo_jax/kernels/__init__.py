@@ -3,7 +3,6 @@
 import jax
 from jax import Array
 
-from grpo_jax import arrays
 from grpo_jax.kernels.xla import XlaKernels
 from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.kernels.backends import Backend, BackendTable
@@ -28,15 +27,7 @@ def _load_pallas(platform: str) -> Kernels[Array]:
 
 
 BACKENDS = BackendTable[str, Array](
-    [
-        Backend("pallas", _load_pallas, pallas_obstacle, needs_gpu=True),
-        Backend("xla", XlaKernels),
-    ],
+    [Backend("pallas", _load_pallas, pallas_obstacle, needs_gpu=True), Backend("xla", XlaKernels)],
     is_gpu=lambda platform: platform not in ("cpu", "tpu"),
     default_device=jax.default_backend,
 )
-
-
-def select(backend: str | None, like: Array) -> Kernels[Array]:
-    platform = arrays.platform(like)
-    return BACKENDS.load(BACKENDS.choose(backend, platform), platform)

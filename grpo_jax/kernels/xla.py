@@ -12,11 +12,13 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from grpo_jax import arrays
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.rounding import with_pinned_rounding
+from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.head import Chunk
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import block_shape, has_slope
-from grpo_jax.semantics.records import Batch, Chunk, Entries, RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import Backward, Batch, Softmax
 
 Tree = TypeVar("Tree")
 
@@ -85,9 +87,8 @@ class XlaKernels(Kernels[Array]):
             return lax.dynamic_update_slice(out, part, [*[zero] * axis, *start, zero][: out.ndim])
 
         whole = jax.eval_shape(compute, logits, rows)
-        return lax.fori_loop(
-            0, math.prod(grid), step, arrays.varying_like(jnp.zeros(whole.shape, whole.dtype), (logits, rows))
-        )
+        zeros = arrays.varying_like(jnp.zeros(whole.shape, whole.dtype), (logits, rows))
+        return lax.fori_loop(0, math.prod(grid), step, zeros)
 
     def tile_stats(
         self, logits: Array, batch: Batch[Array], softmax: Softmax, first_column: Array | int, tiles: int
@@ -100,17 +101,16 @@ class XlaKernels(Kernels[Array]):
     def row_gradient(
         self,
         logits: Array,
-        batch: Batch[Array],
-        stats: RowStats[Array],
-        slopes: Slopes[Array],
+        done: Backward[Array],
         softmax: Softmax,
         first_column: Array | int = 0,
         overwrite: bool = False,
     ) -> Array:
-        def compute(logits: Array, rows: tuple[Batch[Array], RowStats[Array], Slopes[Array]]) -> Array:
-            return with_pinned_rounding(Kernels.row_gradient)(self, logits, *rows, softmax, first_column)
+        def compute(logits: Array, rows: Backward[Array]) -> Array:
+            return with_pinned_rounding(Kernels.row_gradient)(self, logits, rows, softmax, first_column)
 
-        return self._by_blocks(compute, logits, (batch.for_scoring(), stats, slopes), has_slope(slopes), axis=0)
+        rows = done._replace(batch=done.batch.for_scoring())
+        return self._by_blocks(compute, logits, rows, has_slope(done.slopes), axis=0)
 
     def _by_stretches(
         self, step: Callable[[Array, Array], Array], offsets: Array, size: int, width: int, out: Array
@@ -162,6 +162,5 @@ class XlaKernels(Kernels[Array]):
 
     def put(self, chunk: Chunk[Array], target: Array, values: Array) -> Array:
         places = target.reshape(math.prod(chunk.shape), *target.shape[2:]).at[chunk.indices]
-        return places.set(values if target.ndim == 3 else values[0], mode="drop", unique_indices=True).reshape(
-            target.shape
-        )
+        rows = values if target.ndim == 3 else values[0]
+        return places.set(rows, mode="drop", unique_indices=True).reshape(target.shape)

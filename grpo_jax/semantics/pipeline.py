@@ -1,11 +1,12 @@
 """The order of a call's steps, which is the same for every source, split, objective and framework."""
 
 import dataclasses
-from typing import Generic, Protocol
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.carried import Carried, Scored
 from grpo_jax.semantics.formulas.advantages import DEFAULT_SCALING
 from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.kernels.objective import (
@@ -20,9 +21,7 @@ from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.records import (
     Backward,
     Batch,
-    Carried,
     Coefficients,
-    Evaluation,
     Gradients,
     Inputs,
     Plan,
@@ -35,19 +34,17 @@ from grpo_jax.semantics.records import (
     map_arrays,
     present,
 )
-from grpo_jax.semantics.sources.interface import Scored, Source
+from grpo_jax.semantics.sources.interface import Source
 
 
-class Steps(Protocol[A]):
-    """What autodiff calls: a `Pipeline`, or a twin's wrapper that runs one for a compiler."""
+class Evaluation(NamedTuple, Generic[A]):
+    """What a loss's forward pass leaves."""
 
-    def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]: ...
-
-    def evaluate(
-        self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
-    ) -> Evaluation[A]: ...
-
-    def gradient(self, inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]) -> Gradients[A]: ...
+    summary: Summary[A]
+    advantages: A
+    stats: RowStats[A]
+    slopes: Slopes[A]
+    carried: Carried[A]
 
 
 def with_inverse_temperature(xp: Ops[A], batch: Batch[A], softmax: Softmax) -> Batch[A]:

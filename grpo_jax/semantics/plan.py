@@ -1,18 +1,26 @@
-"""The one place that decides how many passes over the logits, or matmuls, a call makes, and why."""
+"""The one place that picks a call's source, and decides how many passes or matmuls it makes, and why."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from grpo_jax.semantics.arguments.requests import Request
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.objective import TokenFunction
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Inputs, Plan, Softmax
+from grpo_jax.semantics.records import Inputs, Plan, Softmax, SourceName
+from grpo_jax.semantics.sources.head.loops import Loops
 from grpo_jax.semantics.sources.head.plan import HeadPlan
+from grpo_jax.semantics.sources.head.source import Head
+from grpo_jax.semantics.sources.interface import Source
+from grpo_jax.semantics.sources.logits import GivenLogps, Logits
+from grpo_jax.semantics.sources.supports import SupportHead, SupportLogits
 
 
 class Conditions(NamedTuple):
     """What the framework knows about a call, beyond its arguments."""
 
+    source: SourceName
     backend: str
     wanted: Inputs[bool]  # which inputs will get a gradient
     overwrite: bool = False
@@ -20,6 +28,22 @@ class Conditions(NamedTuple):
     head: HeadPlan | None = None
     has_supports: bool = False
     traces_surrogate: bool = False  # the caller's function must run between operators, and not inside one
+
+
+def source_for(
+    conditions: Conditions, kernels: Kernels[A], loops: Loops[A], surrogate: TokenFunction[A] | None, carries: bool
+) -> Source[A]:
+    """Unless it `carries` them, a source on supports finds its entries again in the backward pass."""
+    head, wanted = conditions.head, conditions.wanted
+    if conditions.source == "logps":
+        return GivenLogps(kernels.xp)
+    if head is not None and conditions.has_supports:
+        return SupportHead(kernels, wanted, carries, head.float32_logits)
+    if head is not None:
+        return Head(kernels, loops, head, wanted, surrogate)
+    if conditions.has_supports:
+        return SupportLogits(kernels, wanted, carries, conditions.overwrite)
+    return Logits(kernels, conditions.overwrite)
 
 
 def _obstacle(

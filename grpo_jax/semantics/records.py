@@ -16,8 +16,6 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 SourceName: TypeAlias = Literal["logits", "head", "logps"]
 EntropySlope: TypeAlias = Literal["never", "perhaps", "always"]
 """Whether the entropy will get a gradient, as far as a forward pass can know."""
-Hold: TypeAlias = Literal["nothing", "exponentials", "logits"]
-"""What a head's first matmul leaves of a chunk, beside its statistics."""
 
 
 class Softmax(NamedTuple):
@@ -179,95 +177,6 @@ class Summary(NamedTuple, Generic[T]):
     invalid_actions: T
     denominator: T
     totals: Totals[T]
-
-
-class Linear(NamedTuple, Generic[T]):
-    """A linear head's operands, ready to multiply."""
-
-    hidden: T
-    weight: T
-    bias: T | None
-
-
-class Chunk(NamedTuple, Generic[T]):
-    """Some of a call's tokens, as the rows of a matrix. Rows past the `filled` ones are empty."""
-
-    indices: T  # [n]: each row's token as b·T + t, or for an empty row, B·T or more
-    filled: T | int  # on the host only if no row is empty
-    shape: tuple[int, ...]  # B and T
-    offset: int  # the hidden state that scores the first token
-    start: T | int = 0  # its place among the rows that it was cut from
-    slots: int = 0  # if not 0, it exchanges as much with other devices as this many rows would
-
-
-class ChunkLogits(NamedTuple, Generic[T]):
-    matrix: T
-
-
-class Exponentials(NamedTuple, Generic[T]):
-    """As `formulas.fused` describes. A row times its factor is the gradient of its token's log-probability."""
-
-    matrix: T
-    factors: T
-
-
-class LogitGradient(NamedTuple, Generic[T]):
-    matrix: T
-
-
-ChunkMatrix: TypeAlias = ChunkLogits[T] | Exponentials[T] | LogitGradient[T]
-"""`[n, V]`: what a head's first matmul hands to the other two."""
-
-
-class Entries(NamedTuple, Generic[T]):
-    """One device's pairs of a token and a column of its support or its action: each once, by token and then column.
-
-    A segment is one token's entries in one tile of the vocabulary. Spare entries follow the last one.
-    """
-
-    segments: T  # [E]: token · tiles + tile, with tokens in row-major order; for a spare entry, the number of segments
-    columns: T  # [E]; for a spare entry, the number of columns
-    offsets: T  # [segments + 1]
-
-
-class UnitGradients(NamedTuple, Generic[T]):
-    """From a single pass: the inputs' gradients for an upstream gradient of 1."""
-
-    gradients: Inputs[T | None]
-
-
-class Jacobian(NamedTuple, Generic[T]):
-    """From a frozen head: each log-probability's gradient in its own hidden state, up to a known factor."""
-
-    rows: T
-
-
-class HeldChunk(NamedTuple, Generic[T]):
-    """From a head whose tokens fit one chunk."""
-
-    held: ChunkLogits[T] | Exponentials[T]
-    indices: T
-
-
-class EntryLogits(NamedTuple, Generic[T]):
-    """From supports."""
-
-    entries: Entries[T]
-    logits: T
-
-
-Carried: TypeAlias = UnitGradients[T] | Jacobian[T] | HeldChunk[T] | EntryLogits[T] | None
-"""What a forward pass has prepared of the gradient."""
-
-
-class Evaluation(NamedTuple, Generic[T]):
-    """What a loss's forward pass leaves."""
-
-    summary: Summary[T]
-    advantages: T
-    stats: RowStats[T]
-    slopes: Slopes[T]
-    carried: Carried[T]
 
 
 def present(value: Value | None) -> Value:

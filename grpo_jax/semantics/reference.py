@@ -151,11 +151,9 @@ def _difference(logp: Floats, other: Floats) -> Floats:
 
 def _kl(o: Objective, d: Floats) -> tuple[Floats, Floats]:
     """The estimate, clamped, and its derivative in d."""
-    value, slope = {
-        "k1": (-d, -np.ones_like(d)),
-        "k2": (d**2 / 2, d),
-        "k3": (np.expm1(d) - d, np.expm1(d)),
-    }[o.kl_estimator.removesuffix("+")]
+    value, slope = {"k1": (-d, -np.ones_like(d)), "k2": (d**2 / 2, d), "k3": (np.expm1(d) - d, np.expm1(d))}[
+        o.kl_estimator.removesuffix("+")
+    ]
     bound = o.kl_clamp or np.inf
     return np.clip(value, -bound, bound), d if o.kl_estimator.endswith("+") else slope * (abs(value) <= bound)
 

@@ -1,56 +1,53 @@
 """JAX's sources of log-probabilities, and the pipeline around each on every shard of a mesh."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from grpo_jax import arrays
-from grpo_jax.arrays import xp
+from grpo_jax.arrays import xp as xp
 from grpo_jax.distributed import spmd
 from grpo_jax.distributed.axes import MeshAxes
 from grpo_jax.semantics.arguments.validators import LossContractError
+from grpo_jax.semantics.carried import Carried, ChunkLogits, Exponentials, HeldChunk, Jacobian, Scored, UnitGradients
 from grpo_jax.semantics.kernels import Kernels
-from grpo_jax.semantics.pipeline import Pipeline
-from grpo_jax.semantics.plan import plan_on
+from grpo_jax.semantics.pipeline import Evaluation, Pipeline
+from grpo_jax.semantics.plan import Conditions, plan_on, source_for
 from grpo_jax.semantics.records import (
     Backward,
     Batch,
-    Carried,
-    ChunkLogits,
     Coefficients,
-    Evaluation,
-    Exponentials,
     Gradients,
-    HeldChunk,
     Inputs,
-    Jacobian,
     Plan,
     Softmax,
     SourceName,
     Support,
-    UnitGradients,
     present,
 )
-from grpo_jax.semantics.sources.head.plan import HeadPlan
-from grpo_jax.semantics.sources.head.source import Head
-from grpo_jax.semantics.sources.interface import Scored, Source
-from grpo_jax.semantics.sources.logits import GivenLogps, Logits
-from grpo_jax.semantics.sources.supports import SupportHead, SupportLogits
+from grpo_jax.semantics.sources.head.plan import HeadPlan as HeadPlan
+from grpo_jax.semantics.sources.head.source import Head as Head
+from grpo_jax.semantics.sources.interface import Source as Source
+from grpo_jax.semantics.sources.logits import GivenLogps as GivenLogps
+from grpo_jax.semantics.sources.logits import Logits as Logits
+from grpo_jax.semantics.sources.supports import SupportHead as SupportHead
+from grpo_jax.semantics.sources.supports import SupportLogits as SupportLogits
 from grpo_jax.sources import head as loops
 from grpo_jax.surrogate import TracedSurrogate
 
 R = TypeVar("R")
+Constants: TypeAlias = tuple[Array | None, Batch[Array], Coefficients[Array | float]]
+"""The reference logits, the batch and the coefficients."""
 
 # Each array's axes, in the letters of `distributed.axes`. Per-token arrays hold whole sequences.
 _INPUT_DIMS = {"logits": Inputs("btv"), "head": Inputs("bt_", "v_", "v"), "logps": Inputs("b_", entropy="b_")}
 _TOKENS = "b_"
 _BATCH_DIMS = Batch[str]._make([_TOKENS] * len(Batch._fields))._replace(cu_seqlens="_", boundaries="_")
-
-EVERY_INPUT, NO_INPUT = Inputs(True, True, True, True), Inputs(False, False, False, False)
 
 
 def _batch_dims(batch: Batch[Array]) -> Batch[str]:
@@ -82,14 +79,11 @@ def _only_the_compiler_knows(x: Array, others: MeshAxes | None) -> bool:
 class ShardedPipeline:
     """The pipeline on global arrays. Without `axes`, it follows the compiler's choice."""
 
-    source: SourceName
+    conditions: Conditions
     kernels: Kernels[Array]
     axes: MeshAxes | None
-    head: HeadPlan | None
-    has_supports: bool
     num_vocab_tiles: int | None  # a head's
     surrogate: TracedSurrogate | None = None
-    wanted: Inputs[bool] = NO_INPUT  # which inputs get a gradient
 
     def _on(self, axes: MeshAxes) -> Pipeline[Array]:
         if self.num_vocab_tiles is not None:
@@ -99,27 +93,19 @@ class ShardedPipeline:
                     f"num_vocab_tiles={self.num_vocab_tiles} a multiple of {degree}."
                 )
             axes = dataclasses.replace(axes, num_vocab_tiles=self.num_vocab_tiles)
-        source: Source[Array]
         # A shard's entries have no global shape to be carried in. Where it can, XLA finds them once for both passes.
-        if self.source == "logps":
-            source = GivenLogps(xp)
-        elif self.head is not None and self.has_supports:
-            source = SupportHead(self.kernels, self.wanted, False, self.head.float32_logits)
-        elif self.head is not None:
-            source = Head(self.kernels, loops, self.head, self.wanted, self.surrogate)
-        else:
-            source = SupportLogits(self.kernels, self.wanted, False) if self.has_supports else Logits(self.kernels)
+        source = source_for(self.conditions, self.kernels, loops, self.surrogate, carries=False)
         return Pipeline(source, axes, self.kernels, self.surrogate)
 
     def _carried_dims(self) -> dict[type, object]:
         held = {ChunkLogits: "btv", Exponentials: "btv"}
-        return {UnitGradients: (_INPUT_DIMS[self.source],), Jacobian: "bt_", HeldChunk: (held, "bt")}
+        return {UnitGradients: (_INPUT_DIMS[self.conditions.source],), Jacobian: "bt_", HeldChunk: (held, "bt")}
 
     def _run(
         self, step: Callable[..., R], out_dims: object, inputs: Inputs[Array], *others: tuple[object, object]
     ) -> R:
         """`step(pipeline, inputs, *values)` on each shard. `others` pairs each value with its axes."""
-        dims, values = zip((_INPUT_DIMS[self.source], inputs), *others, strict=True)
+        dims, values = zip((_INPUT_DIMS[self.conditions.source], inputs), *others, strict=True)
 
         @arrays.with_standard_promotion
         def local(axes: MeshAxes, *shards: object) -> R:
@@ -128,48 +114,27 @@ class ShardedPipeline:
         return spmd.run(local, self.axes, self.kernels.interpreted, dims, out_dims, *values)
 
     def stats(self, inputs: Inputs[Array], batch: Batch[Array], softmax: Softmax) -> Scored[Array]:
-        return self._run(
-            lambda pipeline, *shards: pipeline.stats(*shards, softmax),
-            (_TOKENS, self._carried_dims()),
-            inputs,
-            (_batch_dims(batch), batch),
-        )
+        step = functools.partial(Pipeline.stats, softmax=softmax)
+        return self._run(step, (_TOKENS, self._carried_dims()), inputs, (_batch_dims(batch), batch))
 
-    def evaluate(
-        self,
-        inputs: Inputs[Array],
-        ref_logits: Array | None,
-        batch: Batch[Array],
-        c: Coefficients[Array | float],
-        plan: Plan,
-    ) -> Evaluation[Array]:
-        def step(
-            pipeline: Pipeline[Array],
-            inputs: Inputs[Array],
-            ref_logits: Array | None,
-            batch: Batch[Array],
-            c: Coefficients[Array | float],
-        ) -> Evaluation[Array]:
-            done = pipeline.evaluate(inputs, ref_logits, batch, c, plan if self.head else plan_on(pipeline.axes, plan))
+    def evaluate(self, inputs: Inputs[Array], constants: Constants, plan: Plan) -> Evaluation[Array]:
+        def step(pipeline: Pipeline[Array], inputs: Inputs[Array], constants: Constants) -> Evaluation[Array]:
+            done = pipeline.evaluate(inputs, *constants, plan if self.conditions.head else plan_on(pipeline.axes, plan))
             if plan.single_pass and done.carried is None:  # a second pass makes what the plan promised
-                rows = Backward(batch.for_scoring(), done.stats, done.slopes._replace(upstream=jnp.float32(1)))
+                slopes = done.slopes._replace(upstream=jnp.float32(1))
+                rows = Backward(constants[1].for_scoring(), done.stats, slopes)
                 return done._replace(carried=UnitGradients(pipeline.gradient(inputs, rows, plan.softmax, None)))
             return done
 
-        out_dims = {
-            "summary": "__",
-            **dict.fromkeys(("advantages", "stats", "slopes"), _TOKENS),
-            "carried": self._carried_dims(),
-        }
-        others = ("btv", ref_logits), (_batch_dims(batch), batch), ("", c)
-        return self._run(step, Evaluation(**out_dims), inputs, *others)  # type: ignore[arg-type]
+        out_dims = "__", _TOKENS, _TOKENS, _TOKENS, self._carried_dims()  # those of an `Evaluation`
+        return self._run(step, out_dims, inputs, (("btv", _batch_dims(constants[1]), ""), constants))
 
     def gradient(
         self, inputs: Inputs[Array], done: Backward[Array], softmax: Softmax, carried: Carried[Array]
     ) -> Gradients[Array]:
         return self._run(
             lambda pipeline, inputs, done, carried: pipeline.gradient(inputs, done, softmax, carried),
-            _INPUT_DIMS[self.source],
+            _INPUT_DIMS[self.conditions.source],
             inputs,
             ((_batch_dims(done.batch), _TOKENS, _TOKENS), done),
             (self._carried_dims(), carried),

@@ -7,21 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from grpo_jax import arrays
+from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials, HeldChunk, LogitGradient
 from grpo_jax.semantics.formulas.fused import padded_shape
-from grpo_jax.semantics.records import (
-    Backward,
-    Chunk,
-    ChunkLogits,
-    ChunkMatrix,
-    Exponentials,
-    Gradients,
-    HeldChunk,
-    Inputs,
-    Linear,
-    LogitGradient,
-    RowStats,
-    present,
-)
+from grpo_jax.semantics.kernels.head import Chunk, Linear
+from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.loops import Consume, Phase, Produce, Total
 from grpo_jax.semantics.sources.head.plan import HeadPlan
@@ -86,11 +75,8 @@ def over_chunks(
     consume: Consume[Array, Total] | None,
     total: Total,
 ) -> tuple[RowStats[Array], Total]:
-    slots, count, state = (
-        len(tokens.indices),
-        jnp.asarray(tokens.filled),
-        arrays.varying_like((stats, total), tokens.indices),
-    )
+    slots, count = len(tokens.indices), jnp.asarray(tokens.filled)
+    state = arrays.varying_like((stats, total), tokens.indices)
     if not slots:
         return state
 
@@ -134,9 +120,8 @@ def resume(first: FirstMatmul[Array], carried: HeldChunk[Array], read: object) -
     shard, rows, fill = first.shard, carried.indices.size, -jnp.inf if isinstance(carried.held, ChunkLogits) else 0
     held, index = jax.tree.map(lambda x: x.reshape(rows, *x.shape[2:]), carried)
     tiles = _padded(held.matrix.reshape(rows, shard.tiles, shard.width), shard.padded_width, fill=fill)
-    held = held._replace(
-        matrix=_padded(tiles.reshape(rows, shard.tiles * shard.padded_width), len(first.head.weight), fill=fill)
-    )
+    matrix = tiles.reshape(rows, shard.tiles * shard.padded_width)
+    held = held._replace(matrix=_padded(matrix, len(first.head.weight), fill=fill))
 
     def produce(chunk: Chunk[Array], stats: RowStats[Array]) -> tuple[RowStats[Array], ChunkMatrix[Array]]:
         return stats, jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, chunk.start, len(chunk.indices)), held)
@@ -162,7 +147,7 @@ def walk(
 ) -> Gradients[Array]:
     """A bias of -inf rules out the overlap and the vocabulary's padding, whose places only the device knows."""
     (hidden, weight, bias), (rows, size), softmax = first.head, _block(first), first.shard.softmax
-    runs, wanted = -(-len(weight) // size), [x is not None for x in like]
+    runs, own_softmax = -(-len(weight) // size), softmax._replace(vocab_size=size)
 
     def run_from_the_end(number: Array, totals: Gradients[Array]) -> Gradients[Array]:
         own_start = (runs - 1 - number) * size
@@ -172,26 +157,24 @@ def walk(
         run = Linear(hidden, own(weight), jnp.where((ids >= own_start) & (ids < softmax.vocab_size), offsets, -jnp.inf))
 
         def recompute(chunk: Chunk[Array], stats: RowStats[Array]) -> tuple[RowStats[Array], LogitGradient[Array]]:
-            actions = (scored := first.scored_rows(chunk, done)).rows.actions
+            states, known = first.rows_of(chunk, done)
+            actions = present(known.batch.actions)
             columns = jnp.where((actions >= own_start) & (actions < softmax.vocab_size), actions - start, -1)
-            scored = scored._replace(rows=scored.rows._replace(actions=columns))
-            return stats, LogitGradient(first.gradient(scored, run, softmax._replace(vocab_size=size), 0))
+            known = known._replace(batch=known.batch._replace(actions=columns))
+            return stats, LogitGradient(first.gradient(run._replace(hidden=states), known, own_softmax, 0))
 
         def add(
             chunk: Chunk[Array], stats: RowStats[Array], block: ChunkMatrix[Array], sums: Gradients[Array]
         ) -> Gradients[Array]:
             gradient, states, (of_states, of_weight, of_bias, _) = block.matrix, first.kernels.take(chunk, hidden), sums
             if of_states is not None:  # behind a barrier, so that the sum is one pass over these rows, in place
-                new = lax.dynamic_slice_in_dim(of_states, chunk.start, len(states)) + lax.optimization_barrier(
-                    product(gradient, run.weight)
-                )
+                new = lax.optimization_barrier(product(gradient, run.weight))
+                new += lax.dynamic_slice_in_dim(of_states, chunk.start, len(states))
                 of_states = lax.dynamic_update_slice_in_dim(of_states, new, chunk.start, 0)
             of_bias = None if of_bias is None else of_bias + gradient.sum(0, jnp.float32)
             return Inputs(of_states, add_product(present(of_weight), gradient.T, states, 0), of_bias)
 
-        sums = Inputs(
-            totals.scores, jnp.zeros(run.weight.shape, jnp.float32), jnp.zeros(size, jnp.float32) if wanted[2] else None
-        )
+        sums = Inputs(totals.scores, *jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), jnp.float32), totals[1:]))
         sums = over_chunks(tokens, rows, recompute, done.stats, add, sums)[1]
 
         def put(total: Array, part: Array) -> Array:
@@ -199,9 +182,7 @@ def walk(
 
         return Inputs(sums.scores, *jax.tree.map(put, totals[1:], sums[1:]))
 
-    totals = Inputs(
-        jnp.zeros((len(tokens.indices), weight.shape[1]), jnp.float32) if wanted[0] else None,
-        jnp.zeros(weight.shape, present(like.weight).dtype),
-        jnp.zeros(len(weight), jnp.float32) if wanted[2] else None,
-    )
+    of_states = None if like.scores is None else jnp.zeros((len(tokens.indices), weight.shape[1]), jnp.float32)
+    of_bias = None if like.bias is None else jnp.zeros(len(weight), jnp.float32)
+    totals = Inputs(of_states, jnp.zeros(weight.shape, present(like.weight).dtype), of_bias)
     return lax.fori_loop(0, runs, run_from_the_end, arrays.varying_like(totals, tokens.indices))

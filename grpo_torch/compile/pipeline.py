@@ -8,35 +8,28 @@ from torch import Tensor
 
 from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.carried import Carried, ChunkLogits, Exponentials, HeldChunk, Jacobian, Scored, UnitGradients
 from grpo_jax.semantics.formulas.advantages import Scaling
 from grpo_jax.semantics.kernels.objective import ObjectiveKernels, as_scalars
-from grpo_jax.semantics.pipeline import Pipeline
+from grpo_jax.semantics.pipeline import Evaluation, Pipeline
 from grpo_jax.semantics.plan import Conditions
 from grpo_jax.semantics.records import (
     Backward,
     Batch,
-    Carried,
-    ChunkLogits,
     Coefficients,
-    Evaluation,
-    Exponentials,
     Gradients,
-    HeldChunk,
     Inputs,
-    Jacobian,
     Plan,
     RowStats,
     Slopes,
     Softmax,
-    SourceName,
     Summary,
     Totals,
-    UnitGradients,
     map_arrays,
     present,
 )
 from grpo_jax.semantics.sources.head.plan import HeadPlan
-from grpo_jax.semantics.sources.interface import Scored, map_gradients
+from grpo_jax.semantics.sources.interface import map_gradients
 from grpo_jax.semantics.sources.logits import GivenLogps
 from grpo_torch import kernels
 from grpo_torch.arrays import is_capturing, xp
@@ -84,9 +77,8 @@ def _at_full_size(
     if not isinstance(carried, HeldChunk):
         return carried
     full = cast(HeldChunk[Tensor], _carried_shapes(conditions, inputs, present(batch.actions)))
-    for target, source in zip(
-        (*full.held, full.indices.fill_(len(full.indices))), (*carried.held, carried.indices), strict=True
-    ):
+    full.indices.fill_(len(full.indices))
+    for target, source in zip((*full.held, full.indices), (*carried.held, carried.indices), strict=True):
         target[tuple(map(slice, source.shape))] = source
     return full
 
@@ -100,19 +92,15 @@ def _at_own_size(carried: HeldChunk[Tensor], width: int) -> HeldChunk[Tensor]:
     return carried._replace(held=carried.held._replace(matrix=matrix[:, :width]))
 
 
-def _stats_shapes(
-    source: SourceName, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax
-) -> _Scored:
+def _stats_shapes(conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> _Scored:
     tokens = inputs.scores if batch.actions is None else batch.actions
     row_stats = RowStats(*[_floats(tokens, *tokens.shape) for _ in RowStats._fields])
     return _Scored(row_stats, _carried_shapes(conditions, inputs, tokens))
 
 
 @operator(_stats_shapes)
-def stats(
-    source: SourceName, conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax
-) -> _Scored:
-    row_stats, carried = pipeline_for(source, conditions, inputs.scores.device).stats(inputs, batch, softmax)
+def stats(conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> _Scored:
+    row_stats, carried = pipeline_for(conditions, inputs.scores.device).stats(inputs, batch, softmax)
     return _Scored(row_stats, _at_full_size(carried, conditions, inputs, batch))
 
 
@@ -126,13 +114,8 @@ def _conclude_shapes(
 ) -> _Concluded:
     like, tokens = stats.logps, stats.logps.shape
     sequences = tokens[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
-    summary = Summary(
-        loss=_floats(like),
-        metrics=_floats(like, 6),
-        invalid_actions=_floats(like).int(),
-        denominator=_floats(like),
-        totals=Totals(sums=_floats(like, 4, sequences), counts=_floats(like, 4, sequences).int()),
-    )
+    totals = Totals(_floats(like, 4, sequences), _floats(like, 4, sequences).int())
+    summary = Summary(_floats(like), _floats(like, 6), _floats(like).int(), _floats(like), totals)
     return _Concluded(summary, Slopes(_floats(like, *tokens), _floats(like, *tokens), denominator=_floats(like)))
 
 
@@ -145,7 +128,6 @@ def conclude(
 
 
 def _evaluate_shapes(
-    source: SourceName,
     conditions: Conditions,
     inputs: Inputs[Tensor],
     ref_logits: Tensor | None,
@@ -154,7 +136,7 @@ def _evaluate_shapes(
     plan: Plan,
     surrogate: int | None,
 ) -> Evaluation[Tensor]:
-    row_stats, carried = _stats_shapes(source, conditions, inputs, batch, plan.softmax)
+    row_stats, carried = _stats_shapes(conditions, inputs, batch, plan.softmax)
     like = inputs.scores
     summary, slopes = _conclude_shapes(conditions.backend, row_stats, batch, c, plan)
     if plan.single_pass:  # of a head, which keeps its parameters' gradients in float32
@@ -166,7 +148,6 @@ def _evaluate_shapes(
 
 @operator(_evaluate_shapes)
 def evaluate(
-    source: SourceName,
     conditions: Conditions,
     inputs: Inputs[Tensor],
     ref_logits: Tensor | None,
@@ -176,7 +157,7 @@ def evaluate(
     surrogate: int | None,
 ) -> Evaluation[Tensor]:
     custom = None if surrogate is None else REGISTERED[surrogate]
-    pipeline = pipeline_for(source, conditions, inputs.scores.device, custom=custom)
+    pipeline = pipeline_for(conditions, inputs.scores.device, custom=custom)
     done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
     return done._replace(carried=_at_full_size(done.carried, conditions, inputs, batch))
 
@@ -189,41 +170,31 @@ def _is_only_logged(head: HeadPlan, by_entropy: Tensor | None) -> bool:
 
 
 def _gradient_shapes(
-    source: SourceName,
-    conditions: Conditions,
-    inputs: Inputs[Tensor],
-    done: Backward[Tensor],
-    softmax: Softmax,
-    carried: _Prepared,
+    conditions: Conditions, inputs: Inputs[Tensor], done: Backward[Tensor], softmax: Softmax, carried: _Prepared
 ) -> Inputs[Tensor | None]:
     return _empty_gradients(inputs, conditions.wanted)
 
 
 @operator(_gradient_shapes)
 def gradient(
-    source: SourceName,
-    conditions: Conditions,
-    inputs: Inputs[Tensor],
-    done: Backward[Tensor],
-    softmax: Softmax,
-    carried: _Prepared,
+    conditions: Conditions, inputs: Inputs[Tensor], done: Backward[Tensor], softmax: Softmax, carried: _Prepared
 ) -> Inputs[Tensor | None]:
     if isinstance(carried, HeldChunk):
         carried = _at_own_size(carried, len(present(inputs.weight)))
     elif carried is not None and _is_only_logged(present(conditions.head), done.slopes.entropy):
         done = done._replace(slopes=done.slopes._replace(entropy=None))
-    gradients = pipeline_for(source, conditions, inputs.scores.device).gradient(inputs, done, softmax, carried)
+    gradients = pipeline_for(conditions, inputs.scores.device).gradient(inputs, done, softmax, carried)
     return Inputs(*[g if keep else None for g, keep in zip(gradients, conditions.wanted, strict=True)])
 
 
 class _OpaqueSource(GivenLogps[Tensor]):
-    def __init__(self, name: SourceName, conditions: Conditions) -> None:
-        self.name, self.conditions = name, conditions
+    def __init__(self, conditions: Conditions) -> None:
+        self.conditions = conditions
 
     def forward(
         self, axes: Axes[Tensor], inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax, early: object
     ) -> Scored[Tensor]:
-        return stats(self.name, self.conditions, inputs, batch, softmax)
+        return stats(self.conditions, inputs, batch, softmax)
 
 
 class _OpaqueObjective(ObjectiveKernels[Tensor]):
@@ -234,14 +205,14 @@ class _OpaqueObjective(ObjectiveKernels[Tensor]):
 class OpaquePipeline(Pipeline[Tensor]):
     """The pipeline on one device, as operators. A function that none can be given is traced between two of them."""
 
-    def __init__(self, name: SourceName, conditions: Conditions, custom: CustomSurrogate | None) -> None:
+    def __init__(self, conditions: Conditions, custom: CustomSurrogate | None) -> None:
         surrogate = None if custom is None else functools.partial(traced_terms, custom)
-        super().__init__(_OpaqueSource(name, conditions), ONE_DEVICE, _OpaqueObjective(xp), surrogate)
-        self.name, self.conditions = name, conditions
+        super().__init__(_OpaqueSource(conditions), ONE_DEVICE, _OpaqueObjective(xp), surrogate)
+        self.conditions = conditions
         self.registered = None if custom is None else register(custom)
 
     def stats(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> Scored[Tensor]:
-        return stats(self.name, self.conditions, inputs, batch, softmax)
+        return stats(self.conditions, inputs, batch, softmax)
 
     def _rows(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> tuple[Batch[Tensor], Softmax]:
         return batch, softmax  # which the operator prepares
@@ -262,13 +233,12 @@ class OpaquePipeline(Pipeline[Tensor]):
         if self.surrogate is not None and self.registered is None:
             return super().evaluate(inputs, ref_logits, batch, c, plan)
         scalars = as_scalars(xp, c, inputs.scores)  # as tensors, so that a schedule compiles nothing
-        return evaluate(self.name, self.conditions, inputs, ref_logits, batch, scalars, plan, self.registered)
+        return evaluate(self.conditions, inputs, ref_logits, batch, scalars, plan, self.registered)
 
     def gradient(
         self, inputs: Inputs[Tensor], done: Backward[Tensor], softmax: Softmax, carried: Carried[Tensor]
     ) -> Gradients[Tensor]:
         if isinstance(carried, UnitGradients):
-            return map_gradients(
-                lambda g, x: (g * present(done.slopes.upstream)).to(x.dtype), carried.gradients, inputs
-            )
-        return gradient(self.name, self.conditions, inputs, done, softmax, cast(_Prepared, carried))
+            upstream = present(done.slopes.upstream)
+            return map_gradients(lambda g, x: (g * upstream).to(x.dtype), carried.gradients, inputs)
+        return gradient(self.conditions, inputs, done, softmax, cast(_Prepared, carried))

@@ -44,13 +44,7 @@ def distributed_grpo_loss(
     """
     ranks = Preflight(tp_group, dp_group, preflight, policy_logits, action_ids)
     layout = ranks.layout(lambda: operands.from_logits(xp, "policy_logits", policy_logits), keywords.get("cu_seqlens"))
-    given = {
-        "action_ids": action_ids,
-        "old_logps": old_logps,
-        "rewards": rewards,
-        "completion_mask": completion_mask,
-        **keywords,
-    }
+    given = dict(keywords, action_ids=action_ids, old_logps=old_logps, rewards=rewards, completion_mask=completion_mask)
     return RankCall(ranks, layout, num_vocab_tiles, inplace_backward).loss(ref_logits, given)
 
 

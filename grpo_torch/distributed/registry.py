@@ -40,14 +40,7 @@ class ContractOp:
     ) -> GRPOLossResult[Tensor]:
         """`distributed_grpo_loss` with the layout declared: `[n, local V]` logits and `[n]` per-token values."""
         ranks = Preflight(tp_group, dp_group, preflight, policy_local_logits, action_ids)
-        named = {
-            "policy_local_logits": policy_local_logits,
-            "ref_local_logits": ref_local_logits,
-            "action_ids": action_ids,
-            "old_logps": old_logps,
-            "rewards": rewards,
-            "completion_mask": completion_mask,
-        }
+        arrays = policy_local_logits, ref_local_logits, action_ids, old_logps, rewards, completion_mask
 
         def conform() -> Claims[ContractCall[Tensor]]:
             sharding, sizes = require_contract(contract).logprob.sharding, []
@@ -61,7 +54,7 @@ class ContractOp:
                         f"{group.rank} of {group.size}. Pass the matching group."
                     )
                 sizes.append(bounds[rank][1] - bounds[rank][0])
-            return Claims(contract_call(xp, contract, sizes[0], sizes[1], named), contract.identity)
+            return Claims(contract_call(xp, contract, sizes[0], sizes[1], arrays), contract.identity)
 
         logits, ref_logits, given = ranks.agree(conform)
         sharding = contract.logprob.sharding

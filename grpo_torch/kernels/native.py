@@ -6,11 +6,13 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.head import Chunk
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import block_shape
-from grpo_jax.semantics.records import Batch, Chunk, Entries, RowStats, Slopes, Softmax, cut, present
+from grpo_jax.semantics.records import Backward, Batch, Softmax, cut, present
 from grpo_torch.arrays import xp
 
 CPU_BLOCK_ELEMENTS = 1 << 20  # stays in cache
@@ -50,20 +52,16 @@ class NativeKernels(Kernels[Tensor]):
     def row_gradient(
         self,
         logits: Tensor,
-        batch: Batch[Tensor],
-        stats: RowStats[Tensor],
-        slopes: Slopes[Tensor],
+        done: Backward[Tensor],
         softmax: Softmax,
         first_column: Tensor | int = 0,
         overwrite: bool = False,
     ) -> Tensor:
         gradient, unshifted = logits if overwrite else logits.new_empty(logits.shape), softmax._replace(offset=0)
-        length = stats.logps.shape[1]
+        length, done = done.stats.logps.shape[1], done._replace(batch=done.batch.for_scoring())
         rows, of_rows = (x.narrow(1, softmax.offset, length) for x in (logits, gradient))
         for at in _blocks(rows):
-            of_rows[at] = super().row_gradient(
-                rows[at], cut(batch.for_scoring(), at), cut(stats, at), cut(slopes, at), unshifted, first_column
-            )
+            of_rows[at] = super().row_gradient(rows[at], cut(done, at), unshifted, first_column)
         gradient[:, : softmax.offset] = 0
         gradient[:, softmax.offset + length :] = 0
         return gradient

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.records import Backward, Chunk, Gradients, HeldChunk, Inputs, Linear, RowStats, present
+from grpo_jax.semantics.carried import HeldChunk
+from grpo_jax.semantics.kernels.head import Chunk, Linear
+from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.loops import Consume, Phase, Produce, Total
 from grpo_jax.semantics.sources.head.plan import HeadPlan
@@ -112,15 +114,14 @@ def walk_bytes(first: FirstMatmul[Tensor], tokens: int) -> int:
 def walk(
     first: FirstMatmul[Tensor], tokens: Chunk[Tensor], done: Backward[Tensor], like: Inputs[Tensor | None]
 ) -> Gradients[Tensor]:
-    (hidden, weight, bias), scored, size = first.head, first.scored_rows(tokens, done), _run_ids(first.plan)
-    states = scored.rows.states
+    (_, weight, bias), (states, rows), size = first.head, first.rows_of(tokens, done), _run_ids(first.plan)
     of_states = None if like.scores is None else accumulator(states.shape, states, False)
     of_weight = accumulator(weight.shape, weight, present(like.weight).dtype == weight.dtype)
     of_bias = None if like.bias is None else accumulator((len(weight),), weight, False)
     for start in range(0, len(weight), size):
         ids = slice(start, start + size)
-        run = Linear(hidden, weight[ids], None if bias is None else bias[ids])
-        gradient = first.gradient(scored, run, first.shard.softmax, start)
+        run = Linear(states, weight[ids], None if bias is None else bias[ids])
+        gradient = first.gradient(run, rows, first.shard.softmax, start)
         if of_states is not None:
             add_product(of_states, gradient, run.weight, start)
         add_product(of_weight[ids], gradient.T, states, 0)

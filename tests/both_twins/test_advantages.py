@@ -59,7 +59,7 @@ def test_a_group_of_5000_and_a_group_of_one(twin):
     """On the backend itself: Triton's interpreter would take minutes over 5,001 sequences of the objective."""
     rewards = 100 + np.random.default_rng(0).standard_normal(5001, np.float32)
     given = twin.array(rewards), 0, twin.array(np.array([0, 5000, 5001])), DEFAULT_SCALING
-    actual = numpy(twin.package.kernels.select(twin.backend, given[0]).advantages(*given))
+    actual = numpy(twin.kernels.advantages(*given))
     np.testing.assert_allclose(actual, reference.group_advantages(rewards, group_boundaries=[0, 5000, 5001]), atol=2e-6)
     assert actual[-1] == 0
 

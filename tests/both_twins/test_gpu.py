@@ -22,7 +22,7 @@ from twins import BFLOAT16, Twin, capturing, fields, numpy
 
 import grpo_jax
 import grpo_torch
-from grpo_jax.semantics.records import Batch, Slopes, Softmax
+from grpo_jax.semantics.records import Backward, Batch, Slopes, Softmax
 from grpo_jax.semantics.reference import Distribution
 from grpo_torch import bridge
 
@@ -116,7 +116,7 @@ def test_pallas_shards_one_after_another():
         tiles = jnp.concatenate([tile_stats(*shard) for shard in shards])
         stats = jax.jit(kernels.merge_tiles, static_argnums=2)(tiles, tokens, softmax)
         gradient = jax.jit(
-            lambda x, first, stats: kernels.row_gradient(x, tokens, stats, Slopes(*seeds), softmax, first)
+            lambda x, first, stats: kernels.row_gradient(x, Backward(tokens, stats, Slopes(*seeds)), softmax, first)
         )
         outcomes.append([*stats, jnp.concatenate([gradient(*shard, stats) for shard in shards], -1)])
     wanted = Distribution(logits, 0.8, None, 151665)

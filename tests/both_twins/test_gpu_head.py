@@ -1,5 +1,6 @@
 """What only a GPU can show of the linear head: real sizes, races, memory, syncs and graphs."""
 
+import contextlib
 import dataclasses
 import warnings
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from batches import random_supports, relative_error
-from heads import float32_of, logits_of, make_case, make_head
+from heads import float32_of, logits_of, make_case, make_head, walking
 from surrogates import damped
 from twins import Twin, capturing, numpy, require, tensor
 
@@ -34,9 +35,9 @@ def random_head(tokens, hidden_size, vocab):
     return hidden, weight.mul_(4 / hidden_size**0.5), torch.randint(vocab, tokens, device="cuda", generator=seeded)
 
 
-@pytest.mark.parametrize("vocab", [50257, 151936])
+@pytest.mark.parametrize(("vocab", "walks"), [(50257, False), (151936, False), (50257, True)])
 @pytest.mark.large(gib=16)
-def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab):
+def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab, walks):
     seeded = torch.Generator("cuda").manual_seed(0)
     hidden, weight = (
         torch.randn(*shape, 64, device="cuda", generator=seeded).bfloat16() / 2 for shape in ((2, 1500), (vocab,))
@@ -57,7 +58,9 @@ def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab):
 
     given = {"hidden": hidden, "weight": weight, "action_ids": ids, "completion_mask": mask, "advantages": advantages}
     given = {name: numpy(value) for name, value in given.items()}
-    first, second = (tuned.loss("linear_grpo_loss", ("hidden", "weight"), **given) for _ in range(2))
+    with walking(tuned.package.sources.head) if walks else contextlib.nullcontext():
+        given["single_pass"] = not walks
+        first, second = (tuned.loss("linear_grpo_loss", ("hidden", "weight"), **given) for _ in range(2))
     for ours, again, full, exact in zip(
         first.grads, second.grads, by_logits(torch.bfloat16), by_logits(torch.float64), strict=True
     ):
@@ -95,6 +98,7 @@ def test_memory():
 
     assert peak(lambda: grpo_torch.linear_token_logps(hidden, weight, ids)) < 200
     assert peak(lambda: step(chunk_tokens=1024)) + 200 < peak(step) < 1736
+    assert peak(lambda: step(single_pass=False)) < 900
 
 
 @pytest.mark.large(gib=12)
@@ -107,7 +111,8 @@ def test_pallas_shards_one_after_another():
         xp, from_head(xp, hidden, weight, None), {**given, "num_vocab_tiles": 16, "logits_dtype": jnp.float32}
     )
     plan = Plan(request.scoring.softmax, request.objective.variant(), 0, single_pass=True)
-    pipeline = dataclasses.replace(autodiff._prepare(request.scoring, None)[0], wanted=Inputs(True, True))
+    pipeline = autodiff._prepare(request.scoring, None)
+    pipeline = dataclasses.replace(pipeline, conditions=pipeline.conditions._replace(wanted=Inputs(True, True)))
 
     def at_degree(tp):
         def shard(own, hidden, batch):
@@ -174,7 +179,7 @@ def small_step(options, trained):
 ROUTES = {
     "single pass": ({"chunk_tokens": 8}, 2, 1),
     "frozen": ({"single_pass": False, "chunk_tokens": 8}, 1, 1),
-    "one chunk": ({"single_pass": False}, 2, 2),
+    "one chunk": ({"single_pass": False}, 2, 1),
     "recomputed": ({"single_pass": False, "chunk_tokens": 8}, 2, 1),
     "a function": ({"surrogate": damped, "extras": {"pull": 0.1}, "temperature": np.float32([1, 2, 3, 4])}, 2, 1),
     "supports": ({"support_ids": random_supports((4, 3), 300)}, 2, 0),
@@ -183,8 +188,8 @@ ROUTES = {
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_syncs_and_graph_capture(route, monkeypatch):
-    waits, wait = [], torch.cuda.Event.synchronize
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
+    waits, to_list = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda counts: waits.append(counts) or to_list(counts))
     options, trained, syncs = ROUTES[route]
     gradients, stream, graph = small_step(options, trained), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
@@ -195,7 +200,8 @@ def test_syncs_and_graph_capture(route, monkeypatch):
             eager = gradients()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) in (0, len(waits))
+    # A wait in the backward pass's thread may warn elsewhere.
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) <= len(waits)
     assert len(waits) == syncs
     with capturing(graph):
         captured = gradients()

@@ -266,7 +266,7 @@ def test_a_cap_does_not_hide_an_infinite_logit(twin, column, single_pass):
 def test_offsets_are_checked_on_the_device_however_many_there_are(tuned):
     """On the backend itself, as the interpreters would take minutes over the objective of so many sequences."""
     offsets, tokens = np.arange(2501, dtype=np.int32) // 2, 1300
-    kernels = tuned.package.kernels.select(tuned.backend, tuned.array(offsets))
+    kernels = tuned.kernels
 
     def delimit(offsets):
         given = Batch(cu_seqlens=tuned.array(offsets), rewards=tuned.array(np.ones(2500, np.float32)))

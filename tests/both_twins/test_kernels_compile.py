@@ -22,18 +22,8 @@ def test_triton(target):
         f"{name}_kernel"
         for name in (
             *("row_stats", "row_gradient", "single_pass", "tile_stats", "merge_tiles", "group_norm"),
-            *(
-                "sequence_terms",
-                "summarize",
-                "partition",
-                "gather",
-                "scale_chunk",
-                "early_slopes",
-                "ratio_kl",
-                "ratio_kl_slope",
-                "scale",
-                "delimit",
-            ),
+            *("sequence_terms", "summarize", "ratio_kl", "ratio_kl_slope", "delimit"),
+            *("partition", "gather", "scale_chunk", "early_slopes", "scale"),
             *("dots", "entry_stats", "entry_gradient", "run_sums", "weighted_sums"),
             *("vet_supports", "list_slots", "drop_repeats", "group", "listed_logits", "scale_rows"),
             *(("fused_matmul", "fused_gradient", "finish", "combine_tiles") if target == "sm90" else ()),

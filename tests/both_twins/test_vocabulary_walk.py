@@ -5,11 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from batches import expected, relative_error
-from heads import BFLOAT16, HEAD, bound_of, chain, check_head, logits_of, make_case, make_head
+from heads import BFLOAT16, HEAD, bound_of, chain, check_head, logits_of, make_case, make_head, walking
 
 import grpo_jax
-import grpo_jax.sources.head
-import grpo_torch.sources.head
 from grpo_jax.semantics.reference import Distribution
 
 VOCAB = 700  # three runs, of which the last is short in PyTorch and overlaps in JAX
@@ -18,14 +16,10 @@ EDGES = np.int32([[0, 255, 256], [443, 444, 447], [448, 511, 512], [513, 649, 30
 
 
 @pytest.fixture
-def walks(monkeypatch):
-    """A head this small would otherwise go by chunks of tokens."""
-    calls = []
-    for loops in (grpo_jax.sources.head, grpo_torch.sources.head):
-        monkeypatch.setattr(loops, "walk_bytes", lambda first, tokens: 0)
-        monkeypatch.setattr(loops, "walk", lambda *given, walk=loops.walk: calls.append(1) or walk(*given))
-    yield
-    assert calls
+def walks(request):
+    twin = request.getfixturevalue("twin" if "twin" in request.fixturenames else "portable")
+    with walking(twin.package.sources.head):
+        yield
 
 
 def head_for(twin):

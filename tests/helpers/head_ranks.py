@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from batches import assert_logps, expected, relative_error, without
 from grids import ARGS, NORMALIZERS, cuts, on_device, own_sequences
-from heads import GRADIENT_BOUND, HEAD, chain, logits_of, make_case, make_head, sharded_routes
+from heads import GRADIENT_BOUND, HEAD, chain, logits_of, make_case, make_head, sharded_routes, walking
 from processes import ROOT
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -105,6 +105,11 @@ def every_route(place, *only):
         assert_logps(numpy(result.logps), wanted.logps[rows])
         assert result.loss.item() == pytest.approx(wanted.loss, abs=1e-5)
         assert_gradients(place, grads, exact, rows, columns, bound())
+
+
+def the_vocabulary_walk(place):
+    with walking(grpo_torch.sources.head):
+        every_route(place, "recomputed")
 
 
 @contextlib.contextmanager
@@ -243,10 +248,12 @@ def run_all(grids, both):
     if ARGS.device == "cuda":  # where each new set of options compiles, in every rank
         same_bits(grids, 300, 1536, 151936, 16)
         every_route(both, "entropy bonus", "recomputed", "supports")
+        the_vocabulary_walk(both)
         return
     same_bits(grids, 5, 16, 4 * 70, 4)
     every_route(grids[0])
     for scenario in (every_route, a_caller_may_sum_the_hidden_gradient, scoring, preflights, dtensors):
         scenario(both)
+    the_vocabulary_walk(grids[0])
     collectives_are_small_and_do_not_depend_on_the_data(both)
     the_context_parallel_recipe(both)

@@ -1,5 +1,8 @@
 """A bfloat16 linear head whose logits are exact in float32, so that every matmul rounds them alike."""
 
+import contextlib
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -63,6 +66,17 @@ def sharded_routes(shape, vocab):
         "function": ({"surrogate": damped, "extras": {"pull": each}}, 2),
         "supports": ({"support_ids": random_supports(shape, vocab, 12), "entropy_coef": 0.3}, 3),
     }
+
+
+@contextlib.contextmanager
+def walking(loops):
+    """Makes a twin's head walk the vocabulary, where a small one would go by chunks of tokens."""
+    with (
+        mock.patch.object(loops, "walk_bytes", return_value=0),
+        mock.patch.object(loops, "walk", wraps=loops.walk) as walk,
+    ):
+        yield
+    assert walk.called
 
 
 def chain(head, of_logits):

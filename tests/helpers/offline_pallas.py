@@ -69,6 +69,7 @@ def cases(device):
         "exponentials": from_a_head(151936, 1536, softcap=30.0),
         "bfloat16 logits": from_a_head(50257, 100, entropy_coef=0.1),
         "float32 logits": from_a_head(50257, 100, entropy_coef=0.1, softcap=30.0, logits_dtype="float32"),
+        "a walk": from_a_head(50257, 100, entropy_coef=0.1, softcap=30.0, single_pass=False, chunk_tokens=256),
         "supports": from_a_head(50257, 1536, jnp.float32, supports=2),
     }
 

@@ -16,8 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import grpo_torch
-from grpo_jax.semantics.kernels.head import Gathered
-from grpo_jax.semantics.records import Hold, Linear, RowStats, Slopes, Softmax
+from grpo_jax.semantics.kernels.head import Gathered, Hold, Linear
+from grpo_jax.semantics.records import Backward, RowStats, Slopes, Softmax
 from grpo_torch.kernels import BACKENDS
 
 TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
@@ -161,7 +161,7 @@ def fused_variants(driver):
             head = head._replace(bias=weight[:, 0].to(torch.bfloat16 if rounded else torch.float32))
             filled, softmax, slopes = ids[0, :1].int(), Softmax(30.0, 999, entropy=True), Slopes(*[values] * 4)
         if hold == "gradient":
-            gradient(head, rows, RowStats(*[values] * 4), slopes, softmax, 0, rounded)
+            gradient(head, Backward(rows.batch, RowStats(*[values] * 4), slopes), softmax, 0, rounded)
         else:
             multiply(head, rows, filled, softmax, rounded, hold)
     kernels = [kernel for kernel in driver.kernels if kernel.name.startswith("fused_")]

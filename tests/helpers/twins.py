@@ -76,6 +76,10 @@ class Twin:
         self.backend, self.is_torch = backend, backend in TORCH_BACKENDS
         self.package = grpo_torch if self.is_torch else grpo_jax
 
+    @property
+    def kernels(self):
+        return self.package.kernels.BACKENDS.load(self.backend, DEVICE if self.is_torch else jax.default_backend())
+
     def array(self, x):
         if isinstance(x, dict):
             return self.convert(x)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from batches import assert_logps, assert_same_bits, expected, relative_error, without
-from heads import GRADIENT_BOUND, HEAD, chain, logits_of, make_case, make_head, sharded_routes
+from heads import GRADIENT_BOUND, HEAD, chain, logits_of, make_case, make_head, sharded_routes, walking
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, eight_devices, mesh_of
@@ -72,6 +72,16 @@ def test_each_route(route):
     result, program = step(head, case, mesh_of(2, 1, 4, (AUTO, EXPLICIT)[index % 2]), trained=trained)
     assert_right(result, wanted, exact, 2e-5)
     assert_nothing_whole_crosses(program, 4)
+
+
+@pytest.mark.parametrize(("kind", "tiles"), [(AUTO, None), (EXPLICIT, 4)])
+def test_each_shard_walks_its_own_ids(kind, tiles):
+    options = {**ROUTES["recomputed"][0], "entropy_coef": 0.3, "vocab_size": VOCAB - 50, "chunk_tokens": 2}
+    head, case, wanted, exact = small(options, np.float32)
+    with walking(grpo_jax.sources.head):
+        result, program = step(head, {**case, "num_vocab_tiles": tiles}, mesh_of(2, 1, 2, kind))
+    assert_right(result, wanted, exact, 2e-5)
+    assert_nothing_whole_crosses(program, 2)
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])

@@ -12,10 +12,11 @@ from grpo_jax.kernels.pallas.row_stats import row_stats
 from grpo_jax.kernels.pallas.single_pass import MAX_PADDING, single_pass
 from grpo_jax.kernels.pallas.tile_stats import tile_stats
 from grpo_jax.kernels.xla import XlaKernels
+from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.kernels.head import FusedMatmul
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import row_stays_on_chip
-from grpo_jax.semantics.records import Batch, Coefficients, Entries, Plan, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Backward, Batch, Coefficients, Plan, RowStats, Slopes, Softmax, present
 
 
 def _can_update(logits: Array) -> bool:
@@ -51,17 +52,15 @@ class PallasKernels(XlaKernels):
     def row_gradient(
         self,
         logits: Array,
-        batch: Batch[Array],
-        stats: RowStats[Array],
-        slopes: Slopes[Array],
+        done: Backward[Array],
         softmax: Softmax,
         first_column: Array | int = 0,
         overwrite: bool = False,
     ) -> Array:
         if not logits.size:
             return logits
-        factors, in_place = self.row_factors(batch, stats, slopes), overwrite and _can_update(logits)
-        return row_gradient(logits, batch, stats, factors, softmax, first_column, self.interpreted, in_place)
+        factors, in_place = self.row_factors(done), overwrite and _can_update(logits)
+        return row_gradient(logits, done, factors, softmax, first_column, self.interpreted, in_place)
 
     def dots(self, states: Array, weight: Array, entries: Entries[Array]) -> Array:
         tokens, columns, _ = self.located(entries, len(states))
@@ -73,7 +72,7 @@ class PallasKernels(XlaKernels):
     def filled(self, logits: Array, values: Array, softmax: Softmax, overwrite: bool) -> Array:
         """The gradient's kernel writes a row without a slope at the speed of memory, and does not read it."""
         batch, stats = Batch(jnp.zeros(values.shape, jnp.int32), inverse_temperature=1.0), RowStats(*[values] * 4)
-        return self.row_gradient(logits, batch, stats, Slopes(values, None), softmax)
+        return self.row_gradient(logits, Backward(batch, stats, Slopes(values, None)), softmax)
 
     def fits_on_chip(self, logits: Array, softmax: Softmax) -> bool:
         width = logits.shape[-1]
@@ -88,14 +87,7 @@ class PallasKernels(XlaKernels):
         return single_pass(logits, batch, c, plan, overwrite, self.interpreted)
 
     def apply_upstream(
-        self,
-        unit_gradient: Array,
-        logits: Array,
-        batch: Batch[Array],
-        stats: RowStats[Array],
-        slopes: Slopes[Array],
-        softmax: Softmax,
-        first_column: Array | int,
+        self, unit_gradient: Array, logits: Array, done: Backward[Array], softmax: Softmax, first_column: Array | int
     ) -> Array:
-        factors, unit = self.row_factors(batch, stats, slopes), (unit_gradient, present(slopes.upstream))
-        return row_gradient(logits, batch, stats, factors, softmax, first_column, self.interpreted, unit=unit)
+        factors, unit = self.row_factors(done), (unit_gradient, present(done.slopes.upstream))
+        return row_gradient(logits, done, factors, softmax, first_column, self.interpreted, unit=unit)

@@ -19,7 +19,8 @@ from grpo_jax.kernels.pallas.mosaic import Ref
 from grpo_jax.semantics.formulas import fused
 from grpo_jax.semantics.formulas import softmax as sm
 from grpo_jax.semantics.formulas.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
-from grpo_jax.semantics.records import Hold, Linear, Softmax
+from grpo_jax.semantics.kernels.head import Hold, Linear
+from grpo_jax.semantics.records import Softmax
 
 CLUSTER = 2  # programs that take the same tile of the weight, and load half of it each for both
 GROUPS = 2
@@ -149,9 +150,7 @@ class _Product:
     def store_gradient(
         self, x: Array, by_row: tuple[Array, ...], out: Ref, staged: Ref, row: Array, column: Array
     ) -> None:
-        action, inverse_temperature, top, log2_total, *factors = (
-            _along_rows(values, PART_COLUMNS) for values in by_row
-        )
+        action, inverse_temperature, top, log2_total, *factors = (_along_rows(each, PART_COLUMNS) for each in by_row)
         lanes = plgpu.broadcasted_iota(jnp.int32, (GROUP_ROWS, PART_COLUMNS), 1, layout=plgpu.Layout.WGMMA)
         for part, piece in enumerate(_parts(x, PART_COLUMNS)):
             first = column + part * PART_COLUMNS
@@ -231,10 +230,8 @@ def launch(
         return None if x is None else jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
 
     bias = None if head.bias is None else padded(head.bias.astype(jnp.float32), tiles * TILE_COLUMNS)
-    per_token = jax.tree.map(lambda x: padded(x, rows), per_token)
-    marked = (
-        (per_token.actions.reshape(-1, GROUP_ROWS, 1) // TILE_COLUMNS == jnp.arange(tiles)).any(1).astype(jnp.int32)
-    )
+    per_token = jax.tree.map(lambda x: padded(x.reshape(-1), rows), per_token)
+    marked = xp.int32((per_token.actions.reshape(-1, GROUP_ROWS, 1) // TILE_COLUMNS == jnp.arange(tiles)).any(1))
     operands = _Operands(padded(head.hidden, rows), head.weight, bias, marked, **per_token._asdict())
     inputs, structure = jax.tree.flatten(operands)
     outputs = [jax.ShapeDtypeStruct((tiles, 3 + softmax.entropy, rows), jnp.float32)] * (hold != "gradient")

@@ -9,11 +9,12 @@ from jax import Array, lax
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.fused_matmul import Output, PerToken, launch
 from grpo_jax.kernels.rounding import with_pinned_rounding
+from grpo_jax.semantics.carried import Exponentials
 from grpo_jax.semantics.formulas import fused
 from grpo_jax.semantics.formulas import softmax as sm
-from grpo_jax.semantics.kernels.head import Gathered, HeadKernels, Unfinished
+from grpo_jax.semantics.kernels.head import Gathered, HeadKernels, Hold, Linear, Merged, Unfinished
 from grpo_jax.semantics.kernels.vocabulary import inverse_temperatures
-from grpo_jax.semantics.records import Chunk, Exponentials, Hold, Linear, RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import Backward, RowStats, Softmax, present
 
 
 def _exact_sum(x: Array) -> Array:
@@ -44,32 +45,18 @@ class PallasFusedMatmul:
         rounded: bool,
         hold: Hold,
     ) -> tuple[Array, Array | None]:
-        per_token = PerToken(rows.actions[0], inverse_temperatures(xp, rows.batch)[0], rows.guesses, ())
+        per_token = PerToken(rows.actions, inverse_temperatures(xp, rows.batch), rows.guesses, ())
         tiles, *matrix = self._launch(head._replace(hidden=rows.states), per_token, softmax, rounded, hold)
         return tiles[:, :, None], matrix[0] if matrix else None
 
     def gradient(
-        self,
-        head: Linear[Array],
-        rows: Gathered[Array],
-        stats: RowStats[Array],
-        slopes: Slopes[Array],
-        softmax: Softmax,
-        first_column: int,
-        rounded: bool,
+        self, head: Linear[Array], done: Backward[Array], softmax: Softmax, first_column: int, rounded: bool
     ) -> Array:
-        factors = self.kernels.row_factors(rows.batch, stats, slopes)
+        (batch, stats, slopes), factors = done, self.kernels.row_factors(done)
         known = stats.top, fused.silenced(xp, stats.log2_total, factors), *factors[: 2 if slopes.entropy is None else 3]
-        per_token = PerToken(
-            rows.actions[0] - first_column, inverse_temperatures(xp, rows.batch)[0], None, tuple(x[0] for x in known)
-        )
-        return self._launch(
-            head._replace(hidden=rows.states),
-            per_token,
-            softmax._replace(vocab_size=softmax.vocab_size - first_column),
-            rounded,
-            "gradient",
-        )[0]
+        per_token = PerToken(present(batch.actions) - first_column, inverse_temperatures(xp, batch), None, known)
+        own = softmax._replace(vocab_size=softmax.vocab_size - first_column)
+        return self._launch(head, per_token, own, rounded, "gradient")[0]
 
     @with_pinned_rounding
     def combine(self, tiles: Array, rows: Gathered[Array], softmax: Softmax, runs: int) -> Array:
@@ -83,20 +70,15 @@ class PallasFusedMatmul:
         return jnp.stack([*fields, _exact_sum(weighteds)] if softmax.entropy else fields, 1)
 
     def finish(
-        self,
-        stats: RowStats[Array],
-        chunk: Chunk[Array],
-        tiles: Array,
-        rows: Gathered[Array],
-        softmax: Softmax,
-        own: Unfinished[Array] | None,
+        self, stats: RowStats[Array], merged: Merged[Array], softmax: Softmax, own: Unfinished[Array] | None
     ) -> tuple[RowStats[Array], Exponentials[Array] | None]:
         """XLA updates the matrix in place."""
-        found = self.kernels.merge_tiles(tiles, rows.batch, softmax)
+        chunk, tiles, batch = merged
+        found = self.kernels.merge_tiles(tiles, batch, softmax)
         stats = self.kernels.put_stats(chunk, stats, found)
         if own is None:
             return stats, None
-        (matrix, _, (columns,), guesses, _), inverse_temperature = own, inverse_temperatures(xp, rows.batch)[0]
+        (matrix, _, (columns,), guesses, _), inverse_temperature = own, inverse_temperatures(xp, batch)[0]
         row, picked, width = RowStats(*(x[0] for x in found)), tiles[:, 2, 0].sum(0), matrix.shape[1]
         base, norms, at_action = fused.finish_row(xp, picked, row, guesses, inverse_temperature, softmax.softcap)
 
@@ -108,8 +90,7 @@ class PallasFusedMatmul:
         matrix = lax.fori_loop(0, xp.int32((base != guesses).any()), rescale, matrix)  # a cond would copy it
         # XLA may drop a cast and its undoing.
         rounded = lax.reduce_precision(at_action, exponent_bits=8, mantissa_bits=7)
-        places = matrix.at[
-            jnp.arange(len(columns)), jnp.where((columns >= 0) & (columns < own.vocab_size), columns, width)
-        ]
+        columns = jnp.where((columns >= 0) & (columns < own.vocab_size), columns, width)
+        places = matrix.at[jnp.arange(len(columns)), columns]
         matrix = places.set(rounded.astype(matrix.dtype), mode="drop", unique_indices=True, indices_are_sorted=True)
         return stats, Exponentials(matrix, fused.row_factor(xp, norms, at_action, rounded, inverse_temperature))

@@ -117,10 +117,7 @@ def launch(
 
     `updated` keeps its contents and, if nothing else needs it, its buffer.
     """
-    options: dict[str, Any] = {
-        "compiler_params": _PARAMS,
-        "interpret": interpreted and plgpu.InterpretGPUParams(),
-    }
+    options: dict[str, Any] = {"compiler_params": _PARAMS, "interpret": interpreted and plgpu.InterpretGPUParams()}
     grid: dict[str, Any] = {
         "grid": (programs,),
         "grid_names": ("program",),

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, as_rows, launch, repeat, row_inputs
 from grpo_jax.semantics.formulas.softmax import logit_gradient
-from grpo_jax.semantics.records import Batch, RowStats, Softmax
+from grpo_jax.semantics.records import Backward, Softmax
 
 DEPTH = 4  # blocks that one program loads before it stores
 
@@ -27,11 +27,10 @@ def write_blocks(
 ) -> None:
     """`loaded` pairs blocks with their starts; `row` is (top, log2_total, *row_factors, inverse temperature)."""
     top, log2_total, at_action, base, tilt, inverse_temperature = row
+    factors = at_action, base, tilt
     for block, start in loaded:
         x, is_action = xp.float32(blocks.before(block, start, limit)), blocks.lanes() == action - start
-        gradient = logit_gradient(
-            xp, x, is_action, top, log2_total, (at_action, base, tilt), inverse_temperature, softmax.softcap
-        )
+        gradient = logit_gradient(xp, x, is_action, top, log2_total, factors, inverse_temperature, softmax.softcap)
         blocks.store(target, start, gradient)
 
 
@@ -48,8 +47,7 @@ def write_zeros(blocks: Blocks, target: Ref, starts: Sequence[Position]) -> None
 
 def row_gradient(
     logits: Array,
-    batch: Batch[Array],
-    stats: RowStats[Array],
+    done: Backward[Array],
     factors: Sequence[Array],
     softmax: Softmax,
     first_column: Array | int,
@@ -58,7 +56,7 @@ def row_gradient(
     unit: tuple[Array, Array] | None = None,
 ) -> Array:
     """`unit` is a single pass's gradient and the upstream gradient. The first is kept if the second is 1."""
-    width = logits.shape[-1]
+    width, (batch, stats, _) = logits.shape[-1], done
     rows = as_rows(logits, width)
     blocks = Blocks.of(rows.shape[1])
     span = DEPTH * blocks.size
@@ -118,9 +116,8 @@ def row_gradient(
         scratch = [plgpu.Barrier(num_arrivals=1)]
         (out,) = launch(row_gradient_kernel, programs, inputs[1:], [], interpreted, updated=rows, scratch=scratch)
     elif unit is None:
-        (out,) = launch(
-            row_gradient_kernel, programs, inputs, [jax.ShapeDtypeStruct(rows.shape, rows.dtype)], interpreted
-        )
+        output = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
+        (out,) = launch(row_gradient_kernel, programs, inputs, [output], interpreted)
     else:
         gradient, upstream = as_rows(unit[0], width), unit[1][None]
         (out,) = launch(unless_unit_kernel, len(rows), (*inputs, upstream), [], interpreted, updated=gradient)

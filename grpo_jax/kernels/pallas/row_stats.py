@@ -20,14 +20,12 @@ def row_stats(logits: Array, batch: Batch[Array], softmax: Softmax, interpreted:
 
         @pl.when(action != MASKED)
         def _() -> None:
-            store_all(
-                stats_refs, token, scan.token_stats(scan.picked(row, action), action, scan.whole_row(row, action))
-            )
+            stats = scan.token_stats(scan.picked(row, action), action, scan.whole_row(row, action))
+            store_all(stats_refs, token, stats)
 
         pl.when(action == MASKED)(lambda: store_all(stats_refs, token, [0.0] * 4))
 
     outputs = [jax.ShapeDtypeStruct(rows.shape[:1], jnp.float32)] * 4
     inputs = (rows, *row_inputs(batch, 0, softmax.vocab_size))
-    return RowStats(
-        *(x.reshape(logits.shape[:2]) for x in launch(row_stats_kernel, len(rows), inputs, outputs, interpreted))
-    )
+    stats = launch(row_stats_kernel, len(rows), inputs, outputs, interpreted)
+    return RowStats(*(x.reshape(logits.shape[:2]) for x in stats))

@@ -153,12 +153,7 @@ class Scan:
     def token_stats(self, picked: Array, action: Array, others: Lanes) -> tuple[Array, ...]:
         """A row's fields of `RowStats`."""
         logp, entropy, top, log2_total = sm.token_stats(
-            xp,
-            picked,
-            action >= 0,
-            (others[0], others[1], others[2]),
-            self.inverse_temperature,
-            self.softmax.softcap,
+            xp, picked, action >= 0, (others[0], others[1], others[2]), self.inverse_temperature, self.softmax.softcap
         )
         return logp, entropy if self.softmax.entropy else jnp.float32(0), top, log2_total
 

@@ -33,7 +33,7 @@ def single_pass(
     logits: Array, batch: Batch[Array], c: Coefficients[Array | float], plan: Plan, overwrite: bool, interpreted: bool
 ) -> tuple[RowStats[Array], Array]:
     softmax, variant, width = plan.softmax, plan.variant, logits.shape[-1]
-    rows = as_rows(logits, width)
+    rows, formulas = as_rows(logits, width), terms.formulas_of(variant)
     any_row = Scan.of(rows.shape[1], softmax.vocab_size, softmax)
     blocks, kept, fields = any_row.blocks, _kept_steps(any_row, rows.dtype.itemsize), 2 + softmax.entropy
     per_token = (batch.old_logps, batch.ref_logps, batch.advantages, batch.weights, batch.lengths)
@@ -48,18 +48,7 @@ def single_pass(
     ) -> Sequence[Array]:
         (logp, entropy, *_), (old_logp, ref_logp, advantage, weight, length) = stats, values
         slopes = terms.early_token_slopes(
-            xp,
-            *terms.formulas_of(variant),
-            variant,
-            c,
-            logp,
-            old_logp,
-            ref_logp,
-            present(advantage),
-            weight,
-            length,
-            None,
-            action >= 0,
+            xp, *formulas, variant, c, logp, old_logp, ref_logp, present(advantage), weight, length, None, action >= 0
         )
         return row_factors(xp, *slopes, logp, entropy, 1.0 / present(c.denominator), inverse_temperature)
 
@@ -67,12 +56,8 @@ def single_pass(
         *refs, out_ref, kept_ref, lanes_ref, row_ref, scanned, scored = refs  # type: ignore[assignment]
         *sources, actions_ref, inverse_ref, values_ref, c_ref = refs[:-4]
         token, part, stats_refs = lax.axis_index("program"), lax.axis_index("warpgroup"), refs[-4:]
-        source, target, action = (
-            (out_ref if overwrite else sources[0]).at[token],
-            out_ref.at[token],
-            actions_ref[token],
-        )
-        inverse_temperature = inverse_ref[token]
+        source, target = (out_ref if overwrite else sources[0]).at[token], out_ref.at[token]
+        action, inverse_temperature = actions_ref[token], inverse_ref[token]
         scan = any_row.at(inverse_temperature)
 
         def kept_start(step: Position, index: int) -> Any:
@@ -123,10 +108,7 @@ def single_pass(
 
             def write(step: Position, from_kept: bool, last: bool = False) -> None:
                 loaded = [
-                    (
-                        blocks.load(kept_ref, kept_start(step, i)) if from_kept else blocks.load(source, start),
-                        start,
-                    )
+                    (blocks.load(kept_ref, kept_start(step, i)) if from_kept else blocks.load(source, start), start)
                     for i, start in enumerate(scan.step_starts(part, step, last))
                 ]
                 write_blocks(blocks, target, loaded, None, action, row, softmax)
@@ -153,11 +135,7 @@ def single_pass(
     values = jnp.stack(
         [jnp.broadcast_to(present(per_token[i]).reshape(shape[0], -1), shape).reshape(-1) for i in given]
     )
-    inputs = [
-        *row_inputs(batch, 0, any_row.limit),
-        values,
-        jnp.stack([xp.scalar(present(x), logits) for x in c]),
-    ]
+    inputs = [*row_inputs(batch, 0, any_row.limit), values, jnp.stack([xp.scalar(present(x), logits) for x in c])]
     outputs = [jax.ShapeDtypeStruct(rows.shape[:1], jnp.float32)] * 4
     scratch = [
         plgpu.SMEM((max(any_row.parts * kept * any_row.depth, 1) * blocks.size,), rows.dtype),

@@ -29,11 +29,8 @@ def _blocks(width: int) -> Blocks:
 
 def _as_operand(block: Array, dtype: jnp.dtype) -> Array:
     """In float32, as a matmul in `dtype` would round it."""
-    return (
-        block.astype(jnp.float32)
-        if block.dtype == dtype
-        else block.astype(jnp.float32).astype(dtype).astype(jnp.float32)
-    )
+    wide = block.astype(jnp.float32)
+    return wide if block.dtype == dtype else wide.astype(dtype).astype(jnp.float32)
 
 
 def dots(states: Array, weight: Array, tokens: Array, columns: Array, used: Array, interpreted: bool) -> Array:

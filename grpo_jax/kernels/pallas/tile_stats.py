@@ -11,12 +11,7 @@ from grpo_jax.semantics.records import Batch, Softmax
 
 
 def tile_stats(
-    logits: Array,
-    batch: Batch[Array],
-    softmax: Softmax,
-    first_column: Array | int,
-    tiles: int,
-    interpreted: bool,
+    logits: Array, batch: Batch[Array], softmax: Softmax, first_column: Array | int, tiles: int, interpreted: bool
 ) -> Array:
     width, fields = logits.shape[-1] // tiles, 3 + softmax.entropy
     rows = as_rows(logits, width)
@@ -41,6 +36,5 @@ def tile_stats(
     limit = jnp.asarray(softmax.vocab_size - first_column, jnp.int32)
     inputs = (rows, *row_inputs(batch, first_column, limit), limit[None])
     output = jax.ShapeDtypeStruct((tiles, fields, len(rows) // tiles), jnp.float32)
-    return launch(tile_stats_kernel, len(rows), inputs, [output], interpreted)[0].reshape(
-        tiles, fields, *logits.shape[:2]
-    )
+    (out,) = launch(tile_stats_kernel, len(rows), inputs, [output], interpreted)
+    return out.reshape(tiles, fields, *logits.shape[:2])

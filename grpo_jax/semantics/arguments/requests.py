@@ -236,7 +236,7 @@ def parse_loss(
         objective,
         Coefficients._make(numbers),
         groups,
-        flag("single_pass", given.get("single_pass", False)),
+        flag("single_pass", given.get("single_pass", operands.source == "head")),
         advantages_shape,
         CustomSurrogate(objective.surrogate, tuple(extras)) if callable(objective.surrogate) else None,
     )

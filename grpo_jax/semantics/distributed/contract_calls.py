@@ -1,7 +1,7 @@
 """A call made by contract, translated to and from the arguments and result of a distributed loss."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from grpo_jax.semantics.arguments import checks
@@ -9,6 +9,8 @@ from grpo_jax.semantics.arguments.validators import LossContractError
 from grpo_jax.semantics.distributed.contracts import GRPOLossContract
 from grpo_jax.semantics.namespace import A, Framework, Shaped
 from grpo_jax.semantics.result import GRPOLossResult
+
+_ARRAYS = "policy_local_logits", "ref_local_logits", "action_ids", "old_logps", "rewards", "completion_mask"
 
 
 class ContractCall(NamedTuple, Generic[A]):
@@ -24,11 +26,11 @@ def require_contract(contract: object) -> GRPOLossContract:
 
 
 def contract_call(
-    xp: Framework[A], contract: GRPOLossContract, sequences: int, columns: int, arrays: Mapping[str, object]
+    xp: Framework[A], contract: GRPOLossContract, sequences: int, columns: int, arrays: Sequence[object]
 ) -> ContractCall[A]:
-    """`arrays` are `apply`'s, flat or `[B, T]`."""
+    """`arrays` are those of `_ARRAYS`, flat or `[B, T]`."""
     length, shaped = contract.padded_seq_len, {}
-    for name, given in arrays.items():
+    for name, given in zip(_ARRAYS, arrays, strict=True):
         if given is not None or name == "policy_local_logits":
             value, tail = checks.array(xp, name, given, "real"), (columns,) if name.endswith("logits") else ()
             shapes = [(sequences,)] if name == "rewards" else [(sequences * length, *tail), (sequences, length, *tail)]

@@ -82,13 +82,7 @@ def token_stats(
 
 
 def row_factors(
-    xp: Elementwise[A],
-    by_logp: A,
-    by_entropy: A,
-    logp: A,
-    entropy: A,
-    scale: A | float,
-    inverse_temperature: A | float,
+    xp: Elementwise[A], by_logp: A, by_entropy: A, logp: A, entropy: A, scale: A | float, inverse_temperature: A | float
 ) -> tuple[A, A, A]:
     """(at_action, base, tilt): a row's gradient is `at_action` there, and p·(base + tilt·log2 p) elsewhere.
 

@@ -2,27 +2,48 @@
 
 from abc import ABC, abstractmethod
 from math import prod
-from typing import Generic, NamedTuple, Protocol
+from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias
 
+from grpo_jax.semantics.carried import Exponentials
 from grpo_jax.semantics.formulas import fused, terms
 from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.kernels.objective import in_vocabulary
 from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, has_slope, scale_of
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.records import (
+    Backward,
     Batch,
-    Chunk,
-    Exponentials,
-    Hold,
-    Linear,
     Record,
     RowStats,
     SinglePass,
     Slopes,
     Softmax,
+    T,
     map_arrays,
     present,
 )
+
+Hold: TypeAlias = Literal["nothing", "exponentials", "logits"]
+"""What a head's first matmul leaves of a chunk, beside its statistics."""
+
+
+class Linear(NamedTuple, Generic[T]):
+    """A linear head's operands, ready to multiply."""
+
+    hidden: T
+    weight: T
+    bias: T | None
+
+
+class Chunk(NamedTuple, Generic[T]):
+    """Some of a call's tokens, as the rows of a matrix. Rows past the `filled` ones are empty."""
+
+    indices: T  # [n]: each row's token as b·T + t, or for an empty row, B·T or more
+    filled: T | int  # on the host only if no row is empty
+    shape: tuple[int, ...]  # B and T
+    offset: int  # the hidden state that scores the first token
+    start: T | int = 0  # its place among the rows that it was cut from
+    slots: int = 0  # if not 0, it exchanges as much with other devices as this many rows would
 
 
 class Gathered(NamedTuple, Generic[A]):
@@ -36,6 +57,14 @@ class Gathered(NamedTuple, Generic[A]):
     @property
     def batch(self) -> Batch[A]:
         return Batch(self.actions, inverse_temperature=self.inverse_temperature)
+
+
+class Merged(NamedTuple, Generic[A]):
+    """A chunk over the whole vocabulary: every device's tiles, and its actions as global ids."""
+
+    chunk: Chunk[A]
+    tiles: A
+    batch: Batch[A]
 
 
 class Unfinished(NamedTuple, Generic[A]):
@@ -60,27 +89,12 @@ class FusedMatmul(Protocol[A]):
         """Merges each of so many equal runs of tiles into one. With 0, any that suit `finish`."""
 
     def finish(
-        self,
-        stats: RowStats[A],
-        chunk: Chunk[A],
-        tiles: A,
-        rows: Gathered[A],
-        softmax: Softmax,
-        own: Unfinished[A] | None,
+        self, stats: RowStats[A], merged: Merged[A], softmax: Softmax, own: Unfinished[A] | None
     ) -> tuple[RowStats[A], Exponentials[A] | None]:
-        """Merges all devices' tiles into the chunk's part of `stats`, and completes this device's exponentials."""
+        """Merges the tiles into the chunk's part of `stats`, and completes this device's exponentials."""
 
-    def gradient(
-        self,
-        head: Linear[A],
-        rows: Gathered[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        first_column: int,
-        rounded: bool,
-    ) -> A:
-        """`row_gradient` of the logits of these columns."""
+    def gradient(self, head: Linear[A], done: Backward[A], softmax: Softmax, first_column: int, rounded: bool) -> A:
+        """`row_gradient` of the logits of these rows and columns."""
 
 
 class HeadKernels(VocabularyKernels[A], ABC):
@@ -113,9 +127,8 @@ class HeadKernels(VocabularyKernels[A], ABC):
         xp, states, actions = self.xp, self.take(chunk, head.hidden), self.take(chunk, present(batch.actions))
         inverse_temperature, guesses = present(batch.inverse_temperature), None
         if not isinstance(inverse_temperature, float):
-            inverse_temperature = xp.where(
-                chunk.indices < prod(chunk.shape), self.take(chunk, inverse_temperature), 1.0
-            )
+            filled = chunk.indices < prod(chunk.shape)
+            inverse_temperature = xp.where(filled, self.take(chunk, inverse_temperature), 1.0)
         if guess:
             at = xp.where(own := in_vocabulary(actions[0], softmax), actions[0], 0)
             logits = (xp.float32(states) * xp.float32(head.weight[at])).sum(-1)
@@ -141,12 +154,10 @@ class HeadKernels(VocabularyKernels[A], ABC):
 
         Gives the scales, the scaled rows of `hidden`, and the second of `products` with the scaled first put into it.
         """
-        xp = self.xp
-        scales = (
-            xp.float32(has_slope(slopes))
-            if factors is None
-            else terms.chained(xp, slopes.logp, factors * scale_of(slopes))
-        )[0]
+        if factors is None:
+            scales = self.xp.float32(has_slope(slopes))[0]
+        else:
+            scales = terms.chained(self.xp, slopes.logp, factors * scale_of(slopes))[0]
         states = self.scaled_rows(self.take(chunk, hidden), scales, hidden) if states_too else None
         if products is None:
             return scales, states, None

@@ -153,18 +153,10 @@ class ObjectiveKernels(Generic[A]):
         if variant.ratio_level != "token":
             log_ratio = xp.broadcast_to(sequences.spread(total(own_log_ratio)) / length, logps.shape)
         valid = None if batch.actions is None else in_vocabulary(batch.actions, plan.softmax)
+        advantages, weights = present(per_token(sequences, batch.advantages)), per_token(sequences, batch.weights)
+        formulas, ref_logps = terms.formulas_of(variant), batch.ref_logps
         policy, kl, by_ratio, by_logp, clipped_low, clipped_high = terms.token_terms(
-            xp,
-            *terms.formulas_of(variant),
-            variant,
-            scalars,
-            logps,
-            log_ratio,
-            batch.ref_logps,
-            present(per_token(sequences, batch.advantages)),
-            per_token(sequences, batch.weights),
-            batch.custom,
-            valid,
+            xp, *formulas, variant, scalars, logps, log_ratio, ref_logps, advantages, weights, batch.custom, valid
         )
         if variant.ratio_level == "sequence":
             by_ratio = sequences.spread(total(by_ratio)) / length

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from math import prod
 from typing import Generic, NamedTuple
 
+from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.formulas import softmax as sm
 from grpo_jax.semantics.formulas.sums import Ragged, tree_sum
 from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, inverse_temperatures
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import Batch, Entries, Inputs, RowStats, Slopes, Softmax, Support, present
+from grpo_jax.semantics.records import Backward, Batch, Inputs, Softmax, Support, present
 
 RUN = 128
 """A frequent id has thousands of terms, too many for one program. So a tuned backend first adds up, in parallel, each
@@ -121,19 +122,13 @@ class SupportKernels(VocabularyKernels[A], ABC):
         fields = xp.concatenate([top[None], segments.total(xp.stack(terms))])
         return xp.moveaxis(fields.reshape((len(terms) + 1, *actions.shape, -1)), -1, 0)
 
-    def entry_gradient(
-        self, logits: A, entries: Entries[A], batch: Batch[A], stats: RowStats[A], slopes: Slopes[A], softmax: Softmax
-    ) -> A:
+    def entry_gradient(self, logits: A, entries: Entries[A], done: Backward[A], softmax: Softmax) -> A:
         """The gradient of each entry's logit in float32; 0 for a spare one."""
-        xp, actions = self.xp, present(batch.actions)
-        tokens, _, used = self.located(entries, prod(actions.shape))
-        rows = stats.top, stats.log2_total, *self.row_factors(batch, stats, slopes), inverse_temperatures(xp, batch)
-        top, log2_total, at_action, base, tilt, inverse = [x.reshape((-1,))[tokens] for x in rows]
-        is_action = entries.columns == actions.reshape((-1,))[tokens]
-        gradient = sm.logit_gradient(
-            xp, logits, is_action, top, log2_total, (at_action, base, tilt), inverse, softmax.softcap
-        )
-        return xp.where(used & ((base != 0) | (tilt != 0)), gradient, 0.0)
+        actions = present(done.batch.actions).reshape((-1,))
+        tokens, _, used = self.located(entries, actions.shape[0])
+        is_action = entries.columns == actions[tokens]
+        gradient = self.logit_gradient(logits, is_action, done, softmax, lambda x: x.reshape((-1,))[tokens])
+        return self.xp.where(used, gradient, 0.0)
 
     @abstractmethod
     def weighted_sums(self, table: A, operand: A, terms: Terms[A], like: A) -> A:

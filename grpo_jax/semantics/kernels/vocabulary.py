@@ -1,5 +1,6 @@
 """The kernels that read or write logits."""
 
+from collections.abc import Callable
 from typing import Generic
 
 from grpo_jax.semantics.formulas import softmax as sm
@@ -7,7 +8,7 @@ from grpo_jax.semantics.formulas import terms
 from grpo_jax.semantics.formulas.sums import Rows, tree_sum
 from grpo_jax.semantics.kernels.objective import as_scalars, in_vocabulary, masked, per_token
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Backward, Batch, Coefficients, Plan, RowStats, Slopes, Softmax, present
 
 
 def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
@@ -92,39 +93,30 @@ class VocabularyKernels(Generic[A]):
     def row_stats(self, logits: A, batch: Batch[A], softmax: Softmax) -> RowStats[A]:
         return self.merge_tiles(self.tile_stats(logits, batch, softmax, 0, 1), batch, softmax)
 
-    def row_factors(self, batch: Batch[A], stats: RowStats[A], slopes: Slopes[A]) -> tuple[A, A, A]:
-        xp, scale = self.xp, scale_of(slopes)
+    def row_factors(self, done: Backward[A]) -> tuple[A, A, A]:
+        xp, scale, (batch, stats, slopes) = self.xp, scale_of(done.slopes), done
         by_entropy = xp.zeros_like(slopes.logp) if slopes.entropy is None else slopes.entropy
         return sm.row_factors(
             xp, slopes.logp, by_entropy, stats.logps, stats.entropy, scale, inverse_temperatures(xp, batch)
         )
 
+    def logit_gradient(self, x: A, is_action: A, done: Backward[A], softmax: Softmax, spread: Callable[[A], A]) -> A:
+        """Of float32 logits in any layout. `spread` gives each logit its token's value."""
+        xp, (batch, stats, _) = self.xp, done
+        top, log2_total, inverse = map(spread, (stats.top, stats.log2_total, inverse_temperatures(xp, batch)))
+        at_action, base, tilt = (spread(xp.materialize(factor)) for factor in self.row_factors(done))
+        factors = at_action, base, tilt
+        gradient = sm.logit_gradient(xp, x, is_action, top, log2_total, factors, inverse, softmax.softcap)
+        return xp.where((base != 0) | (tilt != 0), gradient, 0.0)
+
     def row_gradient(
-        self,
-        logits: A,
-        batch: Batch[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        first_column: A | int = 0,
-        overwrite: bool = False,
+        self, logits: A, done: Backward[A], softmax: Softmax, first_column: A | int = 0, overwrite: bool = False
     ) -> A:
         """The gradient of the logits. With `overwrite`, a backend may put it in their place."""
-        xp, actions = self.xp, present(batch.actions)
+        xp, actions = self.xp, present(done.batch.actions)
         x, columns = self._window(logits, actions, softmax, first_column)
-        at_action, base, tilt = (xp.materialize(factor)[..., None] for factor in self.row_factors(batch, stats, slopes))
-        gradient = sm.logit_gradient(
-            xp,
-            x,
-            columns == actions[..., None],
-            stats.top[..., None],
-            stats.log2_total[..., None],
-            (at_action, base, tilt),
-            inverse_temperatures(xp, batch)[..., None],
-            softmax.softcap,
-        )
-        gradient = xp.cast_like(xp.where((base != 0) | (tilt != 0), gradient, 0.0), logits)
-        return xp.pad_rows(gradient, softmax.offset, logits.shape[1])
+        gradient = self.logit_gradient(x, columns == actions[..., None], done, softmax, lambda row: row[..., None])
+        return xp.pad_rows(xp.cast_like(gradient, logits), softmax.offset, logits.shape[1])
 
     def fits_on_chip(self, logits: A, softmax: Softmax) -> bool:
         """Whether `single_pass` reads these logits from memory once, and so beats two passes."""
@@ -136,40 +128,27 @@ class VocabularyKernels(Generic[A]):
         """Statistics, and the gradient for an upstream gradient of 1. `batch` is unpacked; `c` has a denominator."""
         stats = self.row_stats(logits, batch, plan.softmax)
         slopes = self.early_slopes(stats.logps, batch, c, plan)
-        return stats, self.row_gradient(logits, batch, stats, slopes, plan.softmax, 0, overwrite)
+        return stats, self.row_gradient(logits, Backward(batch, stats, slopes), plan.softmax, 0, overwrite)
 
     def early_slopes(self, logps: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan) -> Slopes[A]:
         """The slopes of a single pass, which takes the same `batch` and `c`."""
         xp, variant, scalars = self.xp, plan.variant, as_scalars(self.xp, c, logps)
-        by_logp, by_entropy = terms.early_token_slopes(
-            xp,
-            *terms.formulas_of(variant),
-            variant,
-            scalars,
-            logps,
-            batch.old_logps,
-            batch.ref_logps,
-            present(per_token(Rows(xp), batch.advantages)),
-            per_token(Rows(xp), batch.weights),
-            per_token(Rows(xp), batch.lengths),
-            batch.custom,
-            in_vocabulary(present(batch.actions), plan.softmax),
+        advantages, weights, lengths = (
+            per_token(Rows(xp), x) for x in (batch.advantages, batch.weights, batch.lengths)
         )
-        by_logp, by_entropy = masked(xp, batch.mask, by_logp), masked(xp, batch.mask, by_entropy)
+        formulas, valid = terms.formulas_of(variant), in_vocabulary(present(batch.actions), plan.softmax)
+        old, ref, custom = batch.old_logps, batch.ref_logps, batch.custom
+        found = terms.early_token_slopes(
+            xp, *formulas, variant, scalars, logps, old, ref, present(advantages), weights, lengths, custom, valid
+        )
+        by_logp, by_entropy = (masked(xp, batch.mask, slope) for slope in found)
         return Slopes(by_logp, by_entropy, xp.scalar(1.0, logps), scalars.denominator)
 
     def apply_upstream(
-        self,
-        unit_gradient: A,
-        logits: A,
-        batch: Batch[A],
-        stats: RowStats[A],
-        slopes: Slopes[A],
-        softmax: Softmax,
-        first_column: A | int,
+        self, unit_gradient: A, logits: A, done: Backward[A], softmax: Softmax, first_column: A | int
     ) -> A:
         """The true gradient, given the one from `single_pass`, which it may use up.
 
         Rescaling that one would round twice, and float16 may already have underflowed.
         """
-        return self.row_gradient(logits, batch, stats, slopes, softmax, first_column)
+        return self.row_gradient(logits, done, softmax, first_column)

@@ -1,23 +1,12 @@
 """What the pipeline asks of a source."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.carried import Carried, Scored
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import (
-    Backward,
-    Batch,
-    Carried,
-    Gradients,
-    Inputs,
-    RowStats,
-    SinglePass,
-    Softmax,
-    present,
-)
-
-Scored: TypeAlias = tuple[RowStats[A], Carried[A]]
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, SinglePass, Softmax, present
 
 
 class Source(Protocol[A]):

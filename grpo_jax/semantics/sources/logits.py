@@ -3,22 +3,12 @@
 from typing import Generic
 
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.carried import Carried, Scored, UnitGradients
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, scale_of
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import (
-    Backward,
-    Batch,
-    Carried,
-    Gradients,
-    Inputs,
-    RowStats,
-    SinglePass,
-    Softmax,
-    UnitGradients,
-    present,
-)
-from grpo_jax.semantics.sources.interface import Scored, map_gradients
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, SinglePass, Softmax, present
+from grpo_jax.semantics.sources.interface import map_gradients
 
 
 class Logits(Generic[A]):
@@ -34,9 +24,8 @@ class Logits(Generic[A]):
     ) -> Scored[A]:
         logits = inputs.scores
         if early is not None:
-            stats, gradient = self.kernels.single_pass(
-                logits, batch, early.coefficients, early.plan._replace(softmax=softmax), self.overwrite
-            )
+            plan = early.plan._replace(softmax=softmax)
+            stats, gradient = self.kernels.single_pass(logits, batch, early.coefficients, plan, self.overwrite)
             return stats, UnitGradients(Inputs(gradient))
         if not axes.tiles:
             return self.kernels.row_stats(logits, batch, softmax), None
@@ -49,8 +38,8 @@ class Logits(Generic[A]):
         logits, first_column = inputs.scores, axes.first_column(inputs.scores.shape[2])
         if isinstance(carried, UnitGradients):
             unit = present(carried.gradients.scores)
-            return Inputs(self.kernels.apply_upstream(unit, logits, *done, softmax, first_column))
-        return Inputs(self.kernels.row_gradient(logits, *done, softmax, first_column, self.overwrite))
+            return Inputs(self.kernels.apply_upstream(unit, logits, done, softmax, first_column))
+        return Inputs(self.kernels.row_gradient(logits, done, softmax, first_column, self.overwrite))
 
 
 class GivenLogps(Generic[A]):

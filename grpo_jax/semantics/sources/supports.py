@@ -6,22 +6,12 @@ from math import prod
 from typing import Generic
 
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.carried import Carried, Entries, EntryLogits, Scored
 from grpo_jax.semantics.kernels.support import SupportKernels, Terms
 from grpo_jax.semantics.kernels.vocabulary import has_slope
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import (
-    Backward,
-    Batch,
-    Carried,
-    Entries,
-    EntryLogits,
-    Gradients,
-    Inputs,
-    SinglePass,
-    Softmax,
-    present,
-)
-from grpo_jax.semantics.sources.interface import Scored, map_gradients
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, SinglePass, Softmax, present
+from grpo_jax.semantics.sources.interface import map_gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +62,8 @@ class SupportSource(ABC, Generic[A]):
         if not isinstance(carried, EntryLogits):
             carried = self._find(axes, inputs, batch._replace(mask=has_slope(slopes)), softmax)
         entries, logits = carried
-        gradient = self.kernels.entry_gradient(logits, entries, _local(axes, inputs, batch), stats, slopes, softmax)
+        own = done._replace(batch=_local(axes, inputs, batch))
+        gradient = self.kernels.entry_gradient(logits, entries, own, softmax)
         return self._pulled_back(axes, inputs, entries, gradient, done, softmax)
 
 

@@ -1,7 +1,9 @@
 """The FSDP engine's division by the temperature, log-probabilities and entropy, in one read of the logits."""
 
+import functools
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Protocol
 
@@ -36,11 +38,14 @@ def _is_set(micro_batch: "TensorDict", name: str, default: bool = False) -> bool
     return bool(get_non_tensor_data(micro_batch, name, default))
 
 
+@functools.cache
+def _quoted_words(function: Callable[..., object]) -> set[str]:
+    return set(re.findall(r"""["'](\w+)["']""", inspect.getsource(function)))
+
+
 def _needs_verl(output_args: Mapping[str, Tensor], micro_batch: "TensorDict") -> list[str]:
     """A batch carries all of the data set's columns, so of its keys only those that verl's method names can matter."""
-    constants = inspect.unwrap(original(prepare_model_outputs)).__code__.co_consts
-    named = {name for each in constants for name in (each if isinstance(each, tuple) else [each])}
-    unknown = named.intersection(micro_batch.keys()) - _KNOWN_BATCH_KEYS
+    unknown = _quoted_words(original(prepare_model_outputs)).intersection(micro_batch.keys()) - _KNOWN_BATCH_KEYS
     unknown |= output_args.keys() - _KNOWN_OUTPUT_ARGS
     settings = [name for name in _LEFT_TO_VERL if _is_set(micro_batch, name)]
     return settings + [f"the input {name}" for name in sorted(unknown)]

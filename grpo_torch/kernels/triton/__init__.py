@@ -8,7 +8,7 @@ from torch import Tensor
 from grpo_jax.semantics.formulas.advantages import DEFAULT_SCALING, Scaling
 from grpo_jax.semantics.kernels.head import FusedMatmul
 from grpo_jax.semantics.kernels.vocabulary import row_stays_on_chip
-from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softmax
 from grpo_torch.kernels.native import NativeKernels
 from grpo_torch.kernels.triton import (
     chunks,
@@ -84,18 +84,14 @@ class TritonKernels(NativeKernels):
     def filled(self, logits: Tensor, values: Tensor, softmax: Softmax, overwrite: bool) -> Tensor:
         """The gradient's kernel writes a row without a slope at the speed of memory, and does not read it."""
         batch, stats = Batch(values.long(), inverse_temperature=1.0), RowStats(*[values] * 4)
-        return row_gradient.row_gradient(logits, batch, stats, Slopes(values, None), softmax, 0, overwrite)
+        return row_gradient.row_gradient(logits, Backward(batch, stats, Slopes(values, None)), softmax, 0, overwrite)
 
     def apply_upstream(
         self,
         unit_gradient: Tensor,
         logits: Tensor,
-        batch: Batch[Tensor],
-        stats: RowStats[Tensor],
-        slopes: Slopes[Tensor],
+        done: Backward[Tensor],
         softmax: Softmax,
         first_column: Tensor | int,
     ) -> Tensor:
-        return row_gradient.row_gradient(
-            logits, batch, stats, slopes, softmax, first_column, unit_gradient=unit_gradient
-        )
+        return row_gradient.row_gradient(logits, done, softmax, first_column, unit_gradient=unit_gradient)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.kernels.head import Gathered
-from grpo_jax.semantics.records import Batch, Chunk, Linear, Slopes, Softmax, present
+from grpo_jax.semantics.kernels.head import Chunk, Gathered, Linear
+from grpo_jax.semantics.records import Batch, Slopes, Softmax, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton.device import (
     EXCLUDED,
@@ -18,6 +18,7 @@ from grpo_torch.kernels.triton.device import (
     load_active,
     load_scale,
     row_alignment,
+    strided,
     terms,
     unit_stride,
 )
@@ -122,13 +123,12 @@ def scale_chunk_kernel(
         by_entropy = slope if slopes.entropy is None else tl.load(slopes.entropy + row)
         scale = tl.where((slope != 0) | (by_entropy != 0), 1.0, 0.0)
     tl.store(scales + row, scale)
+    source = aligned(_state_of(hidden, stride_b, stride_t, token, length, offset), ALIGNMENT)
     for start in tl.static_range(0, HIDDEN, ROW_BLOCK):
         at = start + tl.arange(0, ROW_BLOCK)
         inside = (token < tokens) & (at < HIDDEN)
         if states is not None:
-            state = tl.load(
-                aligned(_state_of(hidden, stride_b, stride_t, token, length, offset), ALIGNMENT) + at, inside, 0.0
-            )
+            state = tl.load(source + at, inside, 0.0)
             tl.store(states + row * HIDDEN + at, terms.chained(XP, scale, state.to(tl.float32)), at < HIDDEN)
         if products is not None:
             target = of_hidden + (token // length * positions + token % length + offset) * HIDDEN
@@ -162,8 +162,8 @@ def partition(like: Tensor, mask: Tensor | None, live: Tensor | None) -> tuple[l
 
 
 def _places(chunk: Chunk[Tensor], hidden: Tensor) -> tuple[Tensor | int, ...]:
-    (sequences, length), strides = chunk.shape, hidden.stride()
-    return chunk.indices, sequences * length, length, chunk.offset, hidden, strides[0], strides[1]
+    sequences, length = chunk.shape
+    return chunk.indices, sequences * length, length, chunk.offset, *strided(hidden)
 
 
 def gather(

@@ -17,7 +17,7 @@ from torch import Tensor
 from grpo_jax.semantics.formulas import fused as host_fused
 from grpo_jax.semantics.formulas import softmax as host_softmax
 from grpo_jax.semantics.formulas import terms as host_terms
-from grpo_jax.semantics.records import Batch, Coefficients, Variant
+from grpo_jax.semantics.records import Batch, Coefficients, Softmax, Variant
 from grpo_torch.kernels.triton.launch import INTERPRETED, Value
 
 
@@ -85,13 +85,24 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def is_per_token(x: Tensor | None) -> int:
-    """The flag that `load_either` takes."""
-    return 0 if x is None else x.ndim - 1
+def are_per_token(*values: Tensor | None) -> list[int]:
+    """The flags that `load_either` takes."""
+    return [0 if x is None else x.ndim - 1 for x in values]
 
 
 def unit_stride(logits: Tensor) -> Tensor:
     return logits if logits.stride()[2] == 1 or logits.shape[2] == 1 else logits.contiguous()
+
+
+def strided(logits: Tensor) -> tuple[Tensor, int, int]:
+    """`[B, L, V]` as a kernel takes it, with the strides of a sequence and of a row."""
+    stride_b, stride_t, _ = logits.stride()
+    return logits, stride_b, stride_t
+
+
+def softmax_arguments(batch: Batch[Tensor], softmax: Softmax) -> tuple[Tensor | float | None, float | None, int]:
+    """The last run-time arguments of a kernel that finds statistics."""
+    return batch.inverse_temperature, softmax.softcap, int(softmax.entropy)
 
 
 def row_alignment(logits: Tensor, width: int) -> int:

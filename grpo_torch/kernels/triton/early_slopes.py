@@ -5,12 +5,13 @@ import functools
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import Batch, Chunk, SinglePass, Slopes, Variant
+from grpo_jax.semantics.kernels.head import Chunk
+from grpo_jax.semantics.records import Batch, SinglePass, Slopes, Variant
 from grpo_torch.kernels.triton.device import (
     XP,
+    are_per_token,
     for_objective,
     formulas,
-    is_per_token,
     load_coefficients,
     load_custom,
     load_either,
@@ -74,17 +75,8 @@ def chunk_slopes(
 ) -> Slopes[Tensor]:
     rows, (c, plan) = chunk.indices.shape[0], early
     slopes, tokens = (logps.new_empty((1, rows)), logps.new_empty((1, rows))), (logps, logps.numel(), logps.shape[1])
-    flags = map(is_per_token, (batch.advantages, batch.weights, batch.lengths))
+    objective = for_objective(batch), *are_per_token(batch.advantages, batch.weights, batch.lengths), c
     _launcher(plan.variant).launch(
-        -(-rows // BLOCK.value),
-        logps,
-        chunk.indices,
-        rows,
-        *tokens,
-        for_objective(batch),
-        *flags,
-        c,
-        slopes,
-        plan.softmax.vocab_size,
+        -(-rows // BLOCK.value), logps, chunk.indices, rows, *tokens, *objective, slopes, plan.softmax.vocab_size
     )
     return Slopes(*slopes)

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from grpo_jax.semantics.carried import Exponentials
 from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
-from grpo_jax.semantics.kernels.head import Gathered, Unfinished
-from grpo_jax.semantics.records import Chunk, Exponentials, RowStats, Softmax
+from grpo_jax.semantics.kernels.head import Merged, Unfinished
+from grpo_jax.semantics.records import RowStats, Softmax
 from grpo_torch.kernels.triton.device import XP, aligned, fused, load_each
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.tile_stats import BLOCK, MERGE_THREADS, MERGE_TOKENS, Merging, merged_stats
@@ -78,9 +79,8 @@ def finish_kernel(
             tl.debug_barrier()
         rounded = at_action.to(tl.bfloat16)
         tl.store(matrix + row * stride + column, rounded, (column >= 0) & (column < OWN_VOCAB))
-        tl.store(
-            factors + row, fused.row_factor(XP, norm, at_action, rounded.to(tl.float32), inverse_temperature), inside
-        )
+        factor = fused.row_factor(XP, norm, at_action, rounded.to(tl.float32), inverse_temperature)
+        tl.store(factors + row, factor, inside)
 
 
 @functools.cache
@@ -91,31 +91,15 @@ def _launcher(vocab_size: int, tiles: int, width: int = 0, own_vocab_size: int =
 
 
 def finish(
-    stats: RowStats[Tensor],
-    chunk: Chunk[Tensor],
-    tiles: Tensor,
-    rows: Gathered[Tensor],
-    softmax: Softmax,
-    own: Unfinished[Tensor] | None,
+    stats: RowStats[Tensor], merged: Merged[Tensor], softmax: Softmax, own: Unfinished[Tensor] | None
 ) -> tuple[RowStats[Tensor], Exponentials[Tensor] | None]:
-    count, given = tiles.shape[-1], (rows.actions, rows.inverse_temperature, softmax.softcap)
-    common = (
-        -(-count // MERGE_TOKENS),
-        tiles,
-        tiles,
-        count,
-        chunk.indices,
-        stats.logps.numel(),
-        given,
-        int(softmax.entropy),
-        stats,
-    )
+    (chunk, tiles, batch), rows = merged, merged.tiles.shape[-1]
+    given, programs = (batch.actions, batch.inverse_temperature, softmax.softcap), -(-rows // MERGE_TOKENS)
+    common = programs, tiles, tiles, rows, chunk.indices, stats.logps.numel(), given, int(softmax.entropy), stats
     if own is None:
         _launcher(softmax.vocab_size, tiles.shape[0]).launch(*common, tiles, None, None)
         return stats, None
-    factors, launcher = (
-        torch.empty_like(own.guesses),
-        _launcher(softmax.vocab_size, tiles.shape[0], own.matrix.shape[1], own.vocab_size),
-    )
+    factors = torch.empty_like(own.guesses)
+    launcher = _launcher(softmax.vocab_size, tiles.shape[0], own.matrix.shape[1], own.vocab_size)
     launcher.launch(*common, own.matrix, (own.tiles, own.columns, own.guesses), factors)
     return stats, Exponentials(own.matrix, factors)

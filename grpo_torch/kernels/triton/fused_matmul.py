@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import torch
 import triton
@@ -11,8 +10,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from grpo_jax.semantics.formulas.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS, band_tiles
-from grpo_jax.semantics.kernels.head import Gathered
-from grpo_jax.semantics.records import Hold, Linear, RowStats, Slopes, Softmax
+from grpo_jax.semantics.kernels.head import Gathered, Hold, Linear
+from grpo_jax.semantics.records import Backward, Softmax
 from grpo_torch import arrays
 from grpo_torch.kernels.triton.device import (
     EXCLUDED,
@@ -27,7 +26,7 @@ from grpo_torch.kernels.triton.device import (
     sm,
 )
 from grpo_torch.kernels.triton.finish import finish
-from grpo_torch.kernels.triton.launch import INTERPRETED, Kernel, Launcher, Value, kernel
+from grpo_torch.kernels.triton.launch import INTERPRETED, Argument, Kernel, Launcher, Value, kernel
 from grpo_torch.kernels.triton.tile_stats import combine_tiles
 
 ROWS, COLUMNS, DEPTH = map(tl.constexpr, (TILE_ROWS, TILE_COLUMNS, TILE_DEPTH))
@@ -204,16 +203,7 @@ def _store_gradient(
         if P.vocab_size < P.width:
             x = tl.where(lane < P.vocab_size - column, x, EXCLUDED)
         own = factors[0], factors[1], factors[2] if P.entropy else None
-        gradient = sm.logit_gradient(
-            XP,
-            x,
-            lane == action - column,
-            top,
-            log2_total,
-            own,
-            inverse_temperature,
-            softcap,
-        )
+        gradient = sm.logit_gradient(XP, x, lane == action - column, top, log2_total, own, inverse_temperature, softcap)
         out.store([row, column], gradient.to(tl.bfloat16))
 
 
@@ -239,15 +229,12 @@ def fused_gradient_kernel(
         token = row + tl.arange(0, ROWS)[:, None]
         inside = token < tokens
         action = tl.load(actions + token, inside, -1).to(tl.int32) - first_column
-        inverse_temperature, top = (
-            load_each(inverse_temperatures, token, inside),
-            tl.load(stats.top + token, inside, 0.0),
-        )
+        inverse_temperature = load_each(inverse_temperatures, token, inside)
+        top = tl.load(stats.top + token, inside, 0.0)
         factors = load_row_factors(stats, slopes, token, inside, inverse_temperature)
         log2_total = fused.silenced(XP, tl.load(stats.log2_total + token, inside, 0.0), factors)
-        _store_gradient(
-            x, (action, top, log2_total, factors, inverse_temperature), out, row, tile * COLUMNS, softcap, P
-        )
+        by_row = action, top, log2_total, factors, inverse_temperature
+        _store_gradient(x, by_row, out, row, tile * COLUMNS, softcap, P)
 
 
 @functools.cache
@@ -255,26 +242,27 @@ def _launcher(which: Kernel, product: Product) -> Launcher:
     return which.configured(threads=256, stages=STAGES, P=product)
 
 
-def _common(
-    head: Linear[Tensor], rows: Gathered[Tensor], out: Tensor | None, softmax: Softmax, tiles: int
-) -> tuple[Any, ...]:
-    """What a launch of either kernel begins with. A descriptor cannot be empty, and no program would use it."""
-    states, (tokens, hidden_size) = rows.states, rows.states.shape
-    if not tokens:
-        return 0, states
-    programs, blocks = (
-        -(-tokens // TILE_ROWS) * tiles,
-        ([TILE_ROWS, TILE_DEPTH], [TILE_COLUMNS, TILE_DEPTH], [TILE_ROWS, PART_COLUMNS.value]),
+def _launch(
+    which: Kernel,
+    product: Product,
+    head: Linear[Tensor],
+    out: Tensor | None,
+    given: tuple[Argument, ...],
+    *own: Argument,
+) -> None:
+    """`given` has the actions, the inverse temperatures and the cap. The kernels differ in their `own` arguments."""
+    states, (tokens, hidden_size) = head.hidden, head.hidden.shape
+    if not tokens:  # a descriptor cannot be empty
+        return
+    programs = -(-tokens // TILE_ROWS) * product.tiles
+    programs = programs if INTERPRETED else min(programs, multiprocessors(states.device))
+    operands = (
+        TensorDescriptor.from_tensor(states, [TILE_ROWS, TILE_DEPTH]),
+        TensorDescriptor.from_tensor(head.weight, [TILE_COLUMNS, TILE_DEPTH]),
+        None if out is None else TensorDescriptor.from_tensor(out, [TILE_ROWS, PART_COLUMNS.value]),
     )
-    return (
-        programs if INTERPRETED else min(programs, multiprocessors(states.device)),
-        states,
-        *[
-            None if x is None else TensorDescriptor.from_tensor(x, block)
-            for x, block in zip((states, head.weight, out), blocks, strict=True)
-        ],
-        *(head.bias, rows.actions, rows.inverse_temperature, softmax.softcap, tokens, band_tiles(tokens, hidden_size)),
-    )
+    sizes = tokens, band_tiles(tokens, hidden_size)
+    _launcher(which, product).launch(programs, states, *operands, head.bias, *given, *sizes, *own)
 
 
 def multiply(
@@ -286,28 +274,20 @@ def multiply(
     matrix = None if hold == "nothing" else arrays.empty_aligned(states, tokens, width, dtype)
     tiles = states.new_empty((product.tiles, 3 + softmax.entropy, 1, tokens), dtype=torch.float32)
     count = filled if matrix is None and isinstance(filled, Tensor) else None
-    _launcher(fused_matmul_kernel, product).launch(
-        *_common(head, rows, matrix, softmax, product.tiles), count, rows.guesses, tiles
-    )
+    given = rows.actions, rows.inverse_temperature, softmax.softcap
+    _launch(fused_matmul_kernel, product, Linear(states, *head[1:]), matrix, given, count, rows.guesses, tiles)
     return tiles, matrix
 
 
 def gradient(
-    head: Linear[Tensor],
-    rows: Gathered[Tensor],
-    stats: RowStats[Tensor],
-    slopes: Slopes[Tensor],
-    softmax: Softmax,
-    first_column: int,
-    rounded: bool,
+    head: Linear[Tensor], done: Backward[Tensor], softmax: Softmax, first_column: int, rounded: bool
 ) -> Tensor:
-    width, hidden_size = head.weight.shape
+    (width, hidden_size), (batch, stats, slopes) = head.weight.shape, done
     limit = max(min(softmax.vocab_size - first_column, width), 0)
     product = Product(hidden_size, width, limit, rounded, slopes.entropy is not None)
-    out = arrays.empty_aligned(rows.states, rows.states.shape[0], width, torch.bfloat16)
-    _launcher(fused_gradient_kernel, product).launch(
-        *_common(head, rows, out, softmax, product.tiles), first_column, stats, slopes
-    )
+    out = arrays.empty_aligned(head.hidden, head.hidden.shape[0], width, torch.bfloat16)
+    given = batch.actions, batch.inverse_temperature, softmax.softcap
+    _launch(fused_gradient_kernel, product, head, out, given, first_column, stats, slopes)
     return out
 
 

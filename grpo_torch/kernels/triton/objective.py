@@ -13,9 +13,9 @@ from torch import Tensor
 from grpo_jax.semantics.records import Batch, Coefficients, Plan, Slopes, Summary, Totals, Variant
 from grpo_torch.kernels.triton.device import (
     XP,
+    are_per_token,
     for_objective,
     formulas,
-    is_per_token,
     load_active,
     load_coefficients,
     load_custom,
@@ -205,19 +205,9 @@ def sequence_terms(
     sequences = rows if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
     slopes, sums = (torch.empty_like(logps), torch.empty_like(logps)), logps.new_empty((4, sequences))
     totals = Totals(sums, torch.empty_like(sums, dtype=torch.int32))
+    objective = for_objective(batch), *are_per_token(batch.advantages, batch.weights), c
     _terms_launcher(plan.variant).launch(
-        sequences,
-        logps,
-        logps,
-        entropy,
-        for_objective(batch),
-        is_per_token(batch.advantages),
-        is_per_token(batch.weights),
-        c,
-        slopes,
-        totals,
-        length,
-        plan.softmax.vocab_size,
+        sequences, logps, logps, entropy, *objective, slopes, totals, length, plan.softmax.vocab_size
     )
     return totals, Slopes(*slopes)
 

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import Batch, RowStats, Slopes, Softmax
-from grpo_torch.kernels.triton.device import XP, aligned, load_each, load_row_factors, sm, unit_stride
+from grpo_jax.semantics.records import Backward, Softmax
+from grpo_torch.kernels.triton.device import XP, aligned, load_each, load_row_factors, sm, strided, unit_stride
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = 4096
@@ -35,9 +35,8 @@ def phases(source: Tensor, target: Tensor) -> tuple[bool, bool]:
     (sequences, rows, width), size, address = source.shape, source.itemsize, target.data_ptr()
     (source_b, source_t, _), (target_b, target_t, _) = source.stride(), target.stride()
     drift = (source_b - target_b) * (sequences > 1) | (source_t - target_t) * (rows > 1)
-    return (address | (width | target_b | target_t) * size) % 16 != 0, (
-        source.data_ptr() - address | drift * size
-    ) % 16 == 0
+    peel = (address | (width | target_b | target_t) * size) % 16 != 0
+    return peel, (source.data_ptr() - address | drift * size) % 16 == 0
 
 
 def spans_for(width: int, limit: int, block: int, peel: bool, in_phase: bool) -> Spans:
@@ -80,13 +79,7 @@ def _write_spans(
 
 @triton.jit
 def write_row(
-    source: Value,
-    target: Value,
-    row: Value,
-    softcap: Value,
-    part: Value,
-    PARTS: tl.constexpr,
-    S: tl.constexpr,
+    source: Value, target: Value, row: Value, softcap: Value, part: Value, PARTS: tl.constexpr, S: tl.constexpr
 ) -> None:
     """One of a row's `PARTS`, which is 1 or `S.count`. The target may be the source.
 
@@ -160,15 +153,7 @@ def row_gradient_kernel(
         load_row_factors(stats, slopes, token, scored, inverse_temperature),
         inverse_temperature,
     )
-    write_row(
-        source + b * source_b + t * source_t,
-        target + b * target_b + t * target_t,
-        row,
-        softcap,
-        part,
-        PARTS,
-        S,
-    )
+    write_row(source + b * source_b + t * source_t, target + b * target_b + t * target_t, row, softcap, part, PARTS, S)
 
 
 @functools.cache
@@ -182,9 +167,7 @@ def _launcher(width: int, limit: int, peel: bool, in_phase: bool, unless_unit: b
 
 def row_gradient(
     logits: Tensor,
-    batch: Batch[Tensor],
-    stats: RowStats[Tensor],
-    slopes: Slopes[Tensor],
+    done: Backward[Tensor],
     softmax: Softmax,
     first_column: Tensor | int = 0,
     overwrite: bool = False,
@@ -194,21 +177,8 @@ def row_gradient(
     source, start, (sequences, rows, width) = unit_stride(logits), int(first_column), logits.shape
     target = unit_gradient if unit_gradient is not None else source if overwrite else source.new_empty(logits.shape)
     launcher, parts = _launcher(width, softmax.vocab_size - start, *phases(source, target), unit_gradient is not None)
-    launcher.launch(
-        sequences * rows * parts,
-        source,
-        source,
-        *source.stride()[:2],
-        target,
-        *target.stride()[:2],
-        rows,
-        stats.logps.shape[1],
-        softmax.offset,
-        start,
-        batch.actions,
-        stats,
-        slopes,
-        batch.inverse_temperature,
-        softmax.softcap,
-    )
+    batch, stats, slopes = done
+    window = rows, stats.logps.shape[1], softmax.offset, start
+    known = batch.actions, stats, slopes, batch.inverse_temperature, softmax.softcap
+    launcher.launch(sequences * rows * parts, source, *strided(source), *strided(target), *window, *known)
     return target

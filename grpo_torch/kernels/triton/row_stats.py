@@ -7,7 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import Batch, RowStats, Softmax, present
-from grpo_torch.kernels.triton.device import aligned, load_active, load_each, row_alignment, unit_stride
+from grpo_torch.kernels.triton.device import (
+    aligned,
+    load_active,
+    load_each,
+    row_alignment,
+    softmax_arguments,
+    strided,
+    unit_stride,
+)
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.scan import geometry, score_row, store_stats
 
@@ -52,19 +60,8 @@ def _launcher(width: int, vocab_size: int, alignment: int) -> Launcher:
 def row_stats(logits: Tensor, batch: Batch[Tensor], softmax: Softmax) -> RowStats[Tensor]:
     actions = present(batch.actions)
     logits, stats, width = unit_stride(logits), empty_stats(actions), logits.shape[2]
-    sequences, length = actions.shape
+    rows = *strided(logits), actions.shape[1], softmax.offset
     _launcher(width, softmax.vocab_size, row_alignment(logits, width)).launch(
-        sequences * length,
-        logits,
-        logits,
-        *logits.stride()[:2],
-        length,
-        softmax.offset,
-        actions,
-        batch.mask,
-        stats,
-        batch.inverse_temperature,
-        softmax.softcap,
-        int(softmax.entropy),
+        actions.numel(), logits, *rows, actions, batch.mask, stats, *softmax_arguments(batch, softmax)
     )
     return stats

@@ -10,8 +10,8 @@ from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Vari
 from grpo_torch.kernels.triton.device import (
     XP,
     aligned,
+    are_per_token,
     formulas,
-    is_per_token,
     load_active,
     load_coefficients,
     load_each,
@@ -20,6 +20,7 @@ from grpo_torch.kernels.triton.device import (
     multiprocessors,
     row_alignment,
     sm,
+    strided,
     terms,
     unit_stride,
 )
@@ -128,26 +129,10 @@ def single_pass(
     launcher, fills_a_multiprocessor = _launcher(
         width, softmax.vocab_size, *phases(source, target), row_alignment(source, width), plan.variant
     )
-    all_rows = sequences * rows
-    launcher.launch(
-        # Such a program stays for many rows: nothing else could hide its start and end.
-        min(all_rows, multiprocessors(source.device)) if fills_a_multiprocessor else all_rows,
-        source,
-        source,
-        *source.stride()[:2],
-        target,
-        *target.stride()[:2],
-        all_rows,
-        rows,
-        actions.shape[1],
-        softmax.offset,
-        batch,
-        is_per_token(batch.advantages),
-        is_per_token(batch.weights),
-        is_per_token(batch.lengths),
-        c,
-        stats,
-        softmax.softcap,
-        int(softmax.entropy),
-    )
+    window = sequences * rows, rows, actions.shape[1], softmax.offset
+    # Such a program stays for many rows: nothing else could hide its start and end.
+    programs = min(sequences * rows, multiprocessors(source.device)) if fills_a_multiprocessor else sequences * rows
+    objective = batch, *are_per_token(batch.advantages, batch.weights, batch.lengths), c
+    scoring = stats, softmax.softcap, int(softmax.entropy)
+    launcher.launch(programs, source, *strided(source), *strided(target), *window, *objective, *scoring)
     return stats, target

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import Batch, Entries, Softmax, Support, present
+from grpo_jax.semantics.carried import Entries
+from grpo_jax.semantics.records import Batch, Softmax, Support, present
 from grpo_torch.kernels.triton.device import load_active
 from grpo_torch.kernels.triton.launch import Value, kernel
 

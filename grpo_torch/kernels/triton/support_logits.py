@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import Entries
+from grpo_jax.semantics.carried import Entries
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = tl.constexpr(256)

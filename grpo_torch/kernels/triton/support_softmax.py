@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import Batch, Entries, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.carried import Entries
+from grpo_jax.semantics.records import Backward, Batch, Softmax, present
 from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, load_each, load_row_factors, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
@@ -80,16 +81,10 @@ def entry_gradient_kernel(
     token, used = segment // tiles, segment < segments
     inverse_temperature = load_each(inverse_temperatures, token, used)
     factors = load_row_factors(stats, slopes, token, used, inverse_temperature)
-    gradient = sm.logit_gradient(
-        XP,
-        tl.load(logits + at, used, 0.0),
-        tl.load(entries.columns + at, used, 0) == tl.load(actions + token, used, 0),
-        tl.load(stats.top + token, used, 0.0),
-        tl.load(stats.log2_total + token, used, 0.0),
-        factors,
-        inverse_temperature,
-        softcap,
-    )
+    x = tl.load(logits + at, used, 0.0)
+    is_action = tl.load(entries.columns + at, used, 0) == tl.load(actions + token, used, 0)
+    top, log2_total = tl.load(stats.top + token, used, 0.0), tl.load(stats.log2_total + token, used, 0.0)
+    gradient = sm.logit_gradient(XP, x, is_action, top, log2_total, factors, inverse_temperature, softcap)
     tl.store(out + at, tl.where((factors[1] != 0) | (factors[2] != 0), gradient, 0.0), at < count)
 
 
@@ -113,28 +108,9 @@ def entry_stats(
     return out
 
 
-def entry_gradient(
-    logits: Tensor,
-    entries: Entries[Tensor],
-    batch: Batch[Tensor],
-    stats: RowStats[Tensor],
-    slopes: Slopes[Tensor],
-    softmax: Softmax,
-) -> Tensor:
-    out, segments = torch.empty_like(logits), len(entries.offsets) - 1
-    _gradient_launcher.launch(
-        -(-len(logits) // ENTRY_BLOCK.value),
-        logits,
-        logits,
-        entries,
-        len(logits),
-        segments,
-        segments // stats.logps.numel(),
-        batch.actions,
-        stats,
-        slopes,
-        out,
-        batch.inverse_temperature,
-        softmax.softcap,
-    )
+def entry_gradient(logits: Tensor, entries: Entries[Tensor], done: Backward[Tensor], softmax: Softmax) -> Tensor:
+    out, count, segments, (batch, stats, slopes) = torch.empty_like(logits), len(logits), len(entries.offsets) - 1, done
+    sizes = count, segments, segments // stats.logps.numel()
+    known = batch.actions, stats, slopes, out, batch.inverse_temperature, softmax.softcap
+    _gradient_launcher.launch(-(-count // ENTRY_BLOCK.value), logits, logits, entries, *sizes, *known)
     return out

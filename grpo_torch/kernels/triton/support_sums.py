@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.kernels.support import RUN, Terms
-from grpo_jax.semantics.records import Entries, Inputs, present
+from grpo_jax.semantics.records import Inputs, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton.device import aligned, nearest_bfloat16
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
@@ -155,12 +156,8 @@ def _sum_launchers(width: int, operand: str) -> tuple[Launcher, ...]:
 
 
 def multiplied_logits(head: Inputs[Tensor], entries: Entries[Tensor], float32_logits: bool) -> Tensor:
-    states, weight, segments = (
-        arrays.aligned(head.scores),
-        arrays.aligned(present(head.weight)),
-        len(entries.offsets) - 1,
-    )
-    out = torch.empty_like(entries.columns, dtype=torch.float32)
+    states, weight = arrays.aligned(head.scores), arrays.aligned(present(head.weight))
+    out, segments = torch.empty_like(entries.columns, dtype=torch.float32), len(entries.offsets) - 1
     rows = states, states.stride(0), weight, weight.stride(0), head.bias
     _dots_launcher(states.shape[1], not float32_logits).launch(
         min(-(-len(out) // DOT_ENTRIES), DOT_PROGRAMS), out, *rows, entries, segments, segments // len(states), out

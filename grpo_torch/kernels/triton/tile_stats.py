@@ -20,6 +20,8 @@ from grpo_torch.kernels.triton.device import (
     load_each,
     row_alignment,
     sm,
+    softmax_arguments,
+    strided,
     unit_stride,
 )
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
@@ -120,10 +122,8 @@ def combine_tiles_kernel(
     entropy: tl.int32,
     M: tl.constexpr,
 ) -> None:
-    token, start = (
-        tl.program_id(0) // runs * BLOCK + tl.arange(0, BLOCK),
-        tl.program_id(0) % runs * (3 + entropy) * tokens,
-    )
+    token = tl.program_id(0) // runs * BLOCK + tl.arange(0, BLOCK)
+    start = tl.program_id(0) % runs * (3 + entropy) * tokens
     inverse_temperature = load_each(inverse_temperatures, token, token < tokens)
     fields = _merged(tiles + start * M.tiles, tokens, token, inverse_temperature, entropy, M)
     for field in tl.static_range(4):
@@ -192,21 +192,9 @@ def tile_stats(
 ) -> Tensor:
     logits, actions, width = unit_stride(logits), present(batch.actions), logits.shape[2] // tiles
     out = actions.new_empty((tiles, 3 + softmax.entropy, *actions.shape), dtype=torch.float32)
+    rows = *strided(logits), actions.shape[1], softmax.offset, int(first_column), tiles
     _tile_launcher(width, softmax.vocab_size, row_alignment(logits, width)).launch(
-        actions.numel() * tiles,
-        logits,
-        logits,
-        *logits.stride()[:2],
-        actions.shape[1],
-        softmax.offset,
-        int(first_column),
-        tiles,
-        actions,
-        batch.mask,
-        out,
-        batch.inverse_temperature,
-        softmax.softcap,
-        int(softmax.entropy),
+        actions.numel() * tiles, logits, *rows, actions, batch.mask, out, *softmax_arguments(batch, softmax)
     )
     return out
 
@@ -215,32 +203,15 @@ def combine_tiles(tiles: Tensor, rows: Gathered[Tensor], softmax: Softmax, runs:
     if not runs:
         return tiles
     out, tokens = tiles.new_empty((runs, *tiles.shape[1:])), tiles.shape[-1]
-    _combine_launcher(len(tiles) // runs).launch(
-        -(-tokens // MERGE_TOKENS) * runs,
-        tiles,
-        tiles,
-        tokens,
-        runs,
-        out,
-        rows.inverse_temperature,
-        int(softmax.entropy),
-    )
+    programs, launcher = -(-tokens // MERGE_TOKENS) * runs, _combine_launcher(len(tiles) // runs)
+    launcher.launch(programs, tiles, tiles, tokens, runs, out, rows.inverse_temperature, int(softmax.entropy))
     return out
 
 
 def merge_tiles(tiles: Tensor, batch: Batch[Tensor], softmax: Softmax) -> RowStats[Tensor]:
     actions = present(batch.actions)
-    stats = empty_stats(actions)
+    stats, tokens = empty_stats(actions), actions.numel()
     _merge_launcher(softmax.vocab_size, tiles.shape[0]).launch(
-        -(-actions.numel() // MERGE_TOKENS),
-        tiles,
-        tiles,
-        actions.numel(),
-        actions,
-        batch.mask,
-        stats,
-        batch.inverse_temperature,
-        softmax.softcap,
-        int(softmax.entropy),
+        -(-tokens // MERGE_TOKENS), tiles, tiles, tokens, actions, batch.mask, stats, *softmax_arguments(batch, softmax)
     )
     return stats

@@ -5,33 +5,12 @@ from math import prod
 from typing import Generic, NamedTuple
 
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.kernels.head import Gathered, HeadKernels, Unfinished
+from grpo_jax.semantics.carried import ChunkLogits, Exponentials, LogitGradient
+from grpo_jax.semantics.kernels.head import Chunk, HeadKernels, Hold, Linear, Merged, Unfinished
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import (
-    Backward,
-    Batch,
-    Chunk,
-    ChunkLogits,
-    Exponentials,
-    Hold,
-    Linear,
-    LogitGradient,
-    RowStats,
-    SinglePass,
-    Slopes,
-    Softmax,
-    present,
-)
+from grpo_jax.semantics.records import Backward, Batch, RowStats, SinglePass, Softmax, present
 from grpo_jax.semantics.sources.head.plan import HeadPlan
 from grpo_jax.semantics.sources.head.shard import Shard
-
-
-class ScoredRows(NamedTuple, Generic[A]):
-    """All that the gradient of a chunk's logits depends on, beside the weight."""
-
-    rows: Gathered[A]
-    stats: RowStats[A]
-    slopes: Slopes[A]
 
 
 class FirstMatmul(NamedTuple, Generic[A]):
@@ -58,13 +37,15 @@ class FirstMatmul(NamedTuple, Generic[A]):
         if self.plan.fused:
             fused, rounded = present(kernels.fused_matmul), not self.plan.float32_logits
             tiles, matrix = fused.multiply(self.head, rows, chunk.filled, own, rounded, hold)
-            everyone = self._gathered(chunk, fused.combine(tiles, rows, own, self.axes.tiles))
+            merged = Merged(
+                chunk, self._gathered(chunk, fused.combine(tiles, rows, own, self.axes.tiles)), of_all.batch
+            )
             if matrix is None or rows.guesses is None:
-                return fused.finish(stats, chunk, everyone, of_all, self.softmax, None)[
-                    0
-                ], None if matrix is None else ChunkLogits(matrix)
+                return fused.finish(stats, merged, self.softmax, None)[0], None if matrix is None else ChunkLogits(
+                    matrix
+                )
             unfinished = Unfinished(matrix, tiles, rows.actions, rows.guesses, own.vocab_size)
-            return fused.finish(stats, chunk, everyone, of_all, self.softmax, unfinished)
+            return fused.finish(stats, merged, self.softmax, unfinished)
         logits = self.logits(self.head._replace(hidden=rows.states), self.plan)
         if shard.whole:
             found = kernels.row_stats(logits[None], rows.batch, own)
@@ -84,23 +65,22 @@ class FirstMatmul(NamedTuple, Generic[A]):
         found, gradient = kernels.single_pass(logits[None], batch, c, unshifted, True)
         return kernels.put_stats(chunk, stats, found), LogitGradient(gradient[0])
 
-    def scored_rows(self, chunk: Chunk[A], done: Backward[A]) -> ScoredRows[A]:
+    def rows_of(self, chunk: Chunk[A], done: Backward[A]) -> tuple[A, Backward[A]]:
+        """The chunk's hidden states, and all else that the gradient of its logits depends on."""
         rows = self.kernels.gather(chunk, self.head, self.batch, self.shard.softmax, False)
-        return ScoredRows(rows, *self.kernels.take_all(chunk, (done.stats, done.slopes)))
+        return rows.states, Backward(rows.batch, *self.kernels.take_all(chunk, (done.stats, done.slopes)))
 
-    def gradient(self, scored: ScoredRows[A], run: Linear[A], softmax: Softmax, first_column: int) -> A:
-        """Of the logits of a run of ids. The statistics are known, so this exchanges nothing."""
-        rows, stats, slopes = scored
-        if self.plan.fused:
-            return present(self.kernels.fused_matmul).gradient(
-                run, *scored, softmax, first_column, not self.plan.float32_logits
-            )
-        logits = self.logits(run._replace(hidden=rows.states), self.plan)
-        gradient = self.kernels.row_gradient(logits[None], rows.batch, stats, slopes, softmax, first_column, True)
-        return self.kernels.xp.cast_like(gradient[0], rows.states)
+    def gradient(self, run: Linear[A], rows: Backward[A], softmax: Softmax, first_column: int) -> A:
+        """Of the logits of those rows at a run of ids. The statistics are known, so this exchanges nothing."""
+        kernels, plan = self.kernels, self.plan
+        if plan.fused:
+            return present(kernels.fused_matmul).gradient(run, rows, softmax, first_column, not plan.float32_logits)
+        gradient = kernels.row_gradient(self.logits(run, plan)[None], rows, softmax, first_column, True)
+        return kernels.xp.cast_like(gradient[0], run.hidden)
 
     def recompute(self, done: Backward[A], chunk: Chunk[A], stats: RowStats[A]) -> tuple[RowStats[A], LogitGradient[A]]:
-        return stats, LogitGradient(self.gradient(self.scored_rows(chunk, done), self.head, self.shard.softmax, 0))
+        states, rows = self.rows_of(chunk, done)
+        return stats, LogitGradient(self.gradient(self.head._replace(hidden=states), rows, self.shard.softmax, 0))
 
     def _agreed(self, chunk: Chunk[A], guesses: A) -> A:
         """Only the device that has an action's row of the weight can make its guess."""

@@ -2,20 +2,11 @@
 
 from typing import Generic, NamedTuple
 
+from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials
+from grpo_jax.semantics.kernels.head import Chunk
 from grpo_jax.semantics.kernels.objective import TokenFunction, with_custom_terms
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import (
-    Chunk,
-    ChunkLogits,
-    ChunkMatrix,
-    Exponentials,
-    Gradients,
-    Inputs,
-    RowStats,
-    SinglePass,
-    Slopes,
-    present,
-)
+from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats, SinglePass, Slopes, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.loops import Loops
 
@@ -51,8 +42,8 @@ class GradientMatmuls(NamedTuple, Generic[A]):
             slopes = kernels.chunk_slopes(chunk, stats.logps, batch._replace(actions=self.first.actions), self.slopes)
         matrix, factors = held.matrix, held.factors if isinstance(held, Exponentials) else None
         if isinstance(held, ChunkLogits):
-            rows = kernels.take_all(chunk, (batch.for_scoring(), stats))
-            matrix = kernels.row_gradient(matrix[None], *rows, slopes, self.first.shard.softmax, 0, True)[0]
+            rows = Backward(*kernels.take_all(chunk, (batch.for_scoring(), stats)), slopes)
+            matrix = kernels.row_gradient(matrix[None], rows, self.first.shard.softmax, 0, True)[0]
         matrix, (of_hidden, of_weight, of_bias, _) = kernels.xp.cast_like(matrix, hidden), totals
         products = None if of_hidden is None else (loops.product(matrix, weight), of_hidden)
         scales, states, of_hidden = kernels.scale_chunk(chunk, slopes, factors, hidden, of_weight is not None, products)

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Literal, Protocol, TypeAlias, TypeVar
 
+from grpo_jax.semantics.carried import ChunkMatrix, HeldChunk
+from grpo_jax.semantics.kernels.head import Chunk, Linear
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import Backward, Chunk, ChunkMatrix, Gradients, HeldChunk, Inputs, Linear, RowStats
+from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.plan import HeadPlan
 

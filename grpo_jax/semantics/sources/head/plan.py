@@ -4,8 +4,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from grpo_jax.semantics.arguments.requests import Scoring
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.kernels.head import Hold
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import EntropySlope, Hold, Inputs, present
+from grpo_jax.semantics.records import EntropySlope, Inputs, present
 
 Route: TypeAlias = Literal["single pass", "jacobian", "hold", "recompute"]
 """The forward pass computes the gradients, or a frozen head's `Jacobian`, or keeps its one chunk, or only scores."""

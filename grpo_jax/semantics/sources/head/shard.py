@@ -5,8 +5,9 @@ from typing import Generic
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
 from grpo_jax.semantics.formulas.softmax import EXCLUDED
+from grpo_jax.semantics.kernels.head import Linear
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Batch, Gradients, Inputs, Linear, Softmax, present
+from grpo_jax.semantics.records import Batch, Gradients, Inputs, Softmax, present
 from grpo_jax.semantics.sources.interface import map_gradients
 
 

@@ -4,25 +4,21 @@ from functools import partial
 from typing import Generic, NamedTuple
 
 from grpo_jax.semantics.axes import Axes
+from grpo_jax.semantics.carried import Carried, HeldChunk, Jacobian, Scored, UnitGradients
 from grpo_jax.semantics.formulas.terms import chained
-from grpo_jax.semantics.kernels.head import HeadKernels
+from grpo_jax.semantics.kernels.head import Chunk, HeadKernels
 from grpo_jax.semantics.kernels.objective import TokenFunction
 from grpo_jax.semantics.kernels.vocabulary import has_slope, scale_of
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.records import (
     Backward,
     Batch,
-    Carried,
-    Chunk,
     Gradients,
-    HeldChunk,
     Inputs,
-    Jacobian,
     RowStats,
     SinglePass,
     Slopes,
     Softmax,
-    UnitGradients,
     present,
 )
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
@@ -30,7 +26,7 @@ from grpo_jax.semantics.sources.head.gradient_matmuls import GradientMatmuls
 from grpo_jax.semantics.sources.head.loops import Loops, Produce
 from grpo_jax.semantics.sources.head.plan import HeadPlan
 from grpo_jax.semantics.sources.head.shard import Shard
-from grpo_jax.semantics.sources.interface import Scored, map_gradients
+from grpo_jax.semantics.sources.interface import map_gradients
 
 UNIT_SLOPE = 2.0**14  # stands in for a slope of 1, and keeps a float16 gradient clear of underflow
 
@@ -58,10 +54,9 @@ class Head(NamedTuple, Generic[A]):
             silent = loops.select(first, batch.mask, None, "scoring", None)
         else:
             live, *silent = loops.select(first, batch.mask, batch.live, "forward", early and early.coefficients)
+        score_only = partial(first.score, "nothing")
         for tokens in silent:
-            stats, _ = loops.over_chunks(
-                tokens, plan.chunk_for("nothing"), partial(first.score, "nothing"), stats, None, None
-            )
+            stats, _ = loops.over_chunks(tokens, plan.chunk_for("nothing"), score_only, stats, None, None)
         if route == "recompute":
             return stats, None
 
@@ -77,7 +72,10 @@ class Head(NamedTuple, Generic[A]):
         matmuls = GradientMatmuls(first, loops, self.wanted, early or self._unit_slopes(batch, stats), self.surrogate)
         stats, totals = loops.over_chunks(live, size, produce, stats, matmuls.add, matmuls.empty(early is None, False))
         gradients = first.shard.gradients(matmuls.summed(totals), inputs)
-        return stats, Jacobian(present(gradients.scores)) if early is None else UnitGradients(gradients)
+        if early is None:
+            return stats, Jacobian(present(gradients.scores))
+        of_hidden = None if gradients.scores is None else xp.cast_like(gradients.scores, inputs.scores)
+        return stats, UnitGradients(gradients._replace(scores=of_hidden))
 
     def backward(
         self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
@@ -98,40 +96,31 @@ class Head(NamedTuple, Generic[A]):
         if isinstance(carried, HeldChunk):
             tokens, produce = loops.resume(first, carried, done)
         else:
-            (tokens,), produce = (
-                loops.select(first, has_slope(slopes), None, "backward", done),
-                partial(first.recompute, done),
-            )
-        if not isinstance(carried, HeldChunk) and self._walks(first, inputs, tokens.indices.shape[0], size):
+            (tokens,) = loops.select(first, has_slope(slopes), None, "backward", done)
+            produce = partial(first.recompute, done)
+        is_one_chunk = tokens.indices.shape[0] <= size
+        if not is_one_chunk and not isinstance(carried, HeldChunk) and self._walks(first, inputs, tokens, size):
             totals = self._walk(matmuls, tokens, done, inputs)
         else:
-            rounds = tokens.indices.shape[0] <= size and xp.dtype_name(present(inputs.weight)) == xp.dtype_name(
-                inputs.scores
-            )
-            totals = matmuls.summed(
-                loops.over_chunks(tokens, size, produce, stats, matmuls.add, matmuls.empty(False, rounds))[1]
-            )
+            rounds = is_one_chunk and xp.dtype_name(present(inputs.weight)) == xp.dtype_name(inputs.scores)
+            _, totals = loops.over_chunks(tokens, size, produce, stats, matmuls.add, matmuls.empty(False, rounds))
+            totals = matmuls.summed(totals)
         return map_gradients(xp.cast_like, first.shard.gradients(totals, inputs), inputs)
 
     def _first_matmul(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> FirstMatmul[A]:
         shard = Shard(self.kernels.xp, axes, present(inputs.weight).shape[0], softmax, self.plan.fused)
         head, own = self.loops.operands(shard.head(inputs), self.plan), shard.batch(batch._replace(live=None))
-        return FirstMatmul(
-            self.kernels, self.loops.logits, self.plan, axes, shard, head, own, present(batch.actions), softmax
-        )
+        whole = present(batch.actions), softmax
+        return FirstMatmul(self.kernels, self.loops.logits, self.plan, axes, shard, head, own, *whole)
 
     def _unit_slopes(self, batch: Batch[A], stats: RowStats[A]) -> Slopes[A]:
         return Slopes(self.kernels.xp.zeros_like(stats.logps) + UNIT_SLOPE / present(batch.inverse_temperature), None)
 
-    def _walks(self, first: FirstMatmul[A], inputs: Inputs[A], tokens: int, chunk_tokens: int) -> bool:
+    def _walks(self, first: FirstMatmul[A], inputs: Inputs[A], tokens: Chunk[A], chunk_tokens: int) -> bool:
         """Whether runs of ids take less memory than chunks of tokens, which need a float32 dW and one chunk."""
-        weight = present(inputs.weight)
+        weight, needed = present(inputs.weight), self.loops.walk_bytes(first, tokens.indices.shape[0])
         spared = (4 - weight.itemsize) * weight.shape[1] + inputs.scores.itemsize * chunk_tokens
-        return (
-            bool(self.wanted.weight)
-            and tokens > chunk_tokens
-            and self.loops.walk_bytes(first, tokens) < weight.shape[0] * spared
-        )
+        return bool(self.wanted.weight) and needed < weight.shape[0] * spared
 
     def _walk(
         self, matmuls: GradientMatmuls[A], tokens: Chunk[A], done: Backward[A], inputs: Inputs[A]
@@ -140,8 +129,7 @@ class Head(NamedTuple, Generic[A]):
         totals = self.loops.walk(matmuls.first, tokens, done, like)
         if totals.scores is None:
             return totals
-        of_hidden = present(matmuls._replace(wanted=Inputs(True)).empty(False, False).scores)
+        zeros = present(matmuls._replace(wanted=Inputs(True)).empty(False, False).scores)
         slopes = self.kernels.take_all(tokens, done.slopes)
-        return totals._replace(
-            scores=self.kernels.scale_chunk(tokens, slopes, None, of_hidden, False, (totals.scores, of_hidden))[2]
-        )
+        *_, of_hidden = self.kernels.scale_chunk(tokens, slopes, None, zeros, False, (totals.scores, zeros))
+        return totals._replace(scores=of_hidden)
