@@ -10,18 +10,9 @@ from torch import Tensor
 from grpo_jax.semantics.kernels.head import Chunk, Gathered, Linear
 from grpo_jax.semantics.records import Batch, Slopes, Softmax, present
 from grpo_torch import arrays
-from grpo_torch.kernels.triton.device import (
-    EXCLUDED,
-    XP,
-    aligned,
-    fused,
-    load_active,
-    load_scale,
-    row_alignment,
-    strided,
-    terms,
-    unit_stride,
-)
+from grpo_torch.kernels.triton.arguments import row_alignment, strided, unit_stride
+from grpo_torch.kernels.triton.device import aligned, load_active, load_scale
+from grpo_torch.kernels.triton.formulas import EXCLUDED, XP, fused, terms
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 TOKEN_BLOCK, ROW_BLOCK, ROW_THREADS = tl.constexpr(8192), tl.constexpr(1024), 128

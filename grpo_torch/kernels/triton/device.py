@@ -1,114 +1,11 @@
-"""What all Triton kernels share: the semantics compiled for the device, and how arguments are passed."""
+"""Inside a kernel: the loads, hints and roundings that several kernels share."""
 
-import ast
-import functools
-import inspect
-import linecache
-import math
-import types
-from collections.abc import Hashable
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from grpo_jax.semantics.formulas import fused as host_fused
-from grpo_jax.semantics.formulas import softmax as host_softmax
-from grpo_jax.semantics.formulas import terms as host_terms
-from grpo_jax.semantics.records import Batch, Coefficients, Softmax, Variant
-from grpo_torch.kernels.triton.launch import INTERPRETED, Value
-
-
-class DeviceOps:
-    """`tl` as a value. The compiler takes a class as an argument, but not a module."""
-
-    abs, exp, exp2, fma, log2 = tl.abs, tl.exp, tl.exp2, tl.fma, tl.log2
-    maximum, where, zeros_like = tl.maximum, tl.where, tl.zeros_like
-
-
-def _jit(function: types.FunctionType, module: types.ModuleType) -> object:
-    """A shared function, defined again in `module` without its annotations, which Triton would try to evaluate."""
-    (definition,) = ast.parse(inspect.getsource(function)).body
-    assert isinstance(definition, ast.FunctionDef)
-    definition.returns = None
-    for argument in definition.args.args:
-        argument.annotation = None
-    source, file = ast.unparse(definition) + "\n", f"<{module.__name__}.{definition.name}>"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads the source
-    exec(compile(source, file, "exec"), vars(module))
-    return triton.jit(getattr(module, definition.name))
-
-
-@functools.cache
-def _compiled(module: types.ModuleType) -> Any:
-    """A copy of a semantics module whose functions, and the constants they name, a kernel can use."""
-    if INTERPRETED:
-        return module
-    copy = types.ModuleType(module.__name__)
-    for name, value in vars(module).items():
-        if isinstance(value, float):
-            setattr(copy, name, tl.constexpr(value))
-        elif isinstance(value, types.FunctionType) and value.__module__ == module.__name__:
-            setattr(copy, name, _jit(value, copy))
-        elif isinstance(value, types.FunctionType) and value.__module__ == host_softmax.__name__:
-            setattr(copy, name, getattr(_compiled(host_softmax), name))
-    return copy
-
-
-XP = tl if INTERPRETED else tl.constexpr(DeviceOps)
-sm = _compiled(host_softmax)
-terms = _compiled(host_terms)
-fused = _compiled(host_fused)
-EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
-LOWEST = tl.constexpr(host_softmax.LOWEST)
-IN_INTERPRETER = tl.constexpr(INTERPRETED)
-RUNS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
-
-
-def formulas(variant: Variant) -> dict[str, Hashable]:
-    """The compile-time arguments of a kernel that evaluates the objective."""
-    surrogate, estimator = (getattr(terms, formula.__name__) for formula in host_terms.formulas_of(variant))
-    return {"SURROGATE": surrogate, "ESTIMATOR": estimator, "VARIANT": variant}
-
-
-def for_objective(batch: Batch[Tensor]) -> Batch[Tensor]:
-    """Without what the objective never reads, which would be copied, and would select a kernel of its own."""
-    return batch._replace(temperature=None, inverse_temperature=None, support=None, extras=None)
-
-
-@functools.cache
-def multiprocessors(device: torch.device) -> int:
-    if device.type == "cpu":  # the interpreter
-        return 2
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def are_per_token(*values: Tensor | None) -> list[int]:
-    """The flags that `load_either` takes."""
-    return [0 if x is None else x.ndim - 1 for x in values]
-
-
-def unit_stride(logits: Tensor) -> Tensor:
-    return logits if logits.stride()[2] == 1 or logits.shape[2] == 1 else logits.contiguous()
-
-
-def strided(logits: Tensor) -> tuple[Tensor, int, int]:
-    """`[B, L, V]` as a kernel takes it, with the strides of a sequence and of a row."""
-    stride_b, stride_t, _ = logits.stride()
-    return logits, stride_b, stride_t
-
-
-def softmax_arguments(batch: Batch[Tensor], softmax: Softmax) -> tuple[Tensor | float | None, float | None, int]:
-    """The last run-time arguments of a kernel that finds statistics."""
-    return batch.inverse_temperature, softmax.softcap, int(softmax.entropy)
-
-
-def row_alignment(logits: Tensor, width: int) -> int:
-    """The bytes that every run of `width` columns starts on a multiple of."""
-    stride_b, stride_t, _ = logits.stride()
-    return math.gcd(16, logits.data_ptr(), math.gcd(width, stride_b, stride_t) * logits.itemsize)
+from grpo_jax.semantics.records import Coefficients
+from grpo_torch.kernels.triton.formulas import IN_INTERPRETER, RUNS_PTX, XP, sm
+from grpo_torch.kernels.triton.launch import Value
 
 
 @triton.jit

@@ -7,17 +7,9 @@ from torch import Tensor
 
 from grpo_jax.semantics.kernels.head import Chunk
 from grpo_jax.semantics.records import Batch, SinglePass, Slopes, Variant
-from grpo_torch.kernels.triton.device import (
-    XP,
-    are_per_token,
-    for_objective,
-    formulas,
-    load_coefficients,
-    load_custom,
-    load_either,
-    load_scalar,
-    terms,
-)
+from grpo_torch.kernels.triton.arguments import are_per_token, for_objective
+from grpo_torch.kernels.triton.device import load_coefficients, load_custom, load_either, load_scalar
+from grpo_torch.kernels.triton.formulas import XP, formulas, terms
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = tl.constexpr(128)

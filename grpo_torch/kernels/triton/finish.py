@@ -11,7 +11,8 @@ from grpo_jax.semantics.carried import Exponentials
 from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
 from grpo_jax.semantics.kernels.head import Merged, Unfinished
 from grpo_jax.semantics.records import RowStats, Softmax
-from grpo_torch.kernels.triton.device import XP, aligned, fused, load_each
+from grpo_torch.kernels.triton.device import aligned, load_each
+from grpo_torch.kernels.triton.formulas import XP, fused
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.tile_stats import BLOCK, MERGE_THREADS, MERGE_TOKENS, Merging, merged_stats
 

@@ -13,19 +13,10 @@ from grpo_jax.semantics.formulas.fused import STAGES, TILE_COLUMNS, TILE_DEPTH, 
 from grpo_jax.semantics.kernels.head import Gathered, Hold, Linear
 from grpo_jax.semantics.records import Backward, Softmax
 from grpo_torch import arrays
-from grpo_torch.kernels.triton.device import (
-    EXCLUDED,
-    IN_INTERPRETER,
-    LOWEST,
-    XP,
-    fused,
-    load_each,
-    load_row_factors,
-    multiprocessors,
-    nearest_bfloat16,
-    sm,
-)
+from grpo_torch.kernels.triton.arguments import multiprocessors
+from grpo_torch.kernels.triton.device import load_each, load_row_factors, nearest_bfloat16
 from grpo_torch.kernels.triton.finish import finish
+from grpo_torch.kernels.triton.formulas import EXCLUDED, IN_INTERPRETER, LOWEST, XP, fused, sm
 from grpo_torch.kernels.triton.launch import INTERPRETED, Argument, Kernel, Launcher, Value, kernel
 from grpo_torch.kernels.triton.tile_stats import combine_tiles
 

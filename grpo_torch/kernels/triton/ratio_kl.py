@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import Batch
-from grpo_torch.kernels.triton.device import XP, load_active, terms
+from grpo_torch.kernels.triton.device import load_active
+from grpo_torch.kernels.triton.formulas import XP, terms
 from grpo_torch.kernels.triton.launch import Value, kernel
 
 BLOCK = tl.constexpr(1024)

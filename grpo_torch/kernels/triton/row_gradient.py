@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import Backward, Softmax
-from grpo_torch.kernels.triton.device import XP, aligned, load_each, load_row_factors, sm, strided, unit_stride
+from grpo_torch.kernels.triton.arguments import strided, unit_stride
+from grpo_torch.kernels.triton.device import aligned, load_each, load_row_factors
+from grpo_torch.kernels.triton.formulas import XP, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = 4096

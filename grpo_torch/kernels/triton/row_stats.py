@@ -7,15 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import Batch, RowStats, Softmax, present
-from grpo_torch.kernels.triton.device import (
-    aligned,
-    load_active,
-    load_each,
-    row_alignment,
-    softmax_arguments,
-    strided,
-    unit_stride,
-)
+from grpo_torch.kernels.triton.arguments import row_alignment, softmax_arguments, strided, unit_stride
+from grpo_torch.kernels.triton.device import aligned, load_active, load_each
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.scan import geometry, score_row, store_stats
 

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from grpo_torch.kernels.triton.device import XP, terms
+from grpo_torch.kernels.triton.formulas import XP, terms
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK, ROW_BLOCK = tl.constexpr(4096), tl.constexpr(1024)

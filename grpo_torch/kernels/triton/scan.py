@@ -11,7 +11,8 @@ import math
 import triton
 import triton.language as tl
 
-from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, prefetch, sm
+from grpo_torch.kernels.triton.device import prefetch
+from grpo_torch.kernels.triton.formulas import EXCLUDED, LOWEST, XP, sm
 from grpo_torch.kernels.triton.launch import Value
 
 

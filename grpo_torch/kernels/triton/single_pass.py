@@ -7,23 +7,16 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Variant, present
+from grpo_torch.kernels.triton.arguments import are_per_token, multiprocessors, row_alignment, strided, unit_stride
 from grpo_torch.kernels.triton.device import (
-    XP,
     aligned,
-    are_per_token,
-    formulas,
     load_active,
     load_coefficients,
     load_each,
     load_either,
     load_scalar,
-    multiprocessors,
-    row_alignment,
-    sm,
-    strided,
-    terms,
-    unit_stride,
 )
+from grpo_torch.kernels.triton.formulas import XP, formulas, sm, terms
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.row_gradient import narrowed, phases, spans_for, write_row
 from grpo_torch.kernels.triton.row_stats import empty_stats

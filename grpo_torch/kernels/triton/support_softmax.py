@@ -9,7 +9,8 @@ from torch import Tensor
 
 from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.records import Backward, Batch, Softmax, present
-from grpo_torch.kernels.triton.device import EXCLUDED, LOWEST, XP, load_each, load_row_factors, sm
+from grpo_torch.kernels.triton.device import load_each, load_row_factors
+from grpo_torch.kernels.triton.formulas import EXCLUDED, LOWEST, XP, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 SEGMENT_BLOCK, ENTRY_BLOCK = tl.constexpr(128), tl.constexpr(256)

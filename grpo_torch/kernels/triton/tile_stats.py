@@ -11,19 +11,9 @@ from torch import Tensor
 from grpo_jax.semantics.formulas.fused import TILE_COLUMNS
 from grpo_jax.semantics.kernels.head import Gathered
 from grpo_jax.semantics.records import Batch, RowStats, Softmax, present
-from grpo_torch.kernels.triton.device import (
-    EXCLUDED,
-    LOWEST,
-    XP,
-    aligned,
-    load_active,
-    load_each,
-    row_alignment,
-    sm,
-    softmax_arguments,
-    strided,
-    unit_stride,
-)
+from grpo_torch.kernels.triton.arguments import row_alignment, softmax_arguments, strided, unit_stride
+from grpo_torch.kernels.triton.device import aligned, load_active, load_each
+from grpo_torch.kernels.triton.formulas import EXCLUDED, LOWEST, XP, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 from grpo_torch.kernels.triton.row_stats import empty_stats
 from grpo_torch.kernels.triton.scan import fixed_point, geometry, load_picked, scan_row
