@@ -15,9 +15,10 @@ from grpo_jax.semantics.arguments.requests import Request, Scoring
 from grpo_jax.semantics.carried import Carried
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels.objective import ObjectiveKernels
+from grpo_jax.semantics.objective import Plan, Summary
 from grpo_jax.semantics.pipeline import slopes_from
 from grpo_jax.semantics.plan import Conditions, plan_loss
-from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, Plan, RowStats, Slopes, Softmax, Summary
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Slopes, Softmax
 from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_result, unflatten
 from grpo_jax.semantics.sources.head.plan import plan_head
 from grpo_jax.semantics.sources.interface import map_gradients

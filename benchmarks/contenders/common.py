@@ -91,8 +91,9 @@ def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) ->
     """The kernels that one tensor-parallel rank runs in a step. Returns outputs and gradients."""
     from grpo_jax.semantics.arguments.options import Objective
     from grpo_jax.semantics.axes import Axes, Axis
+    from grpo_jax.semantics.objective import Plan
     from grpo_jax.semantics.pipeline import Pipeline
-    from grpo_jax.semantics.records import Backward, Batch, Inputs, Plan, Softmax
+    from grpo_jax.semantics.records import Backward, Batch, Inputs, Softmax
     from grpo_jax.semantics.sources.logits import Logits
 
     backends, xp = import_module(f"{package}.kernels").BACKENDS, import_module(f"{package}.arrays")

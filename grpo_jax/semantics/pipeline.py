@@ -18,19 +18,15 @@ from grpo_jax.semantics.kernels.objective import (
     with_custom_terms,
 )
 from grpo_jax.semantics.namespace import A, Ops
+from grpo_jax.semantics.objective import Coefficients, Plan, SinglePass, Summary, Totals
 from grpo_jax.semantics.records import (
     Backward,
     Batch,
-    Coefficients,
     Gradients,
     Inputs,
-    Plan,
     RowStats,
-    SinglePass,
     Slopes,
     Softmax,
-    Summary,
-    Totals,
     map_arrays,
     present,
 )

@@ -8,7 +8,8 @@ from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.kernels.objective import TokenFunction
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Inputs, Plan, Softmax, SourceName
+from grpo_jax.semantics.objective import Plan
+from grpo_jax.semantics.records import Inputs, Softmax, SourceName
 from grpo_jax.semantics.sources.head.loops import Loops
 from grpo_jax.semantics.sources.head.plan import HeadPlan
 from grpo_jax.semantics.sources.head.source import Head

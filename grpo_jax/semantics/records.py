@@ -6,7 +6,6 @@ that a call does not have is None. A slope is the derivative of the loss's sum i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 T = TypeVar("T", covariant=True)
@@ -30,48 +29,6 @@ class Softmax(NamedTuple):
     logit_scale: float = 1.0
     offset: int = 0  # the row that scores the first token
     entropy: bool = False
-
-
-@dataclass(frozen=True)
-class Variant:
-    """The objective's choices. They select code, and so compile a kernel of their own."""
-
-    surrogate: str
-    ratio_level: str
-    kl_estimator: str
-    kl_straight_through: bool
-    kl_times_ratio: bool
-    sequence_mean: bool
-
-
-class Plan(NamedTuple):
-    """Everything about a loss that is not an array. None of it changes with B, T or a coefficient."""
-
-    softmax: Softmax
-    variant: Variant
-    group_size: int  # 0 unless groups are uniform
-    single_pass: bool = False
-
-
-class Coefficients(NamedTuple, Generic[T]):
-    """The objective's numbers, as floats or scalar arrays. A bound that is off is infinite."""
-
-    clip_low: T
-    clip_high: T
-    dual_clip: T
-    tau_positive: T
-    tau_negative: T
-    beta: T
-    kl_clamp: T
-    entropy_coef: T
-    denominator: T | None
-
-
-class SinglePass(NamedTuple, Generic[T]):
-    """What a source needs, beside its batch, to find each token's slope as soon as that token is scored."""
-
-    coefficients: Coefficients[T | float]  # with a denominator
-    plan: Plan
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -160,23 +117,6 @@ class Backward(NamedTuple, Generic[T]):
     batch: Batch[T]
     stats: RowStats[T]
     slopes: Slopes[T]
-
-
-class Totals(NamedTuple, Generic[T]):
-    """Per-sequence totals."""
-
-    sums: T  # [4, B] float32: policy term, KL term, entropy, old - logp
-    counts: T  # [4, B] int32: active, clipped low, clipped high, invalid actions
-
-
-class Summary(NamedTuple, Generic[T]):
-    """The whole batch's figures."""
-
-    loss: T
-    metrics: T  # [6]: policy loss, KL, entropy, approximate KL, low and high clip fractions
-    invalid_actions: T
-    denominator: T
-    totals: Totals[T]
 
 
 def present(value: Value | None) -> Value:

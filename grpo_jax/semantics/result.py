@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from grpo_jax.semantics.arguments.requests import Request
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import Summary
+from grpo_jax.semantics.objective import Summary
 
 ArrayT = TypeVar("ArrayT")
 

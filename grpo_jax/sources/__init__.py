@@ -16,20 +16,10 @@ from grpo_jax.distributed.axes import MeshAxes
 from grpo_jax.semantics.arguments.validators import LossContractError
 from grpo_jax.semantics.carried import Carried, ChunkLogits, Exponentials, HeldChunk, Jacobian, Scored, UnitGradients
 from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.objective import Coefficients, Plan
 from grpo_jax.semantics.pipeline import Evaluation, Pipeline
 from grpo_jax.semantics.plan import Conditions, plan_on, source_for
-from grpo_jax.semantics.records import (
-    Backward,
-    Batch,
-    Coefficients,
-    Gradients,
-    Inputs,
-    Plan,
-    Softmax,
-    SourceName,
-    Support,
-    present,
-)
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, Softmax, SourceName, Support, present
 from grpo_jax.semantics.sources.head.plan import HeadPlan as HeadPlan
 from grpo_jax.semantics.sources.head.source import Head as Head
 from grpo_jax.semantics.sources.interface import Source as Source

@@ -11,20 +11,17 @@ from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.carried import Carried, ChunkLogits, Exponentials, HeldChunk, Jacobian, Scored, UnitGradients
 from grpo_jax.semantics.formulas.advantages import Scaling
 from grpo_jax.semantics.kernels.objective import ObjectiveKernels, as_scalars
+from grpo_jax.semantics.objective import Coefficients, Plan, Summary, Totals
 from grpo_jax.semantics.pipeline import Evaluation, Pipeline
 from grpo_jax.semantics.plan import Conditions
 from grpo_jax.semantics.records import (
     Backward,
     Batch,
-    Coefficients,
     Gradients,
     Inputs,
-    Plan,
     RowStats,
     Slopes,
     Softmax,
-    Summary,
-    Totals,
     map_arrays,
     present,
 )

@@ -20,7 +20,8 @@ from grpo_jax.arrays import xp
 from grpo_jax.distributed.axes import MeshAxes
 from grpo_jax.semantics.arguments.operands import from_head
 from grpo_jax.semantics.arguments.requests import parse_loss
-from grpo_jax.semantics.records import Inputs, Plan
+from grpo_jax.semantics.objective import Plan
+from grpo_jax.semantics.records import Inputs
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20

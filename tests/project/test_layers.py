@@ -55,6 +55,10 @@ def test_no_module_imports_from_a_higher_layer():
     assert [pair for pair in pairs if height(pair[0]) < height(pair[1])] == []
 
 
+def test_every_imported_module_of_ours_exists():
+    assert {other for others in IMPORTS.values() for other in others if other.startswith(TWINS)} <= FILES.keys()
+
+
 def test_there_is_no_import_cycle():
     assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= FILES.keys()
 

@@ -9,7 +9,7 @@ from batches import batch, expected
 
 from grpo_jax.semantics.arguments.options import Objective
 from grpo_jax.semantics.formulas import softmax, terms
-from grpo_jax.semantics.records import Coefficients
+from grpo_jax.semantics.objective import Coefficients
 from grpo_torch import arrays
 
 

@@ -24,7 +24,8 @@ from grpo_jax import linear_token_logps_and_entropy, token_logps_and_entropy
 from grpo_jax.integrations.tunix.forward import ModelTokens, run_to_head
 from grpo_jax.integrations.tunix.head import LinearHead, OtherHead, float32_logits
 from grpo_jax.integrations.tunix.unknown import unknown_arguments
-from grpo_jax.sources.chunks import default_chunk_tokens
+from grpo_jax.semantics.sources.head.plan import default_chunk_tokens
+from grpo_jax.sources.head import LEAST_CHUNK_TOKENS
 
 Scores: TypeAlias = Array | tuple[Array, Array]
 """The log-probabilities, and the entropy or the logits if either was asked for."""
@@ -73,6 +74,7 @@ def _by_our_kernels(
         warnings.warn(f"{head.reason}, so grpo-loss scores the logits and not the hidden states.", stacklevel=2)
         return token_logps_and_entropy(head.logits_at(rows), ids, mask, temperature=temperature)
     chunk_tokens = options.chunk_size * len(ids)
+    default = default_chunk_tokens(head.weight.shape[1], LEAST_CHUNK_TOKENS)
     return linear_token_logps_and_entropy(
         head.hidden[:, rows],
         head.weight,
@@ -83,7 +85,7 @@ def _by_our_kernels(
         logit_scale=head.logit_scale,
         softcap=head.softcap,
         logits_dtype=head.logits_dtype,
-        chunk_tokens=chunk_tokens if 0 < chunk_tokens < default_chunk_tokens(head.weight.shape[1]) else None,
+        chunk_tokens=chunk_tokens if 0 < chunk_tokens < default else None,
     )
 
 

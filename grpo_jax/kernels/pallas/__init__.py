@@ -16,7 +16,8 @@ from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.kernels.head import FusedMatmul
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import row_stays_on_chip
-from grpo_jax.semantics.records import Backward, Batch, Coefficients, Plan, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.objective import Coefficients, Plan
+from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softmax, present
 
 
 def _can_update(logits: Array) -> bool:

@@ -18,7 +18,8 @@ from grpo_jax.kernels.pallas.row_gradient import is_live, write_blocks, write_ze
 from grpo_jax.kernels.pallas.scan import Scan, store_all
 from grpo_jax.semantics.formulas import terms
 from grpo_jax.semantics.formulas.softmax import row_factors
-from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, present
+from grpo_jax.semantics.objective import Coefficients, Plan
+from grpo_jax.semantics.records import Batch, RowStats, present
 
 SHARED_BYTES_PER_PART = 48 * 1024  # four parts share 227 KiB, and loads in flight need the rest as L1
 MAX_PADDING = 4096  # one warpgroup holds the padded columns in registers

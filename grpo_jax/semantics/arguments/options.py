@@ -18,7 +18,7 @@ from grpo_jax.semantics.arguments.validators import (
 )
 from grpo_jax.semantics.formulas.terms import CUSTOM, KL_ESTIMATORS, SURROGATES
 from grpo_jax.semantics.namespace import Shaped
-from grpo_jax.semantics.records import Coefficients, Variant
+from grpo_jax.semantics.objective import Coefficients, Variant
 
 ArrayT = TypeVar("ArrayT")
 

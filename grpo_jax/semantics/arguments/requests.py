@@ -14,7 +14,8 @@ from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
 from grpo_jax.semantics.arguments.tokens import Tokens
 from grpo_jax.semantics.arguments.validators import flag, integer
 from grpo_jax.semantics.namespace import A, Framework
-from grpo_jax.semantics.records import Batch, Coefficients, Inputs, Softmax, SourceName
+from grpo_jax.semantics.objective import Coefficients
+from grpo_jax.semantics.records import Batch, Inputs, Softmax, SourceName
 
 
 class Scoring(NamedTuple, Generic[A]):

@@ -8,7 +8,7 @@ because a ratio or a KL term may be infinite.
 from typing import Protocol
 
 from grpo_jax.semantics.namespace import A, Elementwise
-from grpo_jax.semantics.records import Coefficients, Variant
+from grpo_jax.semantics.objective import Coefficients, Variant
 
 INFINITY = float("inf")
 

@@ -10,18 +10,8 @@ from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.kernels.objective import in_vocabulary
 from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, has_slope, scale_of
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import (
-    Backward,
-    Batch,
-    Record,
-    RowStats,
-    SinglePass,
-    Slopes,
-    Softmax,
-    T,
-    map_arrays,
-    present,
-)
+from grpo_jax.semantics.objective import SinglePass
+from grpo_jax.semantics.records import Backward, Batch, Record, RowStats, Slopes, Softmax, T, map_arrays, present
 
 Hold: TypeAlias = Literal["nothing", "exponentials", "logits"]
 """What a head's first matmul leaves of a chunk, beside its statistics."""

@@ -9,18 +9,8 @@ from grpo_jax.semantics.formulas import terms
 from grpo_jax.semantics.formulas.advantages import Scaling, normalize
 from grpo_jax.semantics.formulas.sums import Ragged, Rows, Segments, fold
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import (
-    Batch,
-    Coefficients,
-    CustomTerms,
-    Plan,
-    Slopes,
-    Softmax,
-    Summary,
-    Support,
-    Totals,
-    present,
-)
+from grpo_jax.semantics.objective import Coefficients, Plan, Summary, Totals
+from grpo_jax.semantics.records import Batch, CustomTerms, Slopes, Softmax, Support, present
 
 
 class TokenFunction(Protocol[A]):

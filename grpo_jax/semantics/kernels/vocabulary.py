@@ -8,7 +8,8 @@ from grpo_jax.semantics.formulas import terms
 from grpo_jax.semantics.formulas.sums import Rows, tree_sum
 from grpo_jax.semantics.kernels.objective import as_scalars, in_vocabulary, masked, per_token
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Backward, Batch, Coefficients, Plan, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.objective import Coefficients, Plan
+from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softmax, present
 
 
 def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:

@@ -6,7 +6,8 @@ from typing import Protocol
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.carried import Carried, Scored
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, SinglePass, Softmax, present
+from grpo_jax.semantics.objective import SinglePass
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, Softmax, present
 
 
 class Source(Protocol[A]):

@@ -7,7 +7,8 @@ from grpo_jax.semantics.carried import Carried, Scored, UnitGradients
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, scale_of
 from grpo_jax.semantics.namespace import A, Ops
-from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, SinglePass, Softmax, present
+from grpo_jax.semantics.objective import SinglePass
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Softmax, present
 from grpo_jax.semantics.sources.interface import map_gradients
 
 

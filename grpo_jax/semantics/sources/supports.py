@@ -10,7 +10,8 @@ from grpo_jax.semantics.carried import Carried, Entries, EntryLogits, Scored
 from grpo_jax.semantics.kernels.support import SupportKernels, Terms
 from grpo_jax.semantics.kernels.vocabulary import has_slope
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, SinglePass, Softmax, present
+from grpo_jax.semantics.objective import SinglePass
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, Softmax, present
 from grpo_jax.semantics.sources.interface import map_gradients
 
 

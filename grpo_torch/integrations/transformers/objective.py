@@ -9,7 +9,8 @@ from torch import Tensor
 import grpo_torch
 from grpo_jax.semantics.arguments.operands import Operands
 from grpo_jax.semantics.arguments.requests import Request, parse_loss, parse_scoring
-from grpo_jax.semantics.records import Inputs, Plan
+from grpo_jax.semantics.objective import Plan
+from grpo_jax.semantics.records import Inputs
 from grpo_torch.arrays import xp
 from grpo_torch.integrations.transformers.batch import ModelBatch
 from grpo_torch.integrations.transformers.model import Model

@@ -10,11 +10,12 @@ from torch import Tensor
 
 import grpo_torch
 from grpo_jax.semantics.arguments.options import checked_softmax
+from grpo_jax.semantics.sources.head.plan import default_chunk_tokens
 from grpo_torch import GRPOLossResult
 from grpo_torch.integrations.transformers.head import HeadOperands
 from grpo_torch.integrations.transformers.packing import Keywords, Packing
 from grpo_torch.integrations.transformers.tail import Tail
-from grpo_torch.sources.chunks import default_chunk_tokens
+from grpo_torch.sources.head import LEAST_CHUNK_TOKENS
 
 _ONLY_FOR_A_HEAD = ("logits_dtype", "chunk_tokens", "entropy_bonus")
 _FOR_RANKS = ("dp_group", "preflight", "num_vocab_tiles")
@@ -45,7 +46,7 @@ class HeadScorer(NamedTuple):
             "logits_dtype": logits_dtype,
         }
         if weight.dtype == torch.float32:  # smaller chunks make up for float32 logits, or for autocast's copy
-            head["chunk_tokens"] = default_chunk_tokens(hidden.shape[-1]) // 2
+            head["chunk_tokens"] = default_chunk_tokens(hidden.shape[-1], LEAST_CHUNK_TOKENS) // 2
         return {**head, **self.packing.pack(keywords, hidden.device, sequences), **self._after_tail(keywords)}
 
     def loss(self, keywords: Keywords) -> GRPOLossResult[Tensor]:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from grpo_jax.semantics.records import Coefficients
+from grpo_jax.semantics.objective import Coefficients
 from grpo_torch.kernels.triton.formulas import IN_INTERPRETER, RUNS_PTX, XP, sm
 from grpo_torch.kernels.triton.launch import Value
 

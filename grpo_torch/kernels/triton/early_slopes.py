@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.kernels.head import Chunk
-from grpo_jax.semantics.records import Batch, SinglePass, Slopes, Variant
+from grpo_jax.semantics.objective import SinglePass, Variant
+from grpo_jax.semantics.records import Batch, Slopes
 from grpo_torch.kernels.triton.arguments import are_per_token, for_objective
 from grpo_torch.kernels.triton.device import load_coefficients, load_custom, load_either, load_scalar
 from grpo_torch.kernels.triton.formulas import XP, formulas, terms

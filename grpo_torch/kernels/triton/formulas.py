@@ -15,7 +15,7 @@ import triton.language as tl
 from grpo_jax.semantics.formulas import fused as host_fused
 from grpo_jax.semantics.formulas import softmax as host_softmax
 from grpo_jax.semantics.formulas import terms as host_terms
-from grpo_jax.semantics.records import Variant
+from grpo_jax.semantics.objective import Variant
 from grpo_torch.kernels.triton.launch import INTERPRETED
 
 

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import Batch, Coefficients, Plan, Slopes, Summary, Totals, Variant
+from grpo_jax.semantics.objective import Coefficients, Plan, Summary, Totals, Variant
+from grpo_jax.semantics.records import Batch, Slopes
 from grpo_torch.kernels.triton.arguments import are_per_token, for_objective
 from grpo_torch.kernels.triton.device import load_active, load_coefficients, load_custom, load_either, load_scalar
 from grpo_torch.kernels.triton.formulas import XP, formulas, terms

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.records import Batch, Coefficients, Plan, RowStats, Variant, present
+from grpo_jax.semantics.objective import Coefficients, Plan, Variant
+from grpo_jax.semantics.records import Batch, RowStats, present
 from grpo_torch.kernels.triton.arguments import are_per_token, multiprocessors, row_alignment, strided, unit_stride
 from grpo_torch.kernels.triton.device import (
     aligned,

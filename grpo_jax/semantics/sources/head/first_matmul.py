@@ -8,7 +8,8 @@ from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.carried import ChunkLogits, Exponentials, LogitGradient
 from grpo_jax.semantics.kernels.head import Chunk, HeadKernels, Hold, Linear, Merged, Unfinished
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import Backward, Batch, RowStats, SinglePass, Softmax, present
+from grpo_jax.semantics.objective import SinglePass
+from grpo_jax.semantics.records import Backward, Batch, RowStats, Softmax, present
 from grpo_jax.semantics.sources.head.plan import HeadPlan
 from grpo_jax.semantics.sources.head.shard import Shard
 

@@ -6,7 +6,8 @@ from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials
 from grpo_jax.semantics.kernels.head import Chunk
 from grpo_jax.semantics.kernels.objective import TokenFunction, with_custom_terms
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats, SinglePass, Slopes, present
+from grpo_jax.semantics.objective import SinglePass
+from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats, Slopes, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.loops import Loops
 

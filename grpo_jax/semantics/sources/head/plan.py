@@ -43,16 +43,17 @@ class HeadPlan(NamedTuple):
         return self.logit_chunk_tokens
 
 
-def plan_head(
-    xp: Ops[A], scoring: Scoring[A], axes: Axes[A], tokens: int, least_chunk_tokens: int, can_fuse: bool
-) -> HeadPlan:
-    """`tokens` are one device's, and `can_fuse` is its backend's.
-
-    Each chunk reads and writes all of the float32 dW, so few are best. Up to H tokens cost no memory, as their logits
-    are no larger than the final dW that takes their place. A narrower shard takes more tokens at a time.
+def default_chunk_tokens(hidden_size: int, least: int) -> int:
+    """Each chunk reads and writes all of the float32 dW, so few are best. Up to H tokens cost no memory, as their
+    logits are no larger than the final dW that takes their place.
     """
+    return max(least, hidden_size // 512 * 512)
+
+
+def plan_head(xp: Ops[A], scoring: Scoring[A], axes: Axes[A], tokens: int, least: int, can_fuse: bool) -> HeadPlan:
+    """`tokens` are one device's, and `can_fuse` is its backend's. A narrower shard takes more tokens at a time."""
     options, hidden = present(scoring.head), scoring.inputs.scores
-    dtype, default = xp.dtype_name(hidden), max(least_chunk_tokens, hidden.shape[2] // 512 * 512)
+    dtype, default = xp.dtype_name(hidden), default_chunk_tokens(hidden.shape[2], least)
     chunk_tokens = options.chunk_tokens or default * axes.degree("vocabulary")
     halved = options.chunk_tokens is None and options.float32_logits and dtype != "float32"
     fused = can_fuse and dtype == "bfloat16" and hidden.shape[2] > 0

@@ -10,17 +10,8 @@ from grpo_jax.semantics.kernels.head import Chunk, HeadKernels
 from grpo_jax.semantics.kernels.objective import TokenFunction
 from grpo_jax.semantics.kernels.vocabulary import has_slope, scale_of
 from grpo_jax.semantics.namespace import A
-from grpo_jax.semantics.records import (
-    Backward,
-    Batch,
-    Gradients,
-    Inputs,
-    RowStats,
-    SinglePass,
-    Slopes,
-    Softmax,
-    present,
-)
+from grpo_jax.semantics.objective import SinglePass
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Slopes, Softmax, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.gradient_matmuls import GradientMatmuls
 from grpo_jax.semantics.sources.head.loops import Loops, Produce
