@@ -94,7 +94,7 @@ def zeros(shape: tuple[int, ...], dtype: str, like: Array) -> Array:
 
 
 def nonzero(flags: Array) -> Array:
-    places = arange(len(flags), flags)
+    flags, places = materialize(flags), arange(len(flags), flags)  # XLA takes seconds to fold a constant's sums
     targets = jnp.where(flags, jnp.cumsum(flags, dtype=jnp.int32) - 1, len(flags) + places)
     return (len(flags) + places).at[targets].set(places, mode="drop", unique_indices=True)
 

@@ -18,7 +18,7 @@ from grpo_jax.semantics.sources.head.plan import HeadPlan
 LEAST_CHUNK_TOKENS = 1536
 ROW_MULTIPLE = 256  # the fused matmul pads a chunk to this
 SMALL_CHUNK_TOKENS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk
-WALK_TOKENS, RUN_IDS, RUN_WEIGHTS = 4096, 16384, 40 << 20  # the most of each in a block of the walk
+WALK_TOKENS, RUN_IDS, RUN_WEIGHTS = 4096, 16384, 36 << 20  # the most of each in a block of the walk
 
 
 def _padded(x: Array, *sizes: int, fill: float = 0) -> Array:
