@@ -20,10 +20,9 @@ from grpo_jax.semantics.pipeline import slopes_from
 from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Slopes, Softmax
 from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_result, unflatten
-from grpo_jax.semantics.sources.head.plan import plan_head
 from grpo_jax.semantics.sources.interface import map_gradients
 from grpo_jax.sources import Constants, ShardedPipeline, visible_axes
-from grpo_jax.sources.head import LEAST_CHUNK_TOKENS
+from grpo_jax.sources.head import plan_for
 
 Tree = TypeVar("Tree")
 EVERY_INPUT, NO_INPUT = Inputs(True, True, True, True), Inputs(False, False, False, False)
@@ -173,12 +172,8 @@ def _prepare(scoring: Scoring[Array], axes: MeshAxes | None) -> ShardedPipeline:
     """Without `axes`, it follows the inputs."""
     platform = arrays.platform(scoring.inputs.scores, None if axes is None else axes.mesh)
     backend = kernels.BACKENDS.choose(scoring.backend, platform)
-    loaded, head = kernels.BACKENDS.load(backend, platform), None
-    axes = axes or visible_axes(scoring.source, scoring.inputs)
-    if scoring.head is not None:
-        (sequences, rows, _), known = scoring.inputs.scores.shape, axes or MeshAxes()
-        tokens = sequences * rows // (known.degree("batch") * known.degree("token"))
-        head = plan_head(xp, scoring, known, tokens, LEAST_CHUNK_TOKENS, loaded.fused_matmul is not None)
+    loaded, axes = kernels.BACKENDS.load(backend, platform), axes or visible_axes(scoring.source, scoring.inputs)
+    head = None if scoring.head is None else plan_for(scoring, axes or MeshAxes(), loaded.fused_matmul is not None)
     tiles = None if scoring.head is None else scoring.head.num_vocab_tiles
     conditions = Conditions(
         scoring.source, backend, NO_INPUT, head=head, has_supports=scoring.batch.support is not None

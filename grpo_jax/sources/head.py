@@ -1,5 +1,6 @@
 """The linear head's loops in JAX: tokens are packed into chunks of fixed sizes, whose number the device decides."""
 
+import math
 from functools import partial
 
 import jax
@@ -7,18 +8,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from grpo_jax import arrays
+from grpo_jax.semantics.arguments.requests import Scoring
+from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials, HeldChunk, LogitGradient
 from grpo_jax.semantics.formulas.fused import padded_shape
 from grpo_jax.semantics.kernels.head import Chunk, Linear
 from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.loops import Consume, Phase, Produce, Total
-from grpo_jax.semantics.sources.head.plan import HeadPlan
+from grpo_jax.semantics.sources.head.plan import HeadPlan, plan_head
 
 LEAST_CHUNK_TOKENS = 1536
 ROW_MULTIPLE = 256  # the fused matmul pads a chunk to this
 SMALL_CHUNK_TOKENS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk
-WALK_TOKENS, RUN_IDS, RUN_WEIGHTS = 4096, 16384, 36 << 20  # the most of each in a block of the walk
+WALK_TOKENS, RUN_IDS, RUN_WEIGHTS = 4096, 16384, 33 << 20  # the most of each in a block; 33 suits 132 multiprocessors
+
+
+def plan_for(scoring: Scoring[Array], axes: Axes[Array], can_fuse: bool) -> HeadPlan:
+    """A held chunk needs no float32 dW, and so may be twice as large."""
+    tokens = math.prod(scoring.inputs.scores.shape[:2]) // (axes.degree("batch") * axes.degree("token"))
+    usual, large = (plan_head(arrays.xp, scoring, axes, tokens, n * LEAST_CHUNK_TOKENS, can_fuse) for n in (1, 2))
+    return large._replace(prefers_hold=True) if large.fused and large.one_chunk and axes.degree("batch") == 1 else usual
 
 
 def _padded(x: Array, *sizes: int, fill: float = 0) -> Array:
@@ -45,12 +55,13 @@ def product(a: Array, b: Array) -> Array:
 
 
 def accumulator(shape: tuple[int, ...], like: Array, rounds: bool) -> Array:
-    return jnp.zeros(shape, jnp.float32)
+    return jnp.zeros(shape, like.dtype if rounds else jnp.float32)
 
 
 def add_product(total: Array, a: Array, b: Array, start: Array | int) -> Array:
     """Without the barrier, XLA would fuse the code that makes `b` into a matmul of its own making."""
-    return total + product(a, lax.optimization_barrier(b))
+    new = jnp.dot(a, lax.optimization_barrier(b), preferred_element_type=total.dtype)
+    return new if isinstance(start, int) else total + new  # only a chunk that has no others starts at a known place
 
 
 def _tokens(first: FirstMatmul[Array], index: Array, exchanges: bool, read: object) -> Chunk[Array]:
@@ -80,13 +91,17 @@ def over_chunks(
     if not slots:
         return state
 
-    def visit(first_row: Array, rows: int, state: tuple[RowStats[Array], Total]) -> tuple[RowStats[Array], Total]:
-        start = jnp.minimum(first_row, slots - rows)  # moved back if it would overhang, with the repeated rows empty
+    def visit(first_row: Array | int, rows: int, state: tuple[RowStats[Array], Total]) -> tuple[RowStats[Array], Total]:
+        # A chunk that would overhang is moved back, with the repeated rows empty.
+        start = first_row if isinstance(first_row, int) else jnp.minimum(first_row, slots - rows)
         places = start + jnp.arange(rows, dtype=jnp.int32)
         index = jnp.where(places >= first_row, lax.dynamic_slice_in_dim(tokens.indices, start, rows), slots + places)
         stats, matrix = produce(chunk := tokens._replace(indices=index, start=start), state[0])
         return stats, state[1] if consume is None else consume(chunk, stats, present(matrix), state[1])
 
+    if consume is not None and slots <= size:  # the least of a few sizes that has room, so that nothing is summed
+        sizes = sorted({min(max(SMALL_CHUNK_TOKENS, -(-slots // part)), slots) for part in (4, 2, 1)})
+        return lax.switch((count > jnp.asarray(sizes)).sum(), [partial(visit, 0, rows) for rows in sizes], state)
     even = -(-slots // (-(-slots // size) * ROW_MULTIPLE)) * ROW_MULTIPLE  # as few chunks, with less padding
     large, done = min(size, even, slots), 0 * count
     small = min(max(SMALL_CHUNK_TOKENS, large // 4), large)
@@ -108,9 +123,9 @@ def hold(
     held = ChunkLogits(matrix) if kind == "logits" else Exponentials(matrix, jnp.zeros(rows, jnp.float32))
 
     def keep(chunk: Chunk[Array], _: RowStats[Array], own: ChunkMatrix[Array], held: Total) -> Total:
-        return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, chunk.start, 0), held, own)
+        return jax.tree.map(lambda whole, part: _padded(part, *whole.shape), held, own)
 
-    stats, held = over_chunks(tokens, plan.chunk_for(kind), partial(first.score, kind), stats, keep, held)
+    stats, held = over_chunks(tokens, rows, partial(first.score, kind), stats, keep, held)
     tiles = held.matrix[:, : shard.tiles * shard.padded_width].reshape(rows, shard.tiles, shard.padded_width)
     carried = HeldChunk(held._replace(matrix=tiles[..., : shard.width].reshape(rows, shard.columns)), tokens.indices)
     return stats, jax.tree.map(lambda x: x.reshape(*tokens.shape, *x.shape[1:]), carried)
@@ -172,7 +187,7 @@ def walk(
                 new += lax.dynamic_slice_in_dim(of_states, chunk.start, len(states))
                 of_states = lax.dynamic_update_slice_in_dim(of_states, new, chunk.start, 0)
             of_bias = None if of_bias is None else of_bias + gradient.sum(0, jnp.float32)
-            return Inputs(of_states, add_product(present(of_weight), gradient.T, states, 0), of_bias)
+            return Inputs(of_states, add_product(present(of_weight), gradient.T, states, chunk.start), of_bias)
 
         sums = Inputs(totals.scores, *jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), jnp.float32), totals[1:]))
         sums = over_chunks(tokens, rows, recompute, done.stats, add, sums)[1]

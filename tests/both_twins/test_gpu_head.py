@@ -59,7 +59,7 @@ def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab, walks):
 
     given = {"hidden": hidden, "weight": weight, "action_ids": ids, "completion_mask": mask, "advantages": advantages}
     given = {name: numpy(value) for name, value in given.items()}
-    with walking(tuned.package.sources.head) if walks else contextlib.nullcontext():
+    with walking(tuned.package) if walks else contextlib.nullcontext():
         given["single_pass"] = not walks
         first, second = (tuned.loss("linear_grpo_loss", ("hidden", "weight"), **given) for _ in range(2))
     for ours, again, full, exact in zip(

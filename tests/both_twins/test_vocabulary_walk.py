@@ -18,7 +18,7 @@ EDGES = np.int32([[0, 255, 256], [443, 444, 447], [448, 511, 512], [513, 649, 30
 @pytest.fixture
 def walks(request):
     twin = request.getfixturevalue("twin" if "twin" in request.fixturenames else "portable")
-    with walking(twin.package.sources.head):
+    with walking(twin.package):
         yield
 
 

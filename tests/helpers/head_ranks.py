@@ -108,7 +108,7 @@ def every_route(place, *only):
 
 
 def the_vocabulary_walk(place):
-    with walking(grpo_torch.sources.head):
+    with walking(grpo_torch):
         every_route(place, "recomputed")
 
 

@@ -1,6 +1,7 @@
 """A bfloat16 linear head whose logits are exact in float32, so that every matmul rounds them alike."""
 
 import contextlib
+import importlib
 from unittest import mock
 
 import ml_dtypes
@@ -69,8 +70,9 @@ def sharded_routes(shape, vocab):
 
 
 @contextlib.contextmanager
-def walking(loops):
+def walking(package):
     """Makes a twin's head walk the vocabulary, where a small one would go by chunks of tokens."""
+    loops = importlib.import_module(f"{package.__name__}.sources.head")
     with (
         mock.patch.object(loops, "walk_bytes", return_value=0),
         mock.patch.object(loops, "walk", wraps=loops.walk) as walk,

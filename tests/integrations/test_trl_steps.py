@@ -42,7 +42,7 @@ SETTINGS = [
     {"mask_truncated_completions": True, "pad_to_multiple_of": 8, "loss_type": "grpo"},
     {"top_entropy_quantile": 0.5, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 8},
     {"entropy_coef": 0.1, "use_adaptive_entropy": True, "entropy_target": 9.0, "beta": 0.1},
-    {"off_policy_mask_threshold": 0.001, **OFF_POLICY},
+    {"off_policy_mask_threshold": 0.001, "num_iterations": 2, "epsilon": 0.9, "epsilon_high": 9.0},
 ]
 
 

@@ -78,7 +78,7 @@ def test_each_route(route):
 def test_each_shard_walks_its_own_ids(kind, tiles):
     options = {**ROUTES["recomputed"][0], "entropy_coef": 0.3, "vocab_size": VOCAB - 50, "chunk_tokens": 2}
     head, case, wanted, exact = small(options, np.float32)
-    with walking(grpo_jax.sources.head):
+    with walking(grpo_jax):
         result, program = step(head, {**case, "num_vocab_tiles": tiles}, mesh_of(2, 1, 2, kind))
     assert_right(result, wanted, exact, 2e-5)
     assert_nothing_whole_crosses(program, 2)

@@ -25,6 +25,7 @@ class GradientMatmuls(NamedTuple, Generic[A]):
         """The totals before the first chunk, with the bias's as one row."""
         xp, (hidden, weight, _), wanted = self.first.kernels.xp, self.first.head, self.wanted
         dtype = "float32" if float32_hidden or self.first.axes.sums_hidden else xp.dtype_name(hidden)
+        rounds_weight = rounds_weight and not self.first.axes.sums_parameters
         return Inputs(
             xp.zeros(hidden.shape, dtype, hidden) if wanted.scores else None,
             self.loops.accumulator(weight.shape, weight, rounds_weight) if wanted.weight else None,
