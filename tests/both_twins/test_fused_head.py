@@ -149,3 +149,15 @@ def test_bad_options(portable, keywords, error, words):
         portable.call("linear_grpo_loss", **head, **case, **keywords)
     with pytest.raises(TypeError, match="Only the linear functions"):
         portable.call("token_logps", logits=head["hidden"], action_ids=case["action_ids"] * 0, **keywords)
+
+
+@pytest.mark.parametrize("active", [0, 5, 6, 10, 11, 20])
+def test_one_chunk_in_jax_takes_the_least_size_that_has_room(jax_twin, monkeypatch, active):
+    monkeypatch.setattr("grpo_jax.sources.head.SMALL_CHUNK_TOKENS", 2)  # so the sizes are 5, 10 and 20
+    head = make_head((4, 5), 24, 130)
+    head["bias"] *= jax_twin.backend != "xla"  # XLA rounds before it adds one
+    case = make_case(logits_of(head), completion_mask=np.arange(20).reshape(4, 5) * 7 % 20 < active)
+    if active:
+        check_head(jax_twin, head, case)
+    else:
+        assert not any(grad.any() for grad in jax_twin.loss("linear_grpo_loss", HEAD, **head, **case).grads)

@@ -182,7 +182,7 @@ def test_a_sequence_level_ratio_moves_a_token_whose_own_weight_is_zero(portable)
 
 @pytest.mark.parametrize("active", [5, 11, 12])
 def test_jax_holds_one_chunk_in_smaller_ones_when_few_tokens_are_active(active, monkeypatch):
-    monkeypatch.setattr(grpo_jax.sources.head, "SMALL_CHUNK_TOKENS", 5)  # the third overhangs the twelve rows
+    monkeypatch.setattr(grpo_jax.sources.head, "SMALL_CHUNK_TOKENS", 5)  # so the sizes are 5, 6 and 12
     head, case, logits = head_case(vocab=131, completion_mask=np.arange(12).reshape(4, 3) >= 12 - active, **GSPO)
     result = Twin("xla").loss("linear_grpo_loss", HEAD, **head, **{**case, "chunk_tokens": 12})
     exact = chain(head, expected({**case, "policy_logits": logits}).grad)
