@@ -60,7 +60,7 @@ def test_the_linear_head_is_as_accurate_as_full_logits(tuned, vocab, walks):
     given = {"hidden": hidden, "weight": weight, "action_ids": ids, "completion_mask": mask, "advantages": advantages}
     given = {name: numpy(value) for name, value in given.items()}
     with walking(tuned.package) if walks else contextlib.nullcontext():
-        given["single_pass"] = not walks
+        given |= {"single_pass": False, "chunk_tokens": 2048} if walks else {}  # JAX would hold them all
         first, second = (tuned.loss("linear_grpo_loss", ("hidden", "weight"), **given) for _ in range(2))
     for ours, again, full, exact in zip(
         first.grads, second.grads, by_logits(torch.bfloat16), by_logits(torch.float64), strict=True
@@ -107,7 +107,7 @@ def test_pallas_shards_one_after_another():
     """vmap stands in for a mesh: it has the same collectives, and runs each shard's kernels in turn."""
     require("pallas")
     hidden, weight, ids = (jnp.asarray(numpy(x)) for x in random_head((2, 300), 1536, 151936))
-    given = {"action_ids": ids % 151900, "advantages": jnp.float32([1, -2]), "vocab_size": 151900, "chunk_tokens": 768}
+    given = {"action_ids": ids % 151900, "advantages": jnp.float32([1, -2]), "vocab_size": 151900, "chunk_tokens": 512}
     request = parse_loss(
         xp, from_head(xp, hidden, weight, None), {**given, "num_vocab_tiles": 16, "logits_dtype": jnp.float32}
     )

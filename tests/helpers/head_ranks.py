@@ -108,6 +108,7 @@ def every_route(place, *only):
 
 
 def the_vocabulary_walk(place):
+    """`place` must not split the batch, or a rank's tokens would fit one chunk."""
     with walking(grpo_torch):
         every_route(place, "recomputed")
 
@@ -248,7 +249,7 @@ def run_all(grids, both):
     if ARGS.device == "cuda":  # where each new set of options compiles, in every rank
         same_bits(grids, 300, 1536, 151936, 16)
         every_route(both, "entropy bonus", "recomputed", "supports")
-        the_vocabulary_walk(both)
+        the_vocabulary_walk(grids[0])
         return
     same_bits(grids, 5, 16, 4 * 70, 4)
     every_route(grids[0])

@@ -68,6 +68,7 @@ def run(base, make_model=tiny_model, silent=every_other_group, prepare=None, edi
     defaults = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "num_generations": GROUP}
     defaults |= {"max_completion_length": 12, "max_steps": 3, "temperature": 0.8, "logging_steps": 1, "bf16": False}
     defaults |= {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0.0, "use_cpu": DEVICE == "cpu"}
+    defaults |= {"pad_to_multiple_of": None}  # on a GPU it would be 128, and all rows would fit one pass
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("trl.trainer.grpo_trainer.create_model_from_path", reference),
