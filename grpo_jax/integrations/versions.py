@@ -22,7 +22,7 @@ class Supported(NamedTuple):
 
 
 SUPPORTED = {
-    "trl": Supported("trl", "1.20", "1.21"),
+    "trl": Supported("trl", "1.20", "1.22"),
     "tunix": Supported("google-tunix", "0.1.7", "0.1.9"),
     "verl": Supported("verl", "0.9.1", "0.9.2"),
 }

@@ -120,6 +120,7 @@ def test_gradient_checkpointing(reentrant):
 
 
 def test_compiled():
+    torch.compiler.reset()  # earlier tests count against the limit on recompiling transformers' decorators
     model, graphs = tiny_model("gemma3_text", final_logit_softcapping=2.0), []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     wanted = expected(model, BATCH)

@@ -20,7 +20,7 @@ from tiny_models import INKLING, tiny_llava, tiny_model
 from torch.distributed.tensor import DTensor
 from transformers import CONFIG_MAPPING
 from trl.trainer import utils as trl_utils
-from trl_runs import Gradients, word_tokenizer
+from trl_runs import Gradients, images_in_a_batch, stack_images, word_tokenizer
 
 import grpo_torch
 from grpo_torch.integrations.trl import GRPOTrainer
@@ -362,12 +362,13 @@ def test_a_float32_head_multiplies_in_16_bits_only_where_that_is_exact(pair, mon
     assert [(given["weight"].dtype, given["logits_dtype"]) for given in seen] == [wanted]
 
 
-def test_images_reach_the_model(pair):
+def test_images_reach_the_model(pair, monkeypatch):
     stock, ours = pair(tiny_llava())
+    stack_images(monkeypatch, vision_feature_layer=-1)  # an input that the adapter has never heard of
     inputs = micro_batch(stock)
     inputs["prompt_ids"].clamp_(max=V - 2)[:, -1] = V - 1
     inputs["completion_ids"].clamp_(max=V - 2)
-    assert_same_step(stock, ours, {**inputs, "pixel_values": torch.randn(B, 3, 8, 8), "num_images": [1] * B})
+    assert_same_step(stock, ours, {**inputs, **images_in_a_batch(torch.randn(B, 3, 8, 8))})
     assert ours.model.model.multi_modal_projector.linear_1.weight.grad.any()
 
 

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 import trl
 from own_logits import DEVICE, V
 from peft import LoraConfig
-from tiny_models import tiny_llava, tiny_model
+from tiny_models import needs_the_tree, tiny_llava, tiny_model
 from transformers import TrainerCallback
-from trl_runs import assert_same_run, run
+from trl_runs import assert_same_run, images_in_a_batch, run, stack_images
 
 from grpo_torch.integrations.trl import GRPOTrainer
 from grpo_torch.integrations.trl.dealing import _cuts
@@ -94,6 +95,8 @@ EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 
     ids=["router", "router_in_trls_objective", "hybrid"],
 )
 def test_models(kind, sizes, settings):
+    if kind == "lfm2" and transformers.__version__.startswith("4."):
+        pytest.skip("its convolution reads TRL's padding, so TRL's own gradient is wrong")
     compare(make_model=lambda: tiny_model(kind, **sizes), **settings)
 
 
@@ -101,12 +104,13 @@ def test_lora_with_the_base_as_reference():
     compare(peft_config=LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False), beta=0.1)
 
 
-def test_images_keep_trls_micro_batches():
+def test_images_keep_trls_micro_batches(monkeypatch):
     def with_images(trainer, batch):
         batch["prompt_ids"][:, -1] = V - 1
         images = torch.randn(16, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-        return {**batch, "pixel_values": images, "num_images": [1] * 16}
+        return {**batch, **images_in_a_batch(images)}
 
+    stack_images(monkeypatch)
     compare(make_model=tiny_llava, edit=with_images, entropy_coef=0.1, use_adaptive_entropy=True)
     compare(make_model=tiny_llava, edit=with_images)
 
@@ -145,6 +149,7 @@ def passes_of(base, **keywords):
     return passes
 
 
+@needs_the_tree
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU splits only large batches")
 def test_passes_are_fewer_and_no_larger():
     stock, ours = (passes_of(base, num_iterations=2, max_steps=3) for base in (trl.GRPOTrainer, GRPOTrainer))

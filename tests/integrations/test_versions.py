@@ -9,14 +9,14 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("version", ["1.20", "1.20.0", "1.20.1.dev0", "1.20.0+local", "1.20.3"])
+@pytest.mark.parametrize("version", ["1.20", "1.20.0", "1.20.1.dev0", "1.20.0+local", "1.21.3"])
 def test_accepts_the_range(pretend_installed, version):
     pretend_installed("trl", version)
     assert require_trainer("trl") is None
     assert not is_newer("trl")
 
 
-@pytest.mark.parametrize("version", ["1.21.0", "1.21.0.dev0", "1.160.0", "2.0"])
+@pytest.mark.parametrize("version", ["1.22.0", "1.22.0.dev0", "1.160.0", "2.0"])
 def test_a_newer_version_gets_one_warning(pretend_installed, version):
     pretend_installed("trl", version)
     with pytest.warns(UserWarning, match=f"trl {version} is newer") as caught:

@@ -26,6 +26,23 @@ def every_other_group(row):
     return row // GROUP % 2 == 1
 
 
+def images_in_a_batch(pixels):
+    """One image for each row. From TRL 1.21 on they stay a list, for `stack_images` to process."""
+    if hasattr(trl.GRPOTrainer, "_get_image_inputs"):
+        return {"images": [[image] for image in pixels]}
+    return {"pixel_values": pixels, "num_images": [1] * len(pixels)}
+
+
+def stack_images(monkeypatch, **more):
+    """Stands in for a processor."""
+
+    def process(_, images, input_ids):
+        return {"pixel_values": torch.stack([image for row in images for image in row]), **more}
+
+    if hasattr(trl.GRPOTrainer, "_get_image_inputs"):
+        monkeypatch.setattr(trl.GRPOTrainer, "_get_image_inputs", process)
+
+
 class Gradients(TrainerCallback):
     def __init__(self):
         self.steps = []

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import torch
@@ -17,6 +17,7 @@ from grpo_torch.integrations.transformers.scorers import Scorer
 from grpo_torch.integrations.trl.router import balance_loss, router_load
 
 IMAGE_INPUTS = (
+    "images",  # in TRL 1.21, which has a processor make the model's inputs; 1.20 passes those below
     "pixel_values",
     "image_grid_thw",
     "num_images",
@@ -28,8 +29,7 @@ IMAGE_INPUTS = (
     "mm_token_type_ids",
     "image_position_ids",
 )
-_FOR_THE_MODEL = {"output_router_logits", *IMAGE_INPUTS}
-_KNOWN = {"input_ids", "attention_mask", "labels", "fused_lm_head", "support_ids", *_FOR_THE_MODEL}
+_KNOWN = {"input_ids", "attention_mask", "labels", "fused_lm_head", "support_ids"}
 _IGNORED = -100
 
 EntropyUse = Literal["none", "logged", "perhaps trained", "trained"]
@@ -73,18 +73,19 @@ class StandIn:
     score: Score
     temperature: float
     float32: bool
+    for_the_model: Collection[str]  # the names of further inputs that it gets as they are
     mask: Tensor | None = None  # if there is one part: fewer tokens than TRL would score
     silent: Flags | None = None
     outputs: Outputs | None = None  # of the last part
 
     def __call__(self, *positional: object, **inputs: Any) -> Outputs:
-        unknown = [name for name in inputs.keys() - _KNOWN if inputs[name] is not None]
+        unknown = [name for name in inputs.keys() - {*_KNOWN, *self.for_the_model} if inputs[name] is not None]
         if unknown or positional or not inputs.get("fused_lm_head") or "labels" not in inputs:
             raise UnknownToAdapterError(", ".join(sorted(unknown)) or "this way of calling the model")
         last, supports = slice(inputs["labels"].shape[1] - self.length, None), inputs.get("support_ids")
         sampling = {"support_ids": None if supports is None else supports[:, last], "temperature": self.temperature}
         own = {"output_router_logits": False} if self.model.reports_router_loss({}) else {}
-        own |= {name: value for name, value in inputs.items() if name in _FOR_THE_MODEL}
+        own |= {name: value for name, value in inputs.items() if name in self.for_the_model}
         labelled = (inputs["labels"][:, last] != _IGNORED) & inputs["attention_mask"][:, last].bool()
         mask = labelled if self.mask is None else self.mask
         batch = read_batch(inputs["input_ids"], inputs["attention_mask"], mask, own)

@@ -67,6 +67,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         super().__init__(*args, **kwargs)
         self._newer = is_newer("trl")
         self._head_temperature: float = self.temperature  # TRL's head keeps this one, whatever is set later
+        self._for_the_model = {"output_router_logits", *IMAGE_INPUTS}
         self._warnings_given: set[str] = set()
         self._in_training_step = False
         self._waiting: list[Inputs] = []  # the micro-batches of this optimizer step so far
@@ -90,7 +91,14 @@ class GRPOTrainer(trl.GRPOTrainer):
         return ", ".join(f"your own {name}" for name, method in methods if method is not getattr(GRPOTrainer, name))
 
     def _stand_in(self, model: Model, length: int, score: Score, *tokens: Any) -> StandIn:
-        return StandIn(model, length, score, self._head_temperature, self.args.cast_lm_head_to_fp32, *tokens)
+        head = self._head_temperature, self.args.cast_lm_head_to_fp32
+        return StandIn(model, length, score, *head, self._for_the_model, *tokens)
+
+    def _get_image_inputs(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Whatever the model's own processor makes is meant for the model."""
+        inputs: dict[str, Tensor] = super()._get_image_inputs(*args, **kwargs)
+        self._for_the_model.update(inputs)
+        return inputs
 
     def _entropy_use(self, computed: bool) -> EntropyUse:
         """A subclass, or a newer TRL, may train on the entropy without saying so."""
