@@ -101,7 +101,8 @@ def over_chunks(
 
     if consume is not None and slots <= size:  # the least of a few sizes that has room, so that nothing is summed
         sizes = sorted({min(max(SMALL_CHUNK_TOKENS, -(-slots // part)), slots) for part in (4, 2, 1)})
-        return lax.switch((count > jnp.asarray(sizes)).sum(), [partial(visit, 0, rows) for rows in sizes], state)
+        outgrown = sum(jnp.int32(count > rows) for rows in sizes)  # custom_partitioning may refuse a constant array
+        return lax.switch(outgrown, [partial(visit, 0, rows) for rows in sizes], state)
     even = -(-slots // (-(-slots // size) * ROW_MULTIPLE)) * ROW_MULTIPLE  # as few chunks, with less padding
     large, done = min(size, even, slots), 0 * count
     small = min(max(SMALL_CHUNK_TOKENS, large // 4), large)
