@@ -11,7 +11,7 @@ from grpo_jax.semantics.kernels.head import Chunk, Gathered, Linear
 from grpo_jax.semantics.records import Batch, Slopes, Softmax, present
 from grpo_torch import arrays
 from grpo_torch.kernels.triton.arguments import row_alignment, strided, unit_stride
-from grpo_torch.kernels.triton.device import aligned, load_active, load_scale
+from grpo_torch.kernels.triton.device import aligned, load_active, load_scale, only_if
 from grpo_torch.kernels.triton.formulas import EXCLUDED, XP, fused, terms
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
@@ -75,10 +75,10 @@ def gather_kernel(
     products = tl.zeros((ROW_BLOCK,), tl.float32)
     for start in tl.static_range(0, HIDDEN, ROW_BLOCK):
         at = start + tl.arange(0, ROW_BLOCK)
-        state = tl.load(source + at, filled & (at < HIDDEN), 0.0)
+        state = tl.load(source + at, only_if(filled, at < HIDDEN), 0.0)
         tl.store(target + at, state, at < HIDDEN)
         if out[2] is not None:
-            other = tl.load(aligned(weight + action * weight_stride, 16) + at, own & (at < HIDDEN), 0.0)
+            other = tl.load(aligned(weight + action * weight_stride, 16) + at, only_if(own, at < HIDDEN), 0.0)
             products += state.to(tl.float32) * other.to(tl.float32)
     if out[2] is not None:
         logit = tl.sum(products, 0)
@@ -117,7 +117,7 @@ def scale_chunk_kernel(
     source = aligned(_state_of(hidden, stride_b, stride_t, token, length, offset), ALIGNMENT)
     for start in tl.static_range(0, HIDDEN, ROW_BLOCK):
         at = start + tl.arange(0, ROW_BLOCK)
-        inside = (token < tokens) & (at < HIDDEN)
+        inside = only_if(token < tokens, at < HIDDEN)
         if states is not None:
             state = tl.load(source + at, inside, 0.0)
             tl.store(states + row * HIDDEN + at, terms.chained(XP, scale, state.to(tl.float32)), at < HIDDEN)

@@ -36,6 +36,12 @@ def nearest_bfloat16(x: Value) -> Value:
 
 
 @triton.jit
+def only_if(flag: Value, mask: Value) -> Value:
+    """Triton 3.9's interpreter broadcasts a compared scalar as an integer, which no load takes as its mask."""
+    return (flag & mask) != 0 if IN_INTERPRETER else flag & mask
+
+
+@triton.jit
 def load_scalar(number_or_pointer: Value) -> Value:
     value = number_or_pointer
     if value.dtype.is_ptr():

@@ -11,7 +11,7 @@ from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.kernels.support import RUN, Terms
 from grpo_jax.semantics.records import Inputs, present
 from grpo_torch import arrays
-from grpo_torch.kernels.triton.device import aligned, nearest_bfloat16
+from grpo_torch.kernels.triton.device import aligned, only_if, nearest_bfloat16
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 RUN_TERMS = tl.constexpr(RUN)
@@ -135,7 +135,7 @@ def weighted_sums_kernel(
         while (run + 1) * RUN_TERMS <= end:
             for step in tl.static_range(DEPTH):
                 whole = (run + step + 1) * RUN_TERMS <= end
-                total += tl.load(runs + (run + step) * WIDTH + column, inside & whole, 0.0)
+                total += tl.load(runs + (run + step) * WIDTH + column, only_if(whole, inside), 0.0)
             run += DEPTH
         start = end // RUN_TERMS * RUN_TERMS
     total = _add_terms(total, (table, stride, column), terms, start, end, WIDTH, DEPTH, OPERAND)
