@@ -31,14 +31,14 @@ SIZES = {
     16: "head_dim kv_channels d_head dim_head v_head_dim kv_lora_rank q_lora_rank global_head_dim swa_head_dim "
     "qk_head_dim linear_key_head_dim linear_value_head_dim index_head_dim attention_head_size o_lora_rank",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input state_size mamba_d_state "
-    "ssm_state_size laurel_rank",
+    "ssm_state_size laurel_rank linear_head_dim",
     6: "sliding_window window_size attention_chunk_size attention_window_size index_topk keep_window_size floor_scale",
     4: "num_hidden_layers n_layer num_layers decoder_layers n_layers num_experts num_local_experts n_routed_experts "
     "moe_num_experts encoder_layers mamba_chunk_size chunk_size mamba_n_heads mamba_num_heads",
     2: "num_attention_heads n_head num_heads n_heads decoder_attention_heads encoder_attention_heads attention_heads "
     "num_key_value_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads linear_num_value_heads index_n_heads "
     "swa_num_attention_heads swa_num_key_value_heads num_decoder_layers num_decoder_attention_heads top_k_experts "
-    "num_experts_per_token attn_layer_period",
+    "num_experts_per_token attn_layer_period linear_num_heads",
     1: "n_group topk_group first_k_dense_replace attn_layer_offset n_groups mamba_n_groups depth",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     V: "vocab_size vocab_size_per_layer_input",
