@@ -11,7 +11,7 @@ from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.kernels.support import RUN, Terms
 from grpo_jax.semantics.records import Inputs, present
 from grpo_torch import arrays
-from grpo_torch.kernels.triton.device import aligned, only_if, nearest_bfloat16
+from grpo_torch.kernels.triton.device import aligned, nearest_bfloat16, only_if
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 RUN_TERMS = tl.constexpr(RUN)
