@@ -9,5 +9,11 @@ def damped(logp, old_logp, advantage, pull=0.3):
     return -advantage * math.e**log_ratio + pull * (log_ratio + 0.5) ** 2
 
 
+def quadratic(logp, old_logp, advantage, pull):
+    """Its bits do not depend on the array's shape, as those of PyTorch's `pow` do on a CPU."""
+    gap = logp - old_logp + 0.5
+    return (pull * gap - advantage) * gap
+
+
 def gated(logp, old_logp, advantage, keep, weight, power):
     return -advantage * logp * keep * weight**power

@@ -23,7 +23,7 @@ from batches import (
     without,
 )
 from grids import ARGS, NORMALIZERS, cuts, grid, on_device, own_sequences
-from surrogates import damped
+from surrogates import quadratic
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -113,7 +113,7 @@ def identity_and_controls(place):
 def sampling_options(place):
     """Supports, a temperature for each token, and the caller's surrogate."""
     each = np.linspace(0.5, 2, 16, dtype=np.float32).reshape(8, 2)
-    options = {"temperature": each, "surrogate": damped, "extras": {"pull": each}}
+    options = {"temperature": each, "surrogate": quadratic, "extras": {"pull": each}}
     for more in ({}, {"support_ids": random_supports((8, 2), 64, 9)}):
         case, local, rows, columns = small(place, **options, **more)
         whole = step(case)
