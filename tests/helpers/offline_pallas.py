@@ -1,9 +1,10 @@
 """As a script: compiles the Pallas kernels through ptxas for an H100 that is not there, and checks them.
 
 It needs JAX's CUDA plugin, and nothing else that the jax-cuda extra does not install. No backend is named, so it
-also checks which one a user of that extra gets.
+also checks which one a user of that extra gets. Arguments name the cases to compile, by default all.
 """
 
+import sys
 import warnings
 from types import SimpleNamespace
 
@@ -90,7 +91,8 @@ def compiled_kernels(loss, leaves, device):
 if __name__ == "__main__":
     warnings.filterwarnings("error", "Using the slower")
     device = pretend_an_h100()
-    for name, case in cases(device).items():
-        backend, kernels = compiled_kernels(*case, device)
+    known = cases(device)
+    for name in sys.argv[1:] or known:
+        backend, kernels = compiled_kernels(*known[name], device)
         print(f"{name}: {kernels} kernels of {backend}")
         assert backend == "pallas" and kernels >= 2
