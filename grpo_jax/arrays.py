@@ -103,6 +103,10 @@ def argsort(x: Array) -> Array:
     return jnp.argsort(x, stable=True)
 
 
+def take_along(x: Array, places: Array) -> Array:
+    return jnp.take_along_axis(x, places, -1, mode="promise_in_bounds")
+
+
 def sort_by(keys: Array, values: Array) -> tuple[Array, Array]:
     return lax.sort_key_val(int32(keys), values)
 

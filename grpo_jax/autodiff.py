@@ -16,7 +16,7 @@ from grpo_jax.semantics.carried import Carried
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels.objective import ObjectiveKernels
 from grpo_jax.semantics.objective import Plan, Summary
-from grpo_jax.semantics.pipeline import slopes_from
+from grpo_jax.semantics.pipeline import logps_of, slopes_from
 from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Slopes, Softmax
 from grpo_jax.semantics.result import Context, GRPOLossResult, flatten, make_result, unflatten
@@ -74,9 +74,11 @@ class _Saved(NamedTuple):
     batch: Batch[Array]
     stats: RowStats[Array]
     carried: Carried[Array]
+    reference: Inputs[Array] | None = None  # for an exact KL
 
     def gradients(self, slopes: Slopes[Array], softmax: Softmax) -> Gradients[Array]:
-        found = self.pipeline.gradient(self.inputs, Backward(self.batch, self.stats, slopes), softmax, self.carried)
+        done = Backward(self.batch, self.stats, slopes)
+        found = self.pipeline.gradient(self.inputs, done, softmax, self.carried, self.reference)
         found = Inputs(*[g if keep else None for g, keep in zip(found, self.pipeline.conditions.wanted, strict=True)])
         return map_gradients(_typed_like, found, self.inputs)
 
@@ -92,7 +94,8 @@ def _loss_forward(
 ) -> tuple[Outputs, tuple[_Saved, Slopes[Array]]]:
     pipeline, inputs, constants = _unwrapped(pipeline, inputs, constants)
     done = pipeline.evaluate(inputs, constants, plan)
-    saved = _Saved(pipeline, inputs, constants[1].for_scoring(), done.stats, done.carried)
+    reference = None if plan.softmax.reference is None else constants[0]
+    saved = _Saved(pipeline, inputs, constants[1].for_scoring(), done.stats, done.carried, reference)
     return (done.summary, done.advantages, done.stats.logps), (saved, done.slopes)
 
 
@@ -113,7 +116,7 @@ def _logps(
     pipeline: ShardedPipeline, softmax: Softmax, inputs: Inputs[Array], batch: Batch[Array]
 ) -> tuple[Array, Array]:
     stats, _ = pipeline.stats(inputs, batch, softmax)
-    return stats.logps, stats.entropy
+    return logps_of(stats), stats.entropy
 
 
 def _logps_forward(
@@ -121,14 +124,14 @@ def _logps_forward(
 ) -> tuple[tuple[Array, Array], _Saved]:
     pipeline, inputs, batch = _unwrapped(pipeline, inputs, batch)
     stats, carried = pipeline.stats(inputs, batch, softmax)
-    return (stats.logps, stats.entropy), _Saved(pipeline, inputs, batch.for_scoring(), stats, carried)
+    return (logps_of(stats), stats.entropy), _Saved(pipeline, inputs, batch.for_scoring(), stats, carried)
 
 
 def _logps_backward(
     _: ShardedPipeline, softmax: Softmax, saved: _Saved, cotangents: tuple[Array, Array]
 ) -> tuple[Gradients[Array], None]:
     upstream = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
-    return saved.gradients(slopes_from(xp, saved.stats.logps, saved.batch.mask, *upstream), softmax), None
+    return saved.gradients(slopes_from(xp, saved.stats, saved.batch, *upstream), softmax), None
 
 
 _logps.defvjp(_logps_forward, _logps_backward, symbolic_zeros=True)
@@ -187,13 +190,16 @@ def differentiable_loss(
     """`notes` are added to the provenance, which is made before anyone knows what will be differentiated."""
     scoring = request.scoring
     pipeline = _prepare(scoring, axes)
+    if request.ref_scoring is not None:
+        ref_logps, _ = differentiable_logps(request.ref_scoring, axes)
+        scoring = scoring._replace(batch=scoring.batch._replace(ref_logps=ref_logps))
     if request.custom is not None:
-        function, extras = surrogate.trace(request.custom, scoring.batch.extras or ())
+        function, extras = surrogate.trace(request.custom, scoring.batch)
         pipeline = dataclasses.replace(pipeline, surrogate=function)
         scoring = scoring._replace(batch=scoring.batch._replace(extras=extras or None))
     conditions, known_axes = pipeline.conditions._replace(wanted=EVERY_INPUT), pipeline.axes or MeshAxes()
     plan, provenance = plan_loss(xp, request, conditions, known_axes, pipeline.kernels.fits_on_chip)
-    constants = scoring.ref_logits, scoring.batch, jax.tree.map(arrays.float32, request.coefficients)
+    constants = scoring.reference, scoring.batch, jax.tree.map(arrays.float32, request.coefficients)
     summary, advantages, logps = _compiled_loss(pipeline, plan, scoring.inputs, constants)
     return make_result(request, summary, advantages, logps, {**provenance, **notes})
 
@@ -201,13 +207,13 @@ def differentiable_loss(
 def differentiable_logps(scoring: Scoring[Array], axes: MeshAxes | None = None) -> tuple[Array, Array]:
     """Log-probabilities and entropy in the caller's layout."""
     logps, entropy = _compiled_logps(_prepare(scoring, axes), scoring.softmax, scoring.inputs, scoring.batch)
-    return logps.reshape(scoring.token_shape), entropy.reshape(scoring.token_shape)
+    return logps.reshape(scoring.logps_shape), entropy.reshape(scoring.token_shape)
 
 
 def differentiable_ratio_kl(scoring: Scoring[Array]) -> tuple[Array, Array]:
     pipeline, tokens = _prepare(scoring, None), scoring.batch.for_scoring()
     ref_logps = logps = _compiled_logps(pipeline, scoring.softmax, scoring.inputs, tokens)[0]
-    if scoring.ref_logits is not None:
-        ref_logps = _compiled_logps(pipeline, scoring.softmax, Inputs(scoring.ref_logits), tokens)[0]
+    if scoring.reference is not None:
+        ref_logps = _compiled_logps(pipeline, scoring.softmax, scoring.reference, tokens)[0]
     ratio, kl = _ratio_kl(pipeline.kernels, logps, scoring.batch._replace(ref_logps=lax.stop_gradient(ref_logps)))
     return ratio.reshape(scoring.token_shape), kl.reshape(scoring.token_shape)

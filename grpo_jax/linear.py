@@ -32,8 +32,11 @@ def linear_grpo_loss(
         hidden: `[B, T, H]`, or `[N, H]` with `cu_seqlens`. The matmuls run in its dtype. It may be sharded along its
             token axes.
         weight: `[V, H]`, and `bias` is `[V]`. They may be sharded along the vocabulary, and then stay so.
-        **keywords: Those of `grpo_loss`, with the reference as `ref_logps`, and these:
+        **keywords: Those of `grpo_loss`, without `ref_logits`, and these:
 
+            ref_hidden, ref_weight, ref_bias: The reference as a second head, for any `kl_estimator`, which costs one
+                more matmul. Its width may differ, and it is sharded as the policy's is.
+            ref_logit_scale, ref_softcap: That head's own, if they are not the call's. An infinite cap is none.
             logits_dtype: None rounds the logits to the matmuls' dtype, as `hidden @ weight.T` does. `jnp.float32`
                 keeps the matmul's accumulators.
             chunk_tokens: How many tokens' logits are held at once. More is faster and takes more memory.

@@ -16,7 +16,8 @@ def token_logps(
 ) -> Array:
     """log softmax(logits)[action_ids] in float32, differentiable, and 0 where masked.
 
-    Logits are `[B, T, V]` or `[N, V]`. The values have the bits that `grpo_loss` computes, in any batch.
+    Logits are `[B, T, V]` or `[N, V]`. The values have the bits that `grpo_loss` computes, in any batch. Ids with a
+    last axis K, `[B, T, K]` or `[N, K]`, give K log-probabilities for each token. They may repeat, and -1 gives 0.
 
     >>> import jax.numpy as jnp
     >>> print(jnp.exp(token_logps(jnp.zeros((2, 4)), jnp.array([3, 0]), jnp.array([1, 0]))).round(4))
@@ -44,5 +45,7 @@ def ratio_kl(
 ) -> tuple[Array, Array]:
     """exp(logp - old) and the k3 estimate of the KL for each token, differentiable; 1 and 0 where masked."""
     given = operands.from_logits(xp, "policy_logits", policy_logits)
-    scoring = parse_scoring(xp, given, action_ids, mask, keywords, ref_logits=ref_logits, old_logps=old_logps)
+    scoring = parse_scoring(
+        xp, given, action_ids, mask, keywords, ref_logits=ref_logits, old_logps=old_logps, one_id=True
+    )
     return differentiable_ratio_kl(scoring)

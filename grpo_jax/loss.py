@@ -30,6 +30,7 @@ def grpo_loss(
     logits_offset: int | None = None,
     support_ids: ArrayLike | None = None,
     support_offsets: Sequence[int] | ArrayLike | None = None,
+    score_ids: ArrayLike | None = None,
     extras: Mapping[str, ArrayLike | float] | None = None,
     backend: BackendName | None = None,
     check: bool | None = None,
@@ -44,7 +45,7 @@ def grpo_loss(
         action_ids: `[B, T]`, required.
         old_logps: `[B, T]`. None is on-policy: the ratio is exactly 1 and keeps its gradient.
         rewards: `[B]`, grouped by `samples_per_prompt` or the offsets in `group_boundaries`.
-            Or pass `advantages`, `[B]` or `[B, T]`.
+            Or pass `advantages`, `[B]` or `[B, T]`. With neither, the advantages are 0, as for distillation.
         completion_mask: `[B, T]`, 0 or 1. Nothing at a masked position matters.
         token_weights: `[B]`, `[B, 1]` or `[B, T]`, on the policy term only.
         cu_seqlens: `[B + 1]` offsets for packed input: logits `[N, V]`, per-token arguments `[N]`, and
@@ -54,7 +55,9 @@ def grpo_loss(
             softmax covers only these and the action.
         support_offsets: `[B·T + 1]`. Makes `support_ids` flat: token i, in row-major order, owns the ids from
             `support_offsets[i]` up to `support_offsets[i + 1]`.
-        extras: Constants for a `surrogate` function, by name: scalars, or shaped like `token_weights`.
+        score_ids: `[B, T, K]`, further ids for a `surrogate` function, which gets their log-probabilities as the
+            keyword `score_logps` and may differentiate them. They may repeat, and -1 gives 0.
+        extras: Constants for a `surrogate` function, by name: scalars, or shaped like `token_weights` or `score_ids`.
         backend: `"pallas"` or `"xla"`; by default the faster one that can run.
         check: Whether to read ids, masks and offsets to validate them; by default only on a CPU,
             untraced.
@@ -69,7 +72,7 @@ def grpo_loss(
     """
     given = dict(options, action_ids=action_ids, old_logps=old_logps, rewards=rewards, completion_mask=completion_mask)
     given.update(samples_per_prompt=samples_per_prompt, group_boundaries=group_boundaries, advantages=advantages)
-    given.update(ref_logps=ref_logps, token_weights=token_weights, extras=extras)
+    given.update(ref_logps=ref_logps, token_weights=token_weights, score_ids=score_ids, extras=extras)
     given.update(cu_seqlens=cu_seqlens, logits_offset=logits_offset)
     given.update(support_ids=support_ids, support_offsets=support_offsets)
     given.update(backend=backend, check=check, single_pass=single_pass)

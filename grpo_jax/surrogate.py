@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 
 from grpo_jax.arrays import varying_like, xp
 from grpo_jax.semantics.arguments.surrogate import CALLING_RULE, CustomSurrogate
-from grpo_jax.semantics.records import CustomTerms
+from grpo_jax.semantics.records import Batch, CustomTerms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +22,14 @@ class TracedSurrogate:
     loss: Callable[..., Array] = dataclasses.field(compare=False)
     closed_over: Sequence[object] = dataclasses.field(compare=False)  # kept alive, as the key has their ids
     key: Hashable
+    differentiated: tuple[int, ...]
 
     def __call__(self, arguments: Sequence[Array]) -> CustomTerms[Array]:
         # In a caller's shard_map, a slope would be summed over the axes that only the other arguments vary along.
         arguments = varying_like(list(arguments), arguments)
         # The jit keeps an array that the function closes over from the partitioner, which takes no constants.
-        return CustomTerms(*jax.jit(jax.vmap(jax.value_and_grad(self.loss)))(*arguments))
+        loss, slopes = jax.jit(jax.vmap(jax.value_and_grad(self.loss, self.differentiated)))(*arguments)
+        return CustomTerms(loss, *slopes)
 
 
 def _constants_of(closed: ClosedJaxpr) -> list[Array]:
@@ -36,13 +38,16 @@ def _constants_of(closed: ClosedJaxpr) -> list[Array]:
     return [*closed.consts, *(constant for x in inner for constant in _constants_of(x))]
 
 
-def trace(custom: CustomSurrogate, extras: tuple[Array, ...]) -> tuple[TracedSurrogate, tuple[Array, ...]]:
+def trace(custom: CustomSurrogate, batch: Batch[Array]) -> tuple[TracedSurrogate, tuple[Array, ...]]:
     """The surrogate and its extras. Scalar arrays that it closes over join those, as they may be tracers."""
-    loss = functools.partial(custom.loss, xp)
-    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in (*[jnp.float32] * 3, *(x.dtype for x in extras))]
+    loss, extras = functools.partial(custom.loss, xp), batch.extras or ()
+    further = [] if batch.listed_ids is None else [(batch.listed_ids.shape[2] - 1,)]
+    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((), (), (), *further)]
+    types += [jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for x in extras]
     try:
-        traced = jax.make_jaxpr(loss)(*scalars)
-        with_slope = jax.make_jaxpr(jax.value_and_grad(loss))(*scalars)  # which shows a custom derivative too
+        traced = jax.make_jaxpr(loss)(*types)
+        # Only this shows a custom derivative.
+        with_slope = jax.make_jaxpr(jax.value_and_grad(loss, custom.differentiated))(*types)
     except Exception as error:
         error.add_note(CALLING_RULE)
         raise
@@ -50,7 +55,7 @@ def trace(custom: CustomSurrogate, extras: tuple[Array, ...]) -> tuple[TracedSur
         raise ValueError("surrogate closes over a traced array that is not a scalar. Pass it in extras.")
 
     def replayed(*arguments: Array) -> Array:
-        return jax.core.eval_jaxpr(traced.jaxpr, arguments[len(scalars) :], *arguments[: len(scalars)])[0]
+        return jax.core.eval_jaxpr(traced.jaxpr, arguments[len(types) :], *arguments[: len(types)])[0]
 
     # Inside a shard_map, the trace above lacks the axes that the real arguments vary along.
     replayable = not any(map(jnp.ndim, traced.consts)) and not jax.sharding.get_abstract_mesh().manual_axes
@@ -60,4 +65,5 @@ def trace(custom: CustomSurrogate, extras: tuple[Array, ...]) -> tuple[TracedSur
     function = custom.function if isinstance(custom.function, Hashable) else id(custom.function)
     key = function, custom.names, str(with_slope), *values
     constants = map(jax.lax.stop_gradient, passed)
-    return TracedSurrogate(replayed if passed else loss, [custom, *kept], key), (*extras, *constants)
+    surrogate = TracedSurrogate(replayed if passed else loss, [custom, *kept], key, custom.differentiated)
+    return surrogate, (*extras, *constants)

@@ -81,6 +81,10 @@ def argsort(x: Tensor) -> Tensor:
     return torch.argsort(x, stable=True)
 
 
+def take_along(x: Tensor, places: Tensor) -> Tensor:
+    return x.gather(-1, places)
+
+
 def sort_by(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     ascending, order = torch.sort(keys.int(), stable=True)
     return ascending, values[order]
@@ -188,7 +192,8 @@ def require_local_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}. Use torch.as_tensor.")
     if is_distributed(value):
-        advice = _HEAD_ADVICE if name in ("weight", "bias") else _HIDDEN_ADVICE if name == "hidden" else _TOKENS_ADVICE
+        role = name.removeprefix("ref_")
+        advice = _HEAD_ADVICE if role in ("weight", "bias") else _HIDDEN_ADVICE if role == "hidden" else _TOKENS_ADVICE
         raise TypeError(f"{name} is a DTensor. {advice.format(name=name)}")
     return value
 

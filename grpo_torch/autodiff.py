@@ -13,7 +13,7 @@ from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.carried import Carried, ChunkLogits, HeldChunk, UnitGradients
 from grpo_jax.semantics.kernels.objective import ObjectiveKernels
-from grpo_jax.semantics.pipeline import Pipeline, slopes_from, with_inverse_temperature
+from grpo_jax.semantics.pipeline import Pipeline, logps_of, slopes_from, with_inverse_temperature
 from grpo_jax.semantics.plan import Conditions, plan_loss
 from grpo_jax.semantics.records import (
     Backward,
@@ -100,6 +100,7 @@ class _Saved(NamedTuple):
     stats: RowStats[Tensor]  # of which the caller gets only copies, and may change those in place
     carried: Carried[Tensor]
     slopes: Slopes[Tensor] | None = None  # a loss's
+    reference: Inputs[Tensor] | None = None  # for an exact KL
 
 
 class _Forward(NamedTuple):
@@ -141,7 +142,7 @@ def _save(ctx: Context, done: _Forward) -> None:
 
 
 def _gradients(ctx: Context, saved: _Saved, slopes: Slopes[Tensor]) -> Gradients[Tensor]:
-    inputs, batch, stats, carried, _ = saved
+    inputs, batch, stats, carried, _, reference = saved
     if not torch.compiler.is_compiling():
         # These are written to, which autograd is not told of, so a second backward pass starts afresh.
         if isinstance(carried.held if isinstance(carried, HeldChunk) else carried, (UnitGradients, ChunkLogits)):
@@ -150,7 +151,7 @@ def _gradients(ctx: Context, saved: _Saved, slopes: Slopes[Tensor]) -> Gradients
     if ctx.overwrite:  # a kernel's writes are invisible to autograd
         torch.autograd.graph.increment_version(inputs.scores)
         inputs = inputs._replace(scores=inputs.scores.detach())
-    return ctx.steps.gradient(inputs, Backward(batch, stats, slopes), ctx.softmax, carried)
+    return ctx.steps.gradient(inputs, Backward(batch, stats, slopes), ctx.softmax, carried, reference)
 
 
 class _Loss(torch.autograd.Function):
@@ -175,13 +176,14 @@ class _Logps(torch.autograd.Function):
         _save(ctx, done)
         if has_entropy and not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # entropy that is only logged then costs nothing
-        return (stats.logps.clone(), stats.entropy.clone()) if has_entropy else (stats.logps.clone(),)
+        logps = logps_of(stats).clone(memory_format=torch.contiguous_format)
+        return (logps, stats.entropy.clone()) if has_entropy else (logps,)
 
     @staticmethod
     @first_order
     def backward(ctx: Context, by_logp: Tensor | None, by_entropy: Tensor | None = None) -> tuple[Tensor | None, ...]:
         saved = _put_back(ctx.saved, iter(ctx.saved_tensors))
-        return None, *_gradients(ctx, saved, slopes_from(xp, saved.stats.logps, saved.batch.mask, by_logp, by_entropy))
+        return None, *_gradients(ctx, saved, slopes_from(xp, saved.stats, saved.batch, by_logp, by_entropy))
 
 
 class _RatioKL(torch.autograd.Function):
@@ -215,7 +217,7 @@ def _prepare(
         fuses = (custom_ops.can_fuse if compiled else can_fuse)(backend, device)
         head = plan_head(xp, scoring, axes, present(scoring.batch.actions).numel(), LEAST_CHUNK_TOKENS, fuses)
         # An operator's shapes may not depend on how many chunks there turn out to be.
-        head = head._replace(prefers_hold=head.fused and not compiled)
+        head = head._replace(prefers_hold=head.fused and not head.paired and not compiled)
     conditions = Conditions(
         scoring.source, backend, wanted, overwrite, compiled, head, scoring.batch.support is not None
     )
@@ -241,17 +243,21 @@ def differentiable_loss(
 ) -> GRPOLossResult[Tensor]:
     """`notes` are added to the provenance."""
     scoring = _inverted_once(request.scoring)
+    if request.ref_scoring is not None:
+        (ref_logps,) = differentiable_logps(request.ref_scoring, axes=axes)
+        scoring = scoring._replace(batch=scoring.batch._replace(ref_logps=ref_logps))
     steps, conditions = _prepare(scoring, overwrite, axes, request.custom)
 
     def fits_on_chip(logits: Tensor, softmax: Softmax) -> bool:
         return BACKENDS.load(conditions.backend, logits.device).fits_on_chip(logits, softmax)
 
     plan, provenance = plan_loss(xp, request, conditions, axes, fits_on_chip)
-    done = steps.evaluate(_constants(scoring.inputs), scoring.ref_logits, scoring.batch, request.coefficients, plan)
+    done = steps.evaluate(_constants(scoring.inputs), scoring.reference, scoring.batch, request.coefficients, plan)
     summary, logps = done.summary, done.stats.logps
     if any(conditions.wanted):
         batch = scoring.batch.for_scoring()._replace(mask=None)
-        saved = _Saved(scoring.inputs, batch, done.stats, done.carried, done.slopes)
+        reference = None if scoring.softmax.reference is None else scoring.reference
+        saved = _Saved(scoring.inputs, batch, done.stats, done.carried, done.slopes, reference)
         forward = _Forward(steps, scoring.softmax, overwrite, saved)
         summary, logps = summary._replace(loss=_Loss.apply((forward, summary.loss), *scoring.inputs)), logps.clone()
     return make_result(request, summary, done.advantages, logps, {**provenance, **notes})
@@ -263,19 +269,20 @@ def differentiable_logps(
     """Log-probabilities and, if it was asked for, entropy, in the caller's layout."""
     scoring, (steps, conditions) = _inverted_once(scoring), _prepare(scoring, overwrite, axes)
     stats, carried = steps.stats(_constants(scoring.inputs), scoring.batch, scoring.softmax)
-    values = stats[: 1 + scoring.softmax.entropy]
+    values: tuple[Tensor, ...] = logps_of(stats).contiguous(), stats.entropy
     if any(conditions.wanted):
         saved = _Saved(scoring.inputs, scoring.batch.for_scoring(), stats, carried)
         values = _Logps.apply(_Forward(steps, scoring.softmax, overwrite, saved), *scoring.inputs)
-    return [in_shape(x, scoring.token_shape) for x in values]
+    shapes = (scoring.logps_shape, scoring.token_shape)[: 1 + scoring.softmax.entropy]
+    return [in_shape(x, shape) for x, shape in zip(values, shapes, strict=False)]
 
 
 def differentiable_ratio_kl(scoring: Scoring[Tensor], overwrite: bool) -> tuple[Tensor, Tensor]:
     steps, conditions = _prepare(scoring, overwrite, ONE_DEVICE)
     (logps,) = differentiable_logps(scoring._replace(token_shape=present(scoring.batch.actions).shape), overwrite)
     ref_logps = frozen = logps.detach()
-    if scoring.ref_logits is not None:
-        ref_logps = steps.stats(Inputs(scoring.ref_logits), scoring.batch, scoring.softmax)[0].logps
+    if scoring.reference is not None:
+        ref_logps = steps.stats(scoring.reference, scoring.batch, scoring.softmax)[0].logps
     # A compiler fuses these few elementwise operations by itself.
     objective = ObjectiveKernels(xp) if conditions.compiled else BACKENDS.load(conditions.backend, logps.device)
     done = objective.ratio_kl(frozen, scoring.batch._replace(ref_logps=ref_logps))

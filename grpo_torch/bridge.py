@@ -79,7 +79,9 @@ def _for_jax(name: str, value: object) -> Any:
         return value
     if name == "rewards" and value.dtype in _NARROWER:  # from NumPy, JAX's loss keeps their digits
         return arrays.to_numpy(value)
-    if name in ("action_ids", "support_ids") and value.dtype == torch.int64:  # an id that is too large stays invalid
+    if (
+        name in ("action_ids", "support_ids", "score_ids") and value.dtype == torch.int64
+    ):  # an id that is too large stays invalid
         value = value.clamp(-(2**31), 2**31 - 1)
     # Small inputs are copied, because JAX may keep them for the backward pass.
     return to_jax(value, copy=name != "ref_logits")

@@ -11,7 +11,7 @@ from grpo_torch.autodiff import differentiable_logps, differentiable_loss
 from grpo_torch.distributed.head_shards import HeadRanks
 from grpo_torch.distributed.ranks import ProcessGroup
 from grpo_torch.keywords import LinearLossKeywords, LinearScoringKeywords
-from grpo_torch.sources.operands import head_operands
+from grpo_torch.sources.operands import autocast_states, head_operands
 
 
 def linear_grpo_loss(
@@ -45,8 +45,11 @@ def linear_grpo_loss(
             sequence-parallel gather sums it.
         preflight: Exchange sizes, settings and checksums first, so that all ranks raise if one would. Without it,
             plain shards must be equal.
-        **keywords: Those of `grpo_loss`, with the reference as `ref_logps`, and these:
+        **keywords: Those of `grpo_loss`, without `ref_logits`, and these:
 
+            ref_hidden, ref_weight, ref_bias: The reference as a second head, for any `kl_estimator`, which costs one
+                more matmul. Its width may differ, and it is sharded as the policy's is.
+            ref_logit_scale, ref_softcap: That head's own, if they are not the call's. An infinite cap is none.
             logits_dtype: None rounds the logits to the matmuls' dtype, as `hidden @ weight.T` does. `torch.float32`
                 keeps the matmul's accumulators.
             chunk_tokens: How many tokens' logits are held at once. More is faster and takes more memory.
@@ -57,6 +60,8 @@ def linear_grpo_loss(
                 is frozen or the batch is one chunk.
     """
     given = dict(keywords, action_ids=action_ids, old_logps=old_logps, rewards=rewards, completion_mask=completion_mask)
+    if (ref_hidden := keywords.get("ref_hidden")) is not None:
+        given["ref_hidden"] = autocast_states(ref_hidden)
     if (ranks := HeadRanks(tp_group, dp_group, reduce_hidden_grad, preflight)).are_needed(keywords):
         return ranks.loss(hidden, weight, bias, given)
     return differentiable_loss(parse_loss(xp, head_operands(hidden, weight, bias), given))

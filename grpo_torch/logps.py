@@ -22,7 +22,8 @@ def token_logps(
 ) -> Tensor:
     """log softmax(logits)[action_ids] in float32, differentiable, and 0 where masked.
 
-    Logits are `[B, T, V]` or `[N, V]`. The values have the bits that `grpo_loss` computes, in any batch.
+    Logits are `[B, T, V]` or `[N, V]`. The values have the bits that `grpo_loss` computes, in any batch. Ids with a
+    last axis K, `[B, T, K]` or `[N, K]`, give K log-probabilities for each token. They may repeat, and -1 gives 0.
 
     >>> import torch
     >>> token_logps(torch.zeros(2, 4), torch.tensor([3, 0]), torch.tensor([1, 0])).exp().tolist()
@@ -59,5 +60,7 @@ def ratio_kl(
 ) -> tuple[Tensor, Tensor]:
     """exp(logp - old) and the k3 estimate of the KL for each token, differentiable; 1 and 0 where masked."""
     given = operands.from_logits(xp, "policy_logits", policy_logits)
-    scoring = parse_scoring(xp, given, action_ids, mask, keywords, ref_logits=ref_logits, old_logps=old_logps)
+    scoring = parse_scoring(
+        xp, given, action_ids, mask, keywords, ref_logits=ref_logits, old_logps=old_logps, one_id=True
+    )
     return differentiable_ratio_kl(scoring, may_overwrite("policy_logits", policy_logits, inplace_backward))

@@ -16,7 +16,7 @@ from grpo_torch.arrays import xp
 def eager_terms(custom: CustomSurrogate, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:
     """On a small graph of its own, because `torch.func.grad` refuses to run inside a checkpoint."""
     if not len(arguments[0]):
-        return CustomTerms(arguments[0], arguments[0])
+        return CustomTerms(arguments[0], *[arguments[place] for place in custom.differentiated])
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -24,16 +24,17 @@ def eager_terms(custom: CustomSurrogate, arguments: Sequence[Tensor]) -> CustomT
         torch.autograd.set_multithreading_enabled(False),
         torch.autograd.set_detect_anomaly(False),  # a masked token's slope may be NaN, and is dropped
     ):
-        logps, *constants = (x.clone() for x in arguments)  # the function may write to them
+        copies = [x.clone() for x in arguments]  # the function may write to them
+        leaves = [copies[place].requires_grad_() for place in custom.differentiated]
         try:
-            loss = torch.vmap(functools.partial(custom.loss, xp))(logps.requires_grad_(), *constants)
+            loss = torch.vmap(functools.partial(custom.loss, xp))(*copies)
         except Exception as error:
             error.add_note(CALLING_RULE)
             raise
         if not loss.requires_grad:
-            return CustomTerms(loss, torch.zeros_like(loss))
-        (slope,) = torch.autograd.grad(loss, logps, torch.ones_like(loss), materialize_grads=True)
-    return CustomTerms(loss.detach(), slope)
+            return CustomTerms(loss, *map(torch.zeros_like, leaves))
+        slopes = torch.autograd.grad(loss, leaves, torch.ones_like(loss), materialize_grads=True)
+    return CustomTerms(loss.detach(), *slopes)
 
 
 def terms_in_an_operator(custom: CustomSurrogate, arguments: Sequence[Tensor]) -> CustomTerms[Tensor]:

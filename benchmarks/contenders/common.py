@@ -118,7 +118,7 @@ def shard_step(package: str, shape: Shape, call: Call, notes: dict[str, Any]) ->
         # As the public functions pass it on: JAX traces a number, and PyTorch gives it to the kernels.
         temperature = import_module("jax.numpy").ones(()) if package == "grpo_jax" else 1.0
         batch = Batch(xp.index(a["ids"]), a["mask"], a["old_logps"], rewards=a["rewards"], temperature=temperature)
-        done = pipeline.evaluate(logits, a["ref_logits"], batch, objective.coefficients(), plan)
+        done = pipeline.evaluate(logits, Inputs(a["ref_logits"]), batch, objective.coefficients(), plan)
         slopes = done.slopes._replace(upstream=a["upstream"])
         gradients = pipeline.gradient(logits, Backward(batch, done.stats, slopes), plan.softmax, None)
         return (done.summary.loss,), (gradients.scores,)

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax import arrays
 from grpo_jax.semantics.axes import Axes, Axis
-from grpo_jax.semantics.records import Batch, Record, RowStats, Softmax, present
+from grpo_jax.semantics.records import Batch, Record, RowStats, Softmax, map_arrays, present
 
 Tree = TypeVar("Tree")
 Names: TypeAlias = tuple[Hashable, ...]
@@ -135,4 +135,4 @@ class MeshAxes(Axes[Array]):
         if batch.actions is None:
             return stats
         window = slice(softmax.offset, softmax.offset + batch.actions.shape[1])
-        return RowStats(*(x[:, window] for x in self.gather(stats, "token", 1)))
+        return map_arrays(lambda x: self.gather([x], "token", 1)[0][:, window], stats)

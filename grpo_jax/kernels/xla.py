@@ -16,6 +16,7 @@ from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.kernels.head import Chunk
+from grpo_jax.semantics.kernels.listed import Sparse
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import block_shape, has_slope
 from grpo_jax.semantics.records import Backward, Batch, Softmax
@@ -42,6 +43,11 @@ class XlaKernels(Kernels[Array]):
     """Like every JAX backend, it is given one token for each row of logits, and so an offset of 0."""
 
     merge_tiles = with_pinned_rounding(Kernels.merge_tiles)
+    merge_pairs = with_pinned_rounding(Kernels.merge_pairs)
+    listed = with_pinned_rounding(Kernels.listed)
+    sparse_terms = with_pinned_rounding(Kernels.sparse_terms)
+    entry_pairs = with_pinned_rounding(Kernels.entry_pairs)
+    entry_kl_gradient = with_pinned_rounding(Kernels.entry_kl_gradient)
     entry_stats = with_pinned_rounding(Kernels.entry_stats)
     entry_gradient = with_pinned_rounding(Kernels.entry_gradient)
     advantages = with_pinned_rounding(Kernels.advantages)
@@ -49,6 +55,7 @@ class XlaKernels(Kernels[Array]):
     # These take the results of the others, which are never constants, and a barrier would cost a launch.
     summarize = with_pinned_rounding(Kernels.summarize, barrier=False)
     row_factors = with_pinned_rounding(Kernels.row_factors, barrier=False)
+    kl_pull = with_pinned_rounding(Kernels.kl_pull, barrier=False)
 
     def __init__(self, platform: str) -> None:
         super().__init__(xp)
@@ -98,6 +105,20 @@ class XlaKernels(Kernels[Array]):
 
         return self._by_blocks(compute, logits, batch.for_scoring(), batch.mask, axis=2)
 
+    def pair_fields(
+        self,
+        logits: Array,
+        ref_logits: Array,
+        batch: Batch[Array],
+        softmax: Softmax,
+        first_column: Array | int,
+        tiles: int,
+    ) -> Array:
+        def compute(logits: Array, rows: tuple[Array, Batch[Array]]) -> Array:
+            return with_pinned_rounding(Kernels.pair_fields)(self, logits, *rows, softmax, first_column, tiles)
+
+        return self._by_blocks(compute, logits, (ref_logits, batch.for_scoring()), batch.mask, axis=2)
+
     def row_gradient(
         self,
         logits: Array,
@@ -105,12 +126,21 @@ class XlaKernels(Kernels[Array]):
         softmax: Softmax,
         first_column: Array | int = 0,
         overwrite: bool = False,
+        ref_logits: Array | None = None,
     ) -> Array:
-        def compute(logits: Array, rows: Backward[Array]) -> Array:
-            return with_pinned_rounding(Kernels.row_gradient)(self, logits, rows, softmax, first_column)
+        def compute(logits: Array, rows: tuple[Backward[Array], Array | None]) -> Array:
+            whole = with_pinned_rounding(Kernels.row_gradient)
+            return whole(self, logits, rows[0], softmax, first_column, False, rows[1])
 
-        rows = done._replace(batch=done.batch.for_scoring())
+        rows = done._replace(batch=done.batch.for_scoring()), ref_logits
         return self._by_blocks(compute, logits, rows, has_slope(done.slopes), axis=0)
+
+    def overwritten(self, gradient: Array, sparse: Sparse[Array], first_column: Array | int, offset: int) -> Array:
+        (sequences, tokens, slots), width = jnp.indices(sparse.columns.shape, jnp.int32), gradient.shape[2]
+        columns = sparse.columns - first_column
+        columns = jnp.where((sparse.columns >= 0) & (columns >= 0) & (columns < width), columns, width + slots)
+        places = gradient.at[sequences, tokens + offset, columns]
+        return places.set(sparse.values.astype(gradient.dtype), mode="drop", unique_indices=True)
 
     def _by_stretches(
         self, step: Callable[[Array, Array], Array], offsets: Array, size: int, width: int, out: Array

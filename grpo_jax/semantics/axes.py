@@ -25,6 +25,10 @@ class Axes(Generic[A]):
         """Each array with every device's part joined along `dim`, in order. It only moves bytes."""
         return arrays
 
+    def all_tiles(self, own: A) -> A:
+        """Of the whole vocabulary, from an array with this device's on its first axis."""
+        return self.gather([own], "vocabulary", 0)[0]
+
     def own(self, x: A, axis: Axis, dim: int) -> A:
         """This device's part of a whole array."""
         return x

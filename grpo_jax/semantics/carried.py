@@ -9,6 +9,13 @@ class ChunkLogits(NamedTuple, Generic[T]):
     matrix: T
 
 
+class PairedLogits(NamedTuple, Generic[T]):
+    """For an exact KL."""
+
+    matrix: T
+    reference: T
+
+
 class Exponentials(NamedTuple, Generic[T]):
     """As `formulas.fused` describes. A row times its factor is the gradient of its token's log-probability."""
 
@@ -20,7 +27,7 @@ class LogitGradient(NamedTuple, Generic[T]):
     matrix: T
 
 
-ChunkMatrix: TypeAlias = ChunkLogits[T] | Exponentials[T] | LogitGradient[T]
+ChunkMatrix: TypeAlias = ChunkLogits[T] | PairedLogits[T] | Exponentials[T] | LogitGradient[T]
 """`[n, V]`: what a head's first matmul hands to the other two."""
 
 

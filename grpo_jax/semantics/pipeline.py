@@ -12,10 +12,12 @@ from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.kernels.objective import (
     ObjectiveKernels,
     TokenFunction,
+    listed_slopes,
     masked,
     per_token,
     sequences_of,
     with_custom_terms,
+    with_further_slopes,
 )
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.objective import Coefficients, Plan, SinglePass, Summary, Totals
@@ -57,10 +59,18 @@ def with_inverse_temperature(xp: Ops[A], batch: Batch[A], softmax: Softmax) -> B
     return batch._replace(temperature=None, inverse_temperature=xp.broadcast_to(values, present(batch.actions).shape))
 
 
-def slopes_from(xp: Ops[A], logps: A, mask: A | None, by_logp: A | None, by_entropy: A | None) -> Slopes[A]:
+def logps_of(stats: RowStats[A]) -> A:
+    """What a scoring function returns."""
+    return stats.logps if stats.listed is None else stats.listed.logps[..., 1:]
+
+
+def slopes_from(xp: Ops[A], stats: RowStats[A], batch: Batch[A], by_logp: A | None, by_entropy: A | None) -> Slopes[A]:
     """From the upstream gradients of a scoring function. A token that is masked or impossible has none."""
-    by_logp = xp.zeros_like(logps) if by_logp is None else masked(xp, mask, xp.where(logps == EXCLUDED, 0.0, by_logp))
-    return Slopes(by_logp, None if by_entropy is None else masked(xp, mask, by_entropy))
+    by_logp = xp.zeros_like(logps_of(stats)) if by_logp is None else by_logp
+    by_entropy = None if by_entropy is None else masked(xp, batch.mask, by_entropy)
+    if stats.listed is not None:
+        return Slopes(xp.zeros_like(stats.logps), by_entropy, listed=listed_slopes(xp, by_logp, stats, batch))
+    return Slopes(masked(xp, batch.mask, xp.where(stats.logps == EXCLUDED, 0.0, by_logp)), by_entropy)
 
 
 @dataclasses.dataclass
@@ -72,21 +82,23 @@ class Pipeline(Generic[A]):
     objective: ObjectiveKernels[A]
     surrogate: TokenFunction[A] | None = None  # the caller's own, as part of the objective
 
-    def stats(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> Scored[A]:
+    def stats(
+        self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax, reference: Inputs[A] | None = None
+    ) -> Scored[A]:
         rows = self._rows(inputs, self._vetted(batch, softmax).for_scoring(), softmax)
-        stats, carried = self.source.forward(self.axes, inputs, *rows, None)
+        stats, carried = self.source.forward(self.axes, inputs, reference, *rows, None)
         return self.axes.to_tokens(stats, batch, softmax), carried
 
     def evaluate(
-        self, inputs: Inputs[A], ref_logits: A | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
+        self, inputs: Inputs[A], reference: Inputs[A] | None, batch: Batch[A], c: Coefficients[A | float], plan: Plan
     ) -> Evaluation[A]:
         """The forward pass of a loss. Devices that share the batch repeat the same sums on the same values."""
         objective, batch = self.objective, self._vetted(batch, plan.softmax)
         if batch.cu_seqlens is not None:
             batch = objective.delimit(batch, (inputs.scores if batch.actions is None else batch.actions).shape[1])
-        if ref_logits is not None:
-            reference, _ = self.stats(Inputs(ref_logits), batch, plan.softmax._replace(entropy=False))
-            batch = batch._replace(ref_logps=reference.logps)
+        if reference is not None and plan.softmax.reference is None:  # an estimator needs only its log-probabilities
+            scored, _ = self.stats(reference, batch._replace(listed_ids=None), plan.softmax._replace(entropy=False))
+            batch, reference = batch._replace(ref_logps=scored.logps), None
         if self.source.skips_tokens:
             batch = self._with_advantages(batch, plan)
             batch = batch._replace(live=objective.may_have_slope(batch, c, plan))
@@ -94,10 +106,11 @@ class Pipeline(Generic[A]):
         if plan.single_pass:
             batch = self._with_advantages(batch, plan)
             rows, early = self._for_single_pass(batch, c, plan)
-        stats, carried = self.source.forward(self.axes, inputs, *self._rows(inputs, rows, plan.softmax), early)
+        rows, softmax = self._rows(inputs, rows, plan.softmax)
+        stats, carried = self.source.forward(self.axes, inputs, reference, rows, softmax, early)
         stats = self.axes.to_tokens(stats, batch, plan.softmax)
         batch = self._with_advantages(batch, plan)  # only now, so that the device works while the host queues the rest
-        batch = with_custom_terms(objective.xp, self.surrogate, stats.logps, batch)
+        batch = with_custom_terms(objective.xp, self.surrogate, stats.logps, stats.listed, batch)
         summary, slopes = self.conclude(stats, batch, c, plan)
         return Evaluation(summary, present(batch.advantages), stats, slopes, carried)
 
@@ -105,16 +118,32 @@ class Pipeline(Generic[A]):
         self, stats: RowStats[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
     ) -> tuple[Summary[A], Slopes[A]]:
         """The objective, once every token is scored."""
+        xp = self.objective.xp
+        if stats.divergence is not None:
+            batch = batch._replace(exact_kl=xp.where(stats.divergence.kl > c.kl_clamp, c.kl_clamp, stats.divergence.kl))
         totals, slopes = self.objective.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
         summary = self.objective.summarize(Totals(*self.axes.gather(totals, "batch", 1)), c, plan)
-        return summary, Slopes(slopes.logp, slopes.entropy, None, summary.denominator)
+        slopes = Slopes(slopes.logp, slopes.entropy, None, summary.denominator)
+        if stats.divergence is None and stats.listed is None:
+            return summary, slopes
+        sequences = sequences_of(xp, batch, stats.logps.shape[1])
+        lengths = sequences.spread(xp.float32(totals.counts[0])) if plan.variant.sequence_mean else 1.0
+        batch = batch._replace(weights=per_token(sequences, batch.weights))
+        return summary, with_further_slopes(xp, slopes, stats, batch, c, lengths)
 
-    def gradient(self, inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]) -> Gradients[A]:
-        """The backward pass, of a loss or of `stats`."""
+    def gradient(
+        self,
+        inputs: Inputs[A],
+        done: Backward[A],
+        softmax: Softmax,
+        carried: Carried[A],
+        reference: Inputs[A] | None = None,
+    ) -> Gradients[A]:
+        """The backward pass, of a loss or of `stats`. Only an exact KL reads the `reference` again."""
         batch = done.batch if carried else self._vetted(done.batch, softmax)
         done = done._replace(batch=with_inverse_temperature(self.objective.xp, batch, softmax))
         return self.source.backward(
-            self.axes, inputs, *self.axes.to_rows(done, inputs.scores.shape[1], softmax), carried
+            self.axes, inputs, reference, *self.axes.to_rows(done, inputs.scores.shape[1], softmax), carried
         )
 
     def _rows(self, inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> tuple[Batch[A], Softmax]:

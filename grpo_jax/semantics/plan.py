@@ -58,6 +58,8 @@ def _obstacle(
         return "a support's few logits are cheaper to keep than its gradient"
     if request.custom is not None and source == "logits":
         return "a surrogate function cannot run inside a kernel"
+    if request.scoring.softmax.reference is not None and source == "logits":
+        return "an exact KL reads two rows for each token, which do not stay on chip together"
     if conditions.traces_surrogate:
         return "under torch.compile, only a function from the top level of a module can run between the matmuls"
     if request.objective.ratio_level != "token":
@@ -93,7 +95,8 @@ def plan_loss(
     elif (head := conditions.head) is not None:
         wanted, dtype = conditions.wanted, xp.dtype_name(request.scoring.inputs.scores)
         recomputes = obstacle is not None and any(wanted) and head.route(wanted) == "recompute"
-        provenance["matmuls"] = 1 + recomputes + wanted.scores + bool(wanted.weight)
+        for_logits = (1 + head.paired) * (1 + recomputes) + (request.ref_scoring is not None)
+        provenance["matmuls"] = for_logits + wanted.scores + bool(wanted.weight)
         provenance["first_matmul"] = "fused" if head.fused else "library"
         provenance["first_matmul_reason"] = (
             "the operands are bfloat16, and the backend has the fused kernel"

@@ -8,6 +8,8 @@ that a call does not have is None. A slope is the derivative of the loss's sum i
 from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
+from grpo_jax.semantics.namespace import Shaped
+
 T = TypeVar("T", covariant=True)
 Value = TypeVar("Value")
 Record = TypeVar("Record", bound=tuple[Any, ...])
@@ -15,6 +17,14 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 SourceName: TypeAlias = Literal["logits", "head", "logps"]
 EntropySlope: TypeAlias = Literal["never", "perhaps", "always"]
 """Whether the entropy will get a gradient, as far as a forward pass can know."""
+
+
+class RefSoftmax(NamedTuple):
+    """How the reference's logits become a distribution for an exact KL, and which KL that is."""
+
+    forward: bool  # KL(reference ‖ policy)
+    softcap: float | None  # over its own logit scale
+    scale: float | None  # its logit scale over the policy's, unless that is 1
 
 
 class Softmax(NamedTuple):
@@ -29,6 +39,7 @@ class Softmax(NamedTuple):
     logit_scale: float = 1.0
     offset: int = 0  # the row that scores the first token
     entropy: bool = False
+    reference: RefSoftmax | None = None
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -56,10 +67,11 @@ class CustomTerms(NamedTuple, Generic[T]):
 
     loss: T
     slope: T
+    listed: T | None = None  # its slopes in `score_logps`
 
 
 class Batch(NamedTuple, Generic[T]):
-    """Every array that the loss treats as a constant, apart from reference logits."""
+    """Every array that the loss treats as a constant, apart from the reference's logits or head."""
 
     actions: T | None = None
     mask: T | None = None
@@ -77,6 +89,8 @@ class Batch(NamedTuple, Generic[T]):
     support: Support[T] | None = None
     extras: tuple[T, ...] | None = None  # for the caller's surrogate: scalars, or per sequence or per token
     custom: CustomTerms[T] | None = None
+    listed_ids: T | None = None  # [B, T, 1 + K]: the action, and then the further ids to score, with -1 for none
+    exact_kl: T | None = None  # once it is known, and clamped
 
     def for_scoring(self) -> "Batch[T]":
         """What a log-probability and its gradient depend on."""
@@ -87,7 +101,26 @@ class Batch(NamedTuple, Generic[T]):
             temperature=self.temperature,
             inverse_temperature=self.inverse_temperature,
             support=self.support,
+            listed_ids=self.listed_ids,
         )
+
+
+class Listed(NamedTuple, Generic[T]):
+    """Each token's values at its `listed_ids`."""
+
+    logps: T
+    logits: T
+    ref_logits: T | None = None  # under an exact KL
+
+
+class Divergence(NamedTuple, Generic[T]):
+    """Each token's exact KL, and what its gradient needs. `formulas.divergence` has the method."""
+
+    kl: T
+    top: T  # as the KL's own kernel rounded it, so that equal rows cancel exactly
+    ref_top: T
+    ref_log2_total: T
+    centre: T
 
 
 class RowStats(NamedTuple, Generic[T]):
@@ -100,6 +133,8 @@ class RowStats(NamedTuple, Generic[T]):
     entropy: T
     top: T
     log2_total: T
+    listed: Listed[T] | None = None
+    divergence: Divergence[T] | None = None
 
 
 class Slopes(NamedTuple, Generic[T]):
@@ -109,6 +144,8 @@ class Slopes(NamedTuple, Generic[T]):
     entropy: T | None
     upstream: T | None = None
     denominator: T | None = None
+    listed: T | None = None  # [B, T, K], in the log-probabilities of the further ids
+    kl: T | None = None  # in the exact KL
 
 
 class Backward(NamedTuple, Generic[T]):
@@ -123,6 +160,15 @@ def present(value: Value | None) -> Value:
     """A field that this kind of call always has."""
     assert value is not None
     return value
+
+
+def new_stats(
+    new: Callable[[tuple[int, ...]], Value], tokens: Shaped, ids: Shaped | None, paired: bool
+) -> RowStats[Value]:
+    """For a call with these `listed_ids` and, if it is `paired`, an exact KL. `new` makes an array of a shape."""
+    listed = None if ids is None else Listed(new(ids.shape), new(ids.shape), new(ids.shape) if paired else None)
+    divergence = Divergence(*[new(tokens.shape) for _ in Divergence._fields]) if paired else None
+    return RowStats(new(tokens.shape), new(tokens.shape), new(tokens.shape), new(tokens.shape), listed, divergence)
 
 
 def map_arrays(function: Callable[[Any], Any], record: Record) -> Record:

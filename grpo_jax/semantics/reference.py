@@ -112,6 +112,25 @@ class Distribution:
         of_entropy = -_floats(by_entropy)[..., None] * (self.p_log_p + self.p * self.entropy[..., None])
         return (of_logp + of_entropy) * self.chain
 
+    def further_logps(self, ids: ArrayLike) -> Floats:
+        """At `[..., K]` ids, and 0 at -1."""
+        return np.where(np.asarray(ids) == -1, 0.0, np.take_along_axis(self.log_p, np.asarray(ids, np.int64), -1))
+
+    def further_pullback(self, ids: ArrayLike, slopes: ArrayLike) -> Floats:
+        """The gradient of Σ slopes·further_logps in the logits."""
+        each = zip(np.moveaxis(np.asarray(ids), -1, 0), np.moveaxis(_floats(slopes), -1, 0), strict=True)
+        return np.sum([self.pullback(own, np.where(own == -1, 0.0, slope)) for own, slope in each], 0)
+
+
+def exact_kl(policy: Distribution, reference: Distribution, forward: bool) -> tuple[Floats, Floats]:
+    """Each row's KL, and its gradient in the policy's logits."""
+    lead, other = (reference, policy) if forward else (policy, reference)
+    with np.errstate(invalid="ignore"):
+        log_ratio = np.where(lead.allowed, lead.log_p - other.log_p, 0.0)
+        kl = np.where(log_ratio == np.inf, np.inf, lead.p * log_ratio).sum(-1)
+        slopes = policy.p - reference.p if forward else policy.p * (log_ratio - kl[..., None])
+    return kl, slopes * policy.chain
+
 
 def supported_columns(
     actions: ArrayLike, columns: int, ids: ArrayLike, offsets: Sequence[int] | None = None
@@ -165,9 +184,16 @@ def _custom(function: Callable[..., Any], logp: Floats, *constants: Floats, **ex
     return value, (above - below) / (2 * step)
 
 
+def _further_slopes(function: Callable[..., Any], *constants: Floats, score_logps: Floats, **extras: Floats) -> Floats:
+    """Likewise in `score_logps`, whose K is the last axis of what the function gets."""
+    steps = 1e-6 * np.eye(score_logps.shape[-1])
+    below, above = ([function(*constants, score_logps=score_logps + x, **extras) for x in xs] for xs in (-steps, steps))
+    return (np.stack(above, -1) - np.stack(below, -1)) / 2e-6
+
+
 def _per_token(given: ArrayLike, token_shape: tuple[int, ...] | None, sequence: int, at: Any) -> Floats:
     values = _floats(given)
-    if values.shape == token_shape:
+    if token_shape in (values.shape, values.shape[:-1]):
         return values[at]
     return np.full(len(at[-1]), values.reshape(-1)[sequence if values.ndim else 0])
 
@@ -189,6 +215,7 @@ def grpo_loss(
     logits_offset: int | None = None,
     support_ids: ArrayLike | None = None,
     support_offsets: Sequence[int] | None = None,
+    score_ids: ArrayLike | None = None,
     extras: Mapping[str, ArrayLike] | None = None,
     **options: Unpack[Options[float]],
 ) -> Reference:
@@ -201,6 +228,8 @@ def grpo_loss(
     mask = np.ones(actions.shape, bool) if completion_mask is None else np.asarray(completion_mask) != 0
     if rewards is not None:
         advantages = group_advantages(rewards, samples_per_prompt=samples_per_prompt, group_boundaries=group_boundaries)
+    elif advantages is None:
+        advantages = np.zeros(len(mask) if cu_seqlens is None else len(cu_seqlens) - 1)
     used_advantages = _floats(np.asarray(advantages))
 
     # Each sequence's active tokens, as an index into per-token arrays.
@@ -235,12 +264,23 @@ def grpo_loss(
 
         if callable(o.surrogate):
             own = {name: _per_token(value, mask.shape, b, at) for name, value in (extras or {}).items()}
+            if score_ids is not None:
+                own["score_logps"] = policy.further_logps(further := np.asarray(score_ids)[at])
+                slopes = w[:, None] * _further_slopes(o.surrogate, logp, old, a, **own)
+                grad[rows] += share[b] * policy.further_pullback(further, slopes)
             value, slope = _custom(o.surrogate, logp, old, a, **own)
             term, by_r, by_logp = w * value, np.zeros_like(r), w * slope
         else:
             term, by_r, by_logp = (-w * a * x for x in SURROGATES[o.surrogate](o, (low, high), r, logp, a))
         kl = np.zeros_like(logp)
-        if ref_logits is not None or ref_logps is not None:
+        if ref_logits is not None and o.kl_estimator.startswith("exact"):
+            reference = Distribution(np.asarray(ref_logits)[rows], *softmax)
+            kl, by_logits = exact_kl(policy, reference, o.kl_estimator == "exact_forward")
+            bound = o.kl_clamp or np.inf
+            if beta:
+                grad[rows] += share[b] * beta * np.where(kl[:, None] > bound, 0.0, by_logits)
+            kl = np.minimum(kl, bound)
+        elif ref_logits is not None or ref_logps is not None:
             if ref_logps is None:
                 ref = Distribution(np.asarray(ref_logits)[rows], *softmax).logps(chosen)
             else:
@@ -252,7 +292,7 @@ def grpo_loss(
             kl = kl * r if o.kl_times_ratio else kl
 
         by_logp = by_logp + ((by_r * r).mean() if o.ratio_level == "sequence" else by_r * r)
-        grad[rows] = share[b] * policy.pullback(chosen, by_logp, -entropy_coef)
+        grad[rows] += share[b] * policy.pullback(chosen, by_logp, -entropy_coef)
         columns = (term, kl, policy.entropy, (r < low) & (a < 0), (r > high) & (a > 0), -log_r)
         totals[:, b] = [column.sum() for column in columns]
 

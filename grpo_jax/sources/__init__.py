@@ -31,12 +31,12 @@ from grpo_jax.sources import head as loops
 from grpo_jax.surrogate import TracedSurrogate
 
 R = TypeVar("R")
-Constants: TypeAlias = tuple[Array | None, Batch[Array], Coefficients[Array | float]]
-"""The reference logits, the batch and the coefficients."""
+Constants: TypeAlias = tuple[Inputs[Array] | None, Batch[Array], Coefficients[Array | float]]
+"""The reference, the batch and the coefficients."""
 
 # Each array's axes, in the letters of `distributed.axes`. Per-token arrays hold whole sequences.
 _INPUT_DIMS = {"logits": Inputs("btv"), "head": Inputs("bt_", "v_", "v"), "logps": Inputs("b_", entropy="b_")}
-_TOKENS = "b_"
+_TOKENS = "b__"  # the last only where a token has several values
 _BATCH_DIMS = Batch[str]._make([_TOKENS] * len(Batch._fields))._replace(cu_seqlens="_", boundaries="_")
 
 
@@ -117,15 +117,22 @@ class ShardedPipeline:
             return done
 
         out_dims = "__", _TOKENS, _TOKENS, _TOKENS, self._carried_dims()  # those of an `Evaluation`
-        return self._run(step, out_dims, inputs, (("btv", _batch_dims(constants[1]), ""), constants))
+        dims = _INPUT_DIMS[self.conditions.source], _batch_dims(constants[1]), ""
+        return self._run(step, out_dims, inputs, (dims, constants))
 
     def gradient(
-        self, inputs: Inputs[Array], done: Backward[Array], softmax: Softmax, carried: Carried[Array]
+        self,
+        inputs: Inputs[Array],
+        done: Backward[Array],
+        softmax: Softmax,
+        carried: Carried[Array],
+        reference: Inputs[Array] | None,
     ) -> Gradients[Array]:
         return self._run(
-            lambda pipeline, inputs, done, carried: pipeline.gradient(inputs, done, softmax, carried),
+            lambda pipeline, inputs, done, *others: pipeline.gradient(inputs, done, softmax, *others),
             _INPUT_DIMS[self.conditions.source],
             inputs,
             ((_batch_dims(done.batch), _TOKENS, _TOKENS), done),
             (self._carried_dims(), carried),
+            (_INPUT_DIMS[self.conditions.source], reference),
         )

@@ -172,12 +172,14 @@ def walk(
         offsets = jnp.zeros((), hidden.dtype) if bias is None else own(bias)
         run = Linear(hidden, own(weight), jnp.where((ids >= own_start) & (ids < softmax.vocab_size), offsets, -jnp.inf))
 
+        def in_run(columns: Array) -> Array:
+            return jnp.where((columns >= own_start) & (columns < softmax.vocab_size), columns - start, -1)
+
         def recompute(chunk: Chunk[Array], stats: RowStats[Array]) -> tuple[RowStats[Array], LogitGradient[Array]]:
-            states, known = first.rows_of(chunk, done)
-            actions = present(known.batch.actions)
-            columns = jnp.where((actions >= own_start) & (actions < softmax.vocab_size), actions - start, -1)
-            known = known._replace(batch=known.batch._replace(actions=columns))
-            return stats, LogitGradient(first.gradient(run._replace(hidden=states), known, own_softmax, 0))
+            states, known, sparse = first.rows_of(chunk, done)
+            known = known._replace(batch=known.batch._replace(actions=in_run(present(known.batch.actions))))
+            sparse = None if sparse is None else sparse._replace(columns=in_run(sparse.columns))
+            return stats, LogitGradient(first.gradient(run._replace(hidden=states), known, sparse, own_softmax, 0))
 
         def add(
             chunk: Chunk[Array], stats: RowStats[Array], block: ChunkMatrix[Array], sums: Gradients[Array]

@@ -85,8 +85,9 @@ def _unshared(outputs: list[object], inputs: tuple[object, ...]) -> Iterator[obj
 def operator(shapes: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Registers a function as `grpo::<its name>`, with a schema that follows its annotations.
 
-    A field such as `batch.mask` becomes the argument `batch_mask`. `shapes` takes the same arguments, and gives
-    empty tensors like the function's results.
+    A field such as `softmax.offset` becomes the argument `softmax_offset`. An operator can have no more than 64, so
+    all tensors that may be None share one list. `shapes` takes the same arguments, and gives empty tensors like the
+    function's results.
     """
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
@@ -94,25 +95,29 @@ def operator(shapes: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R
         result = _describe("result", hints.pop("return"))
         parameters = [_describe(name, hint) for name, hint in hints.items()]
         inputs, outputs = [leaf for node in parameters for leaf in _leaves(node)], _leaves(result)
+        shares = [leaf.schema_type == "Tensor?" for leaf in inputs]
+        listed, single = ([x for x, flag in zip(inputs, shares, strict=True) if flag is kind] for kind in (True, False))
 
-        def run(implementation: Callable[..., R], *values: object) -> list[object]:
-            named = {leaf.name: value for leaf, value in zip(inputs, values, strict=True)}
+        def run(implementation: Callable[..., R], tensors: list[object], *values: object) -> list[object]:
+            named = {leaf.name: value for leaf, value in zip((*listed, *single), (*tensors, *values), strict=True)}
             return _flatten(result, implementation(*[_unflatten(node, named) for node in parameters]))
 
         def as_returned(values: list[object]) -> object:
             return tuple(values) if len(values) > 1 else values[0]
 
-        signature = [", ".join(f"{leaf.schema_type} {leaf.name}" for leaf in side) for side in (inputs, outputs)]
+        signature = [", ".join(f"{leaf.schema_type} {leaf.name}" for leaf in side) for side in (single, outputs)]
         op = torch.library.custom_op(
             f"grpo::{function.__name__}",
-            lambda *values: as_returned(list(_unshared(run(function, *values), values))),
+            lambda *values: as_returned(list(_unshared(run(function, *values), (*values[0], *values[1:])))),
             mutates_args=(),
-            schema="({}) -> ({})".format(*signature),
+            schema="(Tensor?[] optional_tensors, {}) -> ({})".format(*signature),
         )
         op.register_fake(lambda *values: as_returned(run(shapes, *values)))
 
         def call(*arguments: object) -> object:
-            values = op(*[leaf for node, x in zip(parameters, arguments, strict=True) for leaf in _flatten(node, x)])
+            leaves = [leaf for node, x in zip(parameters, arguments, strict=True) for leaf in _flatten(node, x)]
+            tensors = [x for x, flag in zip(leaves, shares, strict=True) if flag]
+            values = op(tensors, *[x for x, flag in zip(leaves, shares, strict=True) if not flag])
             values = values if len(outputs) > 1 else (values,)
             return _unflatten(result, {leaf.name: value for leaf, value in zip(outputs, values, strict=True)})
 

@@ -23,6 +23,7 @@ from grpo_jax.semantics.records import (
     Slopes,
     Softmax,
     map_arrays,
+    new_stats,
     present,
 )
 from grpo_jax.semantics.sources.head.plan import HeadPlan
@@ -41,7 +42,7 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
 
 
 _Prepared: TypeAlias = Jacobian[Tensor] | HeldChunk[Tensor] | None
-"""What a forward pass that knows no slopes can carry. An operator can have no more than 64 arguments."""
+"""What a forward pass that knows no slopes can carry."""
 
 
 class _Scored(NamedTuple):
@@ -89,15 +90,28 @@ def _at_own_size(carried: HeldChunk[Tensor], width: int) -> HeldChunk[Tensor]:
     return carried._replace(held=carried.held._replace(matrix=matrix[:, :width]))
 
 
-def _stats_shapes(conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> _Scored:
+def _stats_shapes(
+    conditions: Conditions,
+    inputs: Inputs[Tensor],
+    reference: Inputs[Tensor] | None,
+    batch: Batch[Tensor],
+    softmax: Softmax,
+) -> _Scored:
     tokens = inputs.scores if batch.actions is None else batch.actions
-    row_stats = RowStats(*[_floats(tokens, *tokens.shape) for _ in RowStats._fields])
+    paired = reference is not None and softmax.reference is not None
+    row_stats = new_stats(lambda shape: _floats(tokens, *shape), tokens, batch.listed_ids, paired)
     return _Scored(row_stats, _carried_shapes(conditions, inputs, tokens))
 
 
 @operator(_stats_shapes)
-def stats(conditions: Conditions, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> _Scored:
-    row_stats, carried = pipeline_for(conditions, inputs.scores.device).stats(inputs, batch, softmax)
+def stats(
+    conditions: Conditions,
+    inputs: Inputs[Tensor],
+    reference: Inputs[Tensor] | None,
+    batch: Batch[Tensor],
+    softmax: Softmax,
+) -> _Scored:
+    row_stats, carried = pipeline_for(conditions, inputs.scores.device).stats(inputs, batch, softmax, reference)
     return _Scored(row_stats, _at_full_size(carried, conditions, inputs, batch))
 
 
@@ -113,7 +127,9 @@ def _conclude_shapes(
     sequences = tokens[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
     totals = Totals(_floats(like, 4, sequences), _floats(like, 4, sequences).int())
     summary = Summary(_floats(like), _floats(like, 6), _floats(like).int(), _floats(like), totals)
-    return _Concluded(summary, Slopes(_floats(like, *tokens), _floats(like, *tokens), denominator=_floats(like)))
+    listed = None if stats.listed is None else _floats(like, *tokens, stats.listed.logps.shape[2] - 1)
+    kl = None if stats.divergence is None else _floats(like, *tokens)
+    return _Concluded(summary, Slopes(_floats(like, *tokens), _floats(like, *tokens), None, _floats(like), listed, kl))
 
 
 @operator(_conclude_shapes)
@@ -127,13 +143,13 @@ def conclude(
 def _evaluate_shapes(
     conditions: Conditions,
     inputs: Inputs[Tensor],
-    ref_logits: Tensor | None,
+    reference: Inputs[Tensor] | None,
     batch: Batch[Tensor],
     c: Coefficients[Tensor],
     plan: Plan,
     surrogate: int | None,
 ) -> Evaluation[Tensor]:
-    row_stats, carried = _stats_shapes(conditions, inputs, batch, plan.softmax)
+    row_stats, carried = _stats_shapes(conditions, inputs, reference, batch, plan.softmax)
     like = inputs.scores
     summary, slopes = _conclude_shapes(conditions.backend, row_stats, batch, c, plan)
     if plan.single_pass:  # of a head, which keeps its parameters' gradients in float32
@@ -147,7 +163,7 @@ def _evaluate_shapes(
 def evaluate(
     conditions: Conditions,
     inputs: Inputs[Tensor],
-    ref_logits: Tensor | None,
+    reference: Inputs[Tensor] | None,
     batch: Batch[Tensor],
     c: Coefficients[Tensor],
     plan: Plan,
@@ -155,7 +171,7 @@ def evaluate(
 ) -> Evaluation[Tensor]:
     custom = None if surrogate is None else REGISTERED[surrogate]
     pipeline = pipeline_for(conditions, inputs.scores.device, custom=custom)
-    done = pipeline.evaluate(inputs, ref_logits, batch, c, plan)
+    done = pipeline.evaluate(inputs, reference, batch, c, plan)
     return done._replace(carried=_at_full_size(done.carried, conditions, inputs, batch))
 
 
@@ -167,20 +183,30 @@ def _is_only_logged(head: HeadPlan, by_entropy: Tensor | None) -> bool:
 
 
 def _gradient_shapes(
-    conditions: Conditions, inputs: Inputs[Tensor], done: Backward[Tensor], softmax: Softmax, carried: _Prepared
+    conditions: Conditions,
+    inputs: Inputs[Tensor],
+    reference: Inputs[Tensor] | None,
+    done: Backward[Tensor],
+    softmax: Softmax,
+    carried: _Prepared,
 ) -> Inputs[Tensor | None]:
     return _empty_gradients(inputs, conditions.wanted)
 
 
 @operator(_gradient_shapes)
 def gradient(
-    conditions: Conditions, inputs: Inputs[Tensor], done: Backward[Tensor], softmax: Softmax, carried: _Prepared
+    conditions: Conditions,
+    inputs: Inputs[Tensor],
+    reference: Inputs[Tensor] | None,
+    done: Backward[Tensor],
+    softmax: Softmax,
+    carried: _Prepared,
 ) -> Inputs[Tensor | None]:
     if isinstance(carried, HeldChunk):
         carried = _at_own_size(carried, len(present(inputs.weight)))
     elif carried is not None and _is_only_logged(present(conditions.head), done.slopes.entropy):
         done = done._replace(slopes=done.slopes._replace(entropy=None))
-    gradients = pipeline_for(conditions, inputs.scores.device).gradient(inputs, done, softmax, carried)
+    gradients = pipeline_for(conditions, inputs.scores.device).gradient(inputs, done, softmax, carried, reference)
     return Inputs(*[g if keep else None for g, keep in zip(gradients, conditions.wanted, strict=True)])
 
 
@@ -189,9 +215,15 @@ class _OpaqueSource(GivenLogps[Tensor]):
         self.conditions = conditions
 
     def forward(
-        self, axes: Axes[Tensor], inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax, early: object
+        self,
+        axes: Axes[Tensor],
+        inputs: Inputs[Tensor],
+        reference: Inputs[Tensor] | None,
+        batch: Batch[Tensor],
+        softmax: Softmax,
+        early: object,
     ) -> Scored[Tensor]:
-        return stats(self.conditions, inputs, batch, softmax)
+        return stats(self.conditions, inputs, reference, batch, softmax)
 
 
 class _OpaqueObjective(ObjectiveKernels[Tensor]):
@@ -208,8 +240,10 @@ class OpaquePipeline(Pipeline[Tensor]):
         self.conditions = conditions
         self.registered = None if custom is None else register(custom)
 
-    def stats(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> Scored[Tensor]:
-        return stats(self.conditions, inputs, batch, softmax)
+    def stats(
+        self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax, reference: Inputs[Tensor] | None = None
+    ) -> Scored[Tensor]:
+        return stats(self.conditions, inputs, reference, batch, softmax)
 
     def _rows(self, inputs: Inputs[Tensor], batch: Batch[Tensor], softmax: Softmax) -> tuple[Batch[Tensor], Softmax]:
         return batch, softmax  # which the operator prepares
@@ -222,20 +256,25 @@ class OpaquePipeline(Pipeline[Tensor]):
     def evaluate(
         self,
         inputs: Inputs[Tensor],
-        ref_logits: Tensor | None,
+        reference: Inputs[Tensor] | None,
         batch: Batch[Tensor],
         c: Coefficients[Tensor | float],
         plan: Plan,
     ) -> Evaluation[Tensor]:
         if self.surrogate is not None and self.registered is None:
-            return super().evaluate(inputs, ref_logits, batch, c, plan)
+            return super().evaluate(inputs, reference, batch, c, plan)
         scalars = as_scalars(xp, c, inputs.scores)  # as tensors, so that a schedule compiles nothing
-        return evaluate(self.conditions, inputs, ref_logits, batch, scalars, plan, self.registered)
+        return evaluate(self.conditions, inputs, reference, batch, scalars, plan, self.registered)
 
     def gradient(
-        self, inputs: Inputs[Tensor], done: Backward[Tensor], softmax: Softmax, carried: Carried[Tensor]
+        self,
+        inputs: Inputs[Tensor],
+        done: Backward[Tensor],
+        softmax: Softmax,
+        carried: Carried[Tensor],
+        reference: Inputs[Tensor] | None = None,
     ) -> Gradients[Tensor]:
         if isinstance(carried, UnitGradients):
             upstream = present(done.slopes.upstream)
             return map_gradients(lambda g, x: (g * upstream).to(x.dtype), carried.gradients, inputs)
-        return gradient(self.conditions, inputs, done, softmax, cast(_Prepared, carried))
+        return gradient(self.conditions, inputs, reference, done, softmax, cast(_Prepared, carried))

@@ -59,6 +59,6 @@ def traced_terms(custom: CustomSurrogate, arguments: Sequence[Tensor]) -> Custom
         check_for_nan(False)  # only now, as the caller's code may fail to trace
         return loss
 
-    slope, loss = torch.vmap(torch.func.grad_and_value(token_loss))(*arguments)
+    slopes, loss = torch.vmap(torch.func.grad_and_value(token_loss, custom.differentiated))(*arguments)
     check_for_nan(checked)
-    return CustomTerms(loss.detach(), slope.detach())
+    return CustomTerms(loss.detach(), *[slope.detach() for slope in slopes])

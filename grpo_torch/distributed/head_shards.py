@@ -17,6 +17,8 @@ from grpo_torch.distributed.preflight import Preflight
 from grpo_torch.distributed.ranks import ProcessGroup, RankCall
 from grpo_torch.sources.operands import head_operands
 
+_SECOND_HEAD = ("ref_weight", "ref_bias")
+
 
 def own_rows(name: str, parameter: Tensor, tp: Group) -> Tensor:
     """A DTensor must be split by rows over the TP group, and over nothing else.
@@ -63,14 +65,16 @@ class HeadRanks(NamedTuple):
         flag("reduce_hidden_grad", self.reduce_hidden_grad)
         return False
 
-    def _call(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: object) -> RankCall:
+    def _call(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, given: dict[str, Any]) -> RankCall:
+        """A second head in `given` is replaced by this rank's rows of it."""
         ranks = Preflight(self.tp_group, self.dp_group, self.preflight, hidden, weight)
 
         def own_operands() -> Operands[Tensor]:
+            given.update({name: own_rows(name, given[name], ranks.tp) for name in _SECOND_HEAD if name in given})
             own_bias = None if bias is None else own_rows("bias", bias, ranks.tp)
             return head_operands(hidden, own_rows("weight", weight, ranks.tp), own_bias)
 
-        layout = ranks.layout(own_operands, cu_seqlens)
+        layout = ranks.layout(own_operands, given.get("cu_seqlens"))
         layout = layout._replace(vocabulary=declared_bounds(weight, ranks.tp) or layout.vocabulary)
         return RankCall(ranks, layout, reduce_hidden_grad=self.reduce_hidden_grad)
 
@@ -78,9 +82,10 @@ class HeadRanks(NamedTuple):
     def loss(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, given: Mapping[str, object]
     ) -> GRPOLossResult[Tensor]:
-        return self._call(hidden, weight, bias, given.get("cu_seqlens")).loss(None, given)
+        own = dict(given)
+        return self._call(hidden, weight, bias, own).loss(None, own)
 
     @breaks_the_graph
     def scores(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> list[Tensor]:
         """The further `arguments` are those of `RankCall.scores`."""
-        return self._call(hidden, weight, bias, None).scores(*arguments)
+        return self._call(hidden, weight, bias, {}).scores(*arguments)

@@ -82,7 +82,7 @@ class RankCall(NamedTuple):
             return Claims(
                 (request, placement),
                 everywhere=lambda: {**placement.identity, **placement.collectives, **_global_report(request)},
-                within_tp=lambda: _batch_report(request.scoring, request.custom.names if request.custom else ()),
+                within_tp=lambda: _batch_report(request.scoring, request.custom.extras if request.custom else ()),
             )
 
         request, (axes, overwrite, identity, _) = self.ranks.agree(parse)
@@ -152,6 +152,7 @@ def _batch_report(scoring: Scoring[Tensor], extras: Sequence[str] = ()) -> Repor
         "token_weights": batch.weights,
         "temperature": batch.temperature,
         **{f"extras[{name!r}]": x for name, x in zip(extras, batch.extras or (), strict=True)},
+        "the further ids": batch.listed_ids,
         "support_ids": None if batch.support is None else _support_sums(batch.support),
     }
     layout = {"the shape of action_ids": tuple(actions.shape), "logits_offset": scoring.softmax.offset}

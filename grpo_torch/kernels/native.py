@@ -9,7 +9,9 @@ from torch import Tensor
 from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.divergence import PAIR_FIELDS
 from grpo_jax.semantics.kernels.head import Chunk
+from grpo_jax.semantics.kernels.listed import Sparse
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import block_shape
 from grpo_jax.semantics.records import Backward, Batch, Softmax, cut, present
@@ -49,6 +51,22 @@ class NativeKernels(Kernels[Tensor]):
             out[:, :, *at] = super().tile_stats(rows[at], cut(batch.for_scoring(), at), unshifted, first_column, tiles)
         return out
 
+    def pair_fields(
+        self,
+        logits: Tensor,
+        ref_logits: Tensor,
+        batch: Batch[Tensor],
+        softmax: Softmax,
+        first_column: Tensor | int,
+        tiles: int,
+    ) -> Tensor:
+        shape, unshifted, batch = present(batch.actions).shape, softmax._replace(offset=0), batch.for_scoring()
+        rows, ref_rows = (x.narrow(1, softmax.offset, shape[1]) for x in (logits, ref_logits))
+        out = logits.new_empty((tiles, PAIR_FIELDS, *shape), dtype=torch.float32)
+        for at in _blocks(rows):
+            out[:, :, *at] = super().pair_fields(rows[at], ref_rows[at], cut(batch, at), unshifted, first_column, tiles)
+        return out
+
     def row_gradient(
         self,
         logits: Tensor,
@@ -56,14 +74,25 @@ class NativeKernels(Kernels[Tensor]):
         softmax: Softmax,
         first_column: Tensor | int = 0,
         overwrite: bool = False,
+        ref_logits: Tensor | None = None,
     ) -> Tensor:
         gradient, unshifted = logits if overwrite else logits.new_empty(logits.shape), softmax._replace(offset=0)
         length, done = done.stats.logps.shape[1], done._replace(batch=done.batch.for_scoring())
         rows, of_rows = (x.narrow(1, softmax.offset, length) for x in (logits, gradient))
         for at in _blocks(rows):
-            of_rows[at] = super().row_gradient(rows[at], cut(done, at), unshifted, first_column)
+            ref_rows = None if ref_logits is None else ref_logits.narrow(1, softmax.offset, length)[at]
+            of_rows[at] = super().row_gradient(rows[at], cut(done, at), unshifted, first_column, False, ref_rows)
         gradient[:, : softmax.offset] = 0
         gradient[:, softmax.offset + length :] = 0
+        return gradient
+
+    def overwritten(self, gradient: Tensor, sparse: Sparse[Tensor], first_column: Tensor | int, offset: int) -> Tensor:
+        rows, columns = gradient.narrow(1, offset, sparse.columns.shape[1]), sparse.columns - first_column
+        own, values = (sparse.columns >= 0) & (columns >= 0) & (columns < rows.shape[2]), sparse.values.to(rows.dtype)
+        # A scatter cannot skip, so the other entries write to column 0 what that column is to hold anyway.
+        is_first = own & (columns == 0)
+        first = torch.where(is_first.any(-1, True), torch.where(is_first, values, 0).sum(-1, True), rows[..., :1])
+        rows.scatter_(2, torch.where(own, columns, 0), torch.where(own, values, first))
         return gradient
 
     def dots(self, states: Tensor, weight: Tensor, entries: Entries[Tensor]) -> Tensor:

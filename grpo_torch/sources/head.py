@@ -59,7 +59,7 @@ def select(
     indices, counts = first.kernels.partition(like, mask, None if captured else live)
     if mask is None and len(indices) == 1:
         parts: list[tuple[Tensor, Tensor | int]] = [(indices[0], like.numel())]
-    elif captured or (phase == "scoring" and first.plan.fused):
+    elif captured or (phase == "scoring" and first.plan.fused and not first.plan.reads_logits):
         parts = [(indices[0], counts)]
     else:
         parts = [(index[:count], count) for index, count in zip(indices, counts.tolist(), strict=True)]
@@ -114,14 +114,14 @@ def walk_bytes(first: FirstMatmul[Tensor], tokens: int) -> int:
 def walk(
     first: FirstMatmul[Tensor], tokens: Chunk[Tensor], done: Backward[Tensor], like: Inputs[Tensor | None]
 ) -> Gradients[Tensor]:
-    (_, weight, bias), (states, rows), size = first.head, first.rows_of(tokens, done), _run_ids(first.plan)
+    (_, weight, bias), (states, rows, sparse), size = first.head, first.rows_of(tokens, done), _run_ids(first.plan)
     of_states = None if like.scores is None else accumulator(states.shape, states, False)
     of_weight = accumulator(weight.shape, weight, present(like.weight).dtype == weight.dtype)
     of_bias = None if like.bias is None else accumulator((len(weight),), weight, False)
     for start in range(0, len(weight), size):
         ids = slice(start, start + size)
         run = Linear(states, weight[ids], None if bias is None else bias[ids])
-        gradient = first.gradient(run, rows, first.shard.softmax, start)
+        gradient = first.gradient(run, rows, sparse, first.shard.softmax, start)
         if of_states is not None:
             add_product(of_states, gradient, run.weight, start)
         add_product(of_weight[ids], gradient.T, states, 0)

@@ -23,9 +23,14 @@ def may_overwrite(name: str, logits: Tensor, inplace_backward: bool) -> bool:
     return True
 
 
+def autocast_states(hidden: Tensor) -> Tensor:
+    """Under autocast, hidden states get its dtype, which the matmuls then run in."""
+    if not isinstance(hidden, Tensor) or not torch.is_autocast_enabled(device := hidden.device.type):
+        return hidden
+    return hidden.to(torch.get_autocast_dtype(device)) if hidden.is_floating_point() else hidden
+
+
 def head_operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Operands[Tensor]:
-    """Under autocast, the hidden states get its dtype, which the matmuls then run in."""
     head = from_head(xp, hidden, weight, bias)
-    if not torch.is_autocast_enabled(device := hidden.device.type):
-        return head
-    return head._replace(inputs=head.inputs._replace(scores=hidden.to(torch.get_autocast_dtype(device))))
+    states = autocast_states(hidden)
+    return head if states is hidden else head._replace(inputs=head.inputs._replace(scores=states))

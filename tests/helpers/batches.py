@@ -28,6 +28,13 @@ def random_supports(shape, vocab, slots=6, seed=0):
     return np.where((rng.random(ids.shape) < 0.3) & (np.arange(slots) != slots // 2), -1, ids).astype(np.int32)
 
 
+def further_ids(shape, vocab, count, seed=0):
+    """With repeats, and with -1 anywhere."""
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(vocab, size=(*shape, count), dtype=np.int32)
+    return np.where(rng.random(ids.shape) < 0.2, -1, np.where(rng.random(ids.shape) < 0.3, ids[..., -1:], ids))
+
+
 def flat_supports(case):
     """The padding is dropped, and a few ids lie before the first token's and after the last one's."""
     listed = case["support_ids"] != -1
@@ -86,7 +93,7 @@ def packed(case, spare=2):
 
     out = without(case, "completion_mask")
     for name, value in out.items():
-        if name in PER_TOKEN or name in ("advantages", "token_weights", "temperature"):
+        if name in PER_TOKEN or name in ("advantages", "token_weights", "temperature", "score_ids"):
             out[name] = packed_value(value)
         elif name == "extras":
             out[name] = {key: packed_value(x) for key, x in value.items()}

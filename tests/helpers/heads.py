@@ -30,6 +30,26 @@ def make_head(shape=(4, 3), hidden_size=72, vocab=300, seed=0):
     return {k: (np.round(64 * spreads[k] * rng.standard_normal(shapes[k])) / 64).astype(BFLOAT16) for k in HEAD}
 
 
+def rounded_once(twin, arguments):
+    """Without biases for XLA, which rounds a product before it adds one, as `hidden @ weight.T + bias` does."""
+    return {name: x for name, x in arguments.items() if twin.backend != "xla" or not name.endswith("bias")}
+
+
+def second_head(shape=(4, 3), vocab=300):
+    return {f"ref_{name}": x for name, x in make_head(shape, 40, vocab, seed=1).items()}
+
+
+def with_ref_logits(case, rounded=True):
+    """For the float64 reference: any second head as the logits that give its distribution under the call's scale."""
+    if "ref_hidden" not in case:
+        return case
+    logits = logits_of({name: case[f"ref_{name}"] for name in HEAD if f"ref_{name}" in case}, rounded)
+    if "ref_softcap" in case:
+        logits = np.tanh(logits * case["ref_logit_scale"] / case["ref_softcap"]) * case["ref_softcap"]
+        logits = np.pad(logits / case["logit_scale"], [(0, 0), (0, 0), (0, 12)])
+    return {**{k: x for k, x in case.items() if not k.startswith("ref_")}, "ref_logits": logits}
+
+
 def logits_of(head, rounded=True):
     hidden, weight = (head[name].astype(np.float64) for name in HEAD[:2])
     logits = hidden @ weight.T + np.float64(head.get("bias", 0))
@@ -89,7 +109,9 @@ def chain(head, of_logits):
 
 def check_head(twin, head, case, wrt=HEAD, float32_logits=False, upstream=-3.0):
     """Runs the loss against the reference, with NaN in the masked hidden states, and returns the result."""
-    wanted = expected({**case, "policy_logits": logits_of(head, rounded=not float32_logits)})
+    wanted = expected(
+        {**with_ref_logits(case, not float32_logits), "policy_logits": logits_of(head, rounded=not float32_logits)}
+    )
     dirty = {**head, "hidden": np.where(case["completion_mask"][..., None], head["hidden"], BFLOAT16(np.nan))}
     dtype = float32_of(twin) if float32_logits else None
     result = twin.loss("linear_grpo_loss", wrt, upstream, **dirty, **case, logits_dtype=dtype)

@@ -17,3 +17,13 @@ def quadratic(logp, old_logp, advantage, pull):
 
 def gated(logp, old_logp, advantage, keep, weight, power):
     return -advantage * logp * keep * weight**power
+
+
+def matching(logp, old_logp, advantage, score_logps, target):
+    """With slopes of both signs at the further ids, and a term that ties them to the action."""
+    return damped(logp, old_logp, advantage) + ((score_logps - target) ** 2).sum(-1) * (0.05 - 0.002 * logp)
+
+
+def contrast(logp, old_logp, advantage, score_logps):
+    """Its slopes cancel exactly, so the gradient is only at the first two further ids."""
+    return advantage * (score_logps[..., 0] - score_logps[..., 1])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from grpo_jax.arrays import varying_axes
-from grpo_jax.kernels.pallas import support_sums
+from grpo_jax.kernels.pallas import divergence, support_sums
 from grpo_jax.kernels.pallas.head import PallasFusedMatmul
 from grpo_jax.kernels.pallas.row_gradient import row_gradient
 from grpo_jax.kernels.pallas.row_stats import row_stats
@@ -50,6 +50,24 @@ class PallasKernels(XlaKernels):
             return super().tile_stats(logits, batch, softmax, first_column, tiles)
         return tile_stats(logits, batch, softmax, first_column, tiles, self.interpreted)
 
+    def pair_stats(self, logits: Array, ref_logits: Array, batch: Batch[Array], softmax: Softmax) -> RowStats[Array]:
+        if not logits.size:
+            return super().pair_stats(logits, ref_logits, batch, softmax)
+        return divergence.pair_stats(logits, ref_logits, batch, softmax, self.interpreted)
+
+    def pair_tiles(
+        self,
+        logits: Array,
+        ref_logits: Array,
+        batch: Batch[Array],
+        softmax: Softmax,
+        first_column: Array | int,
+        tiles: int,
+    ) -> tuple[Array, Array]:
+        if not logits.size:
+            return super().pair_tiles(logits, ref_logits, batch, softmax, first_column, tiles)
+        return divergence.pair_tiles(logits, ref_logits, batch, softmax, first_column, tiles, self.interpreted)
+
     def row_gradient(
         self,
         logits: Array,
@@ -57,11 +75,13 @@ class PallasKernels(XlaKernels):
         softmax: Softmax,
         first_column: Array | int = 0,
         overwrite: bool = False,
+        ref_logits: Array | None = None,
     ) -> Array:
         if not logits.size:
             return logits
         factors, in_place = self.row_factors(done), overwrite and _can_update(logits)
-        return row_gradient(logits, done, factors, softmax, first_column, self.interpreted, in_place)
+        pair = None if ref_logits is None else (ref_logits, self.kl_pull(done))
+        return row_gradient(logits, done, factors, softmax, first_column, self.interpreted, in_place, pair=pair)
 
     def dots(self, states: Array, weight: Array, entries: Entries[Array]) -> Array:
         tokens, columns, _ = self.located(entries, len(states))

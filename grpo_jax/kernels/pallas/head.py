@@ -75,11 +75,12 @@ class PallasFusedMatmul:
         """XLA updates the matrix in place."""
         chunk, tiles, batch = merged
         found = self.kernels.merge_tiles(tiles, batch, softmax)
-        stats = self.kernels.put_stats(chunk, stats, found)
+        stats = self.kernels.put_all(chunk, stats, found)
         if own is None:
             return stats, None
         (matrix, _, (columns,), guesses, _), inverse_temperature = own, inverse_temperatures(xp, batch)[0]
-        row, picked, width = RowStats(*(x[0] for x in found)), tiles[:, 2, 0].sum(0), matrix.shape[1]
+        row = found.logps[0], found.entropy[0], found.top[0], found.log2_total[0]
+        picked, width = tiles[:, 2, 0].sum(0), matrix.shape[1]
         base, norms, at_action = fused.finish_row(xp, picked, row, guesses, inverse_temperature, softmax.softcap)
 
         def rescale(_: Array, stored: Array) -> Array:

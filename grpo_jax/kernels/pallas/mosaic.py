@@ -66,15 +66,19 @@ class Blocks:
     def lanes(self) -> Array:
         return plgpu.broadcasted_iota(jnp.int32, (self.size,), 0, layout=self.layout)
 
+    def only(self, kept: Array, block: Array) -> Array:
+        """The block with its other columns excluded."""
+        return jnp.where(kept, block, EXCLUDED)
+
     def before(self, block: Array, start: Position, limit: Position | None) -> Array:
         """The block with the columns from `limit` on excluded. A limit of None excludes none."""
         if limit is None or (isinstance(start, int) and isinstance(limit, int) and start + self.size <= limit):
             return block
-        return jnp.where(self.lanes() < limit - start, block, EXCLUDED)
+        return self.only(self.lanes() < limit - start, block)
 
     def without(self, block: Array, start: Position, column: Array) -> Array:
         """The block with one column excluded, if it has that column."""
-        return jnp.where(self.lanes() == column - start, EXCLUDED, block)
+        return self.only(self.lanes() != column - start, block)
 
     def starts(self, first: int, end: int) -> list[int]:
         """Blocks that cover these columns. The last may overlap its neighbour, so as not to leave the row."""

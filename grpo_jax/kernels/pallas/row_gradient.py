@@ -10,8 +10,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, as_rows, launch, repeat, row_inputs
+from grpo_jax.semantics.formulas.divergence import divergence_gradient
 from grpo_jax.semantics.formulas.softmax import logit_gradient
-from grpo_jax.semantics.records import Backward, Softmax
+from grpo_jax.semantics.kernels.vocabulary import as_reference
+from grpo_jax.semantics.records import Backward, Softmax, present
 
 DEPTH = 4  # blocks that one program loads before it stores
 
@@ -24,20 +26,30 @@ def write_blocks(
     action: Array,
     row: Sequence[Array],
     softmax: Softmax,
+    ref_blocks: Sequence[Array] = (),
 ) -> None:
-    """`loaded` pairs blocks with their starts; `row` is (top, log2_total, *row_factors, inverse temperature)."""
-    top, log2_total, at_action, base, tilt, inverse_temperature = row
+    """`loaded` pairs blocks with their starts. `row` is (top, log2_total, *row_factors, inverse temperature).
+
+    Under an exact KL the reference has a block for each, and the `kl_pull` follows in `row`.
+    """
+    top, log2_total, at_action, base, tilt, inverse_temperature, *pull = row
     factors = at_action, base, tilt
-    for block, start in loaded:
+    for index, (block, start) in enumerate(loaded):
         x, is_action = xp.float32(blocks.before(block, start, limit)), blocks.lanes() == action - start
         gradient = logit_gradient(xp, x, is_action, top, log2_total, factors, inverse_temperature, softmax.softcap)
+        if ref_blocks:
+            ref_z = as_reference(xp, xp.float32(blocks.before(ref_blocks[index], start, limit)), softmax)
+            known, forward = (pull[0], pull[1], pull[2], pull[3], pull[4]), present(softmax.reference).forward
+            gradient += divergence_gradient(
+                xp, x, ref_z, top, log2_total, known, inverse_temperature, softmax.softcap, forward
+            )
         blocks.store(target, start, gradient)
 
 
 def is_live(row: Sequence[Array]) -> Array:
     """Whether a row has a gradient. If it has none, its logits may hold anything."""
-    _, _, _, base, tilt, _ = row
-    return (base != 0) | (tilt != 0)
+    _, _, _, base, tilt, _, *pull = row
+    return (base != 0) | (tilt != 0) | (pull[0] != 0) if pull else (base != 0) | (tilt != 0)
 
 
 def write_zeros(blocks: Blocks, target: Ref, starts: Sequence[Position]) -> None:
@@ -54,8 +66,12 @@ def row_gradient(
     interpreted: bool,
     overwrite: bool = False,
     unit: tuple[Array, Array] | None = None,
+    pair: tuple[Array, Sequence[Array]] | None = None,
 ) -> Array:
-    """`unit` is a single pass's gradient and the upstream gradient. The first is kept if the second is 1."""
+    """`unit` is a single pass's gradient and the upstream gradient. The first is kept if the second is 1.
+
+    `pair` is an exact KL's reference logits and `kl_pull`.
+    """
     width, (batch, stats, _) = logits.shape[-1], done
     rows = as_rows(logits, width)
     blocks = Blocks.of(rows.shape[1])
@@ -72,18 +88,19 @@ def row_gradient(
         return [index * span + i * blocks.size for i in range(DEPTH)]
 
     def writer(token: Array, refs: Sequence[Ref], out_ref: Ref) -> Callable[..., None]:
-        rows_ref, actions_ref, values_ref, limit_ref = refs
+        rows_ref, actions_ref, values_ref, limit_ref, *others = refs
         source, target, action = rows_ref.at[token], out_ref.at[token], actions_ref[token]
-        row, row_limit = [values_ref[field, token] for field in range(6)], None if unpadded else limit_ref[0]
+        row, row_limit = [values_ref[field, token] for field in range(len(values))], None if unpadded else limit_ref[0]
         live = is_live(row)
 
         def write(starts: Sequence[Position], barrier: Ref | None = None) -> None:
             def gradient() -> None:
                 loaded = [(blocks.load(source, start), start) for start in starts]
+                ref_blocks = [blocks.load(other.at[token], start) for other in others for start in starts]
                 if barrier is not None:  # no thread writes a column until the other thread that has it has read it
                     plgpu.barrier_arrive(barrier)
                     plgpu.barrier_wait(barrier)
-                write_blocks(blocks, target, loaded, row_limit, action, row, softmax)
+                write_blocks(blocks, target, loaded, row_limit, action, row, softmax, ref_blocks)
 
             lax.cond(live, gradient, lambda: write_zeros(blocks, target, starts))
 
@@ -110,8 +127,9 @@ def row_gradient(
 
     limit = jnp.minimum(jnp.asarray(limit, jnp.int32), width)
     actions, inverse_temperature = row_inputs(batch._replace(mask=None), first_column, limit)
-    values = jnp.stack([x.reshape(-1) for x in (stats.top, stats.log2_total, *factors, inverse_temperature)])
-    inputs, programs = (rows, actions, values, limit[None]), len(rows) * spans
+    ref_rows, pull = ([], ()) if pair is None else ([as_rows(pair[0], width)], pair[1])
+    values = jnp.stack([x.reshape(-1) for x in (stats.top, stats.log2_total, *factors, inverse_temperature, *pull)])
+    inputs, programs = (rows, actions, values, limit[None], *ref_rows), len(rows) * spans
     if overwrite:
         scratch = [plgpu.Barrier(num_arrivals=1)]
         (out,) = launch(row_gradient_kernel, programs, inputs[1:], [], interpreted, updated=rows, scratch=scratch)

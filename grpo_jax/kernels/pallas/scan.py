@@ -76,29 +76,36 @@ class Scan:
     def _rebased(self, lanes: Lanes, top: Array) -> Lanes:
         return sm.rebased(xp, lanes[0], lanes[1], lanes[-1], top, self.inverse_temperature)[: len(lanes) - 1]
 
-    def _capped(self, logits: Array) -> Array:
+    def capped(self, logits: Array) -> Array:
         return sm.capped(xp, logits.astype(jnp.float32), self.softmax.softcap)
 
     def absorb(self, lanes: Lanes, blocks: Sequence[Array]) -> Lanes:
         if not blocks:
             return lanes
         # The maximum is exact in the logits' own dtype, where it takes half the instructions and registers.
-        top = jnp.maximum(lanes[0], self._capped(functools.reduce(jnp.maximum, blocks)))
+        top = jnp.maximum(lanes[0], self.capped(functools.reduce(jnp.maximum, blocks)))
         sums = self._rebased(lanes, top)
         for block in blocks:
-            exponent = sm.exponents(xp, self._capped(block), top, self.inverse_temperature)
+            exponent = sm.exponents(xp, self.capped(block), top, self.inverse_temperature)
             power = jnp.exp2(exponent)
             terms = (power, sm.entropy_terms(xp, exponent, power)) if self.softmax.entropy else (power,)
             sums = tuple(map(add, sums, terms))
         return top, *sums
 
-    def merge(self, part_lanes: Callable[[Position], Lanes]) -> Lanes:
-        def merged(part: Position, lanes: Lanes) -> Lanes:
-            other = part_lanes(part)
-            top = jnp.maximum(lanes[0], other[0])
-            return top, *map(add, self._rebased(lanes, top), self._rebased(other, top))
+    def joined(self, lanes: Lanes, more: Lanes) -> Lanes:
+        top = jnp.maximum(lanes[0], more[0])
+        return top, *map(add, self._rebased(lanes, top), self._rebased(more, top))
 
-        return part_lanes(0) if self.parts == 1 else repeat(0, self.parts, merged, self.empty())
+    def across_lanes(self, lanes: Lanes) -> Lanes:
+        """(top, total, weighted). One warpgroup only: Mosaic gives all the same reduction scratch."""
+        top = jnp.max(lanes[0])
+        sums = [jnp.sum(values) for values in self._rebased(lanes, top)]
+        return top, sums[0], sums[1] if self.softmax.entropy else jnp.float32(0)
+
+    def merge(self, part_lanes: Callable[[Position], Lanes]) -> Lanes:
+        if self.parts == 1:
+            return part_lanes(0)
+        return repeat(0, self.parts, lambda part, lanes: self.joined(lanes, part_lanes(part)), self.empty())
 
     def scan_part(
         self,
@@ -132,16 +139,12 @@ class Scan:
     def finish(
         self, lanes: Lanes, remainder: Sequence[tuple[Array, int]], action: Array, limit: Position | None = None
     ) -> Lanes:
-        """(top, total, weighted). One warpgroup only: Mosaic gives all the same reduction scratch."""
         fresh = []
         for (block, start), due in zip(remainder, range(self.remainder, self.limit, self.blocks.size), strict=False):
             block = self.blocks.before(block, start, self.limit if limit is None else limit)
             block = self.blocks.without(block, start, action)
-            fresh.append(block if start == due else jnp.where(self.blocks.lanes() >= due - start, block, sm.EXCLUDED))
-        lanes = self.absorb(lanes, fresh)
-        top = jnp.max(lanes[0])
-        sums = [jnp.sum(values) for values in self._rebased(lanes, top)]
-        return top, sums[0], sums[1] if self.softmax.entropy else jnp.float32(0)
+            fresh.append(block if start == due else self.blocks.only(self.blocks.lanes() >= due - start, block))
+        return self.across_lanes(self.absorb(lanes, fresh))
 
     def whole_row(self, row: Ref, action: Array, limit: Position | None = None) -> Lanes:
         lanes = self.merge(lambda part: self.scan_part(row, part, action, limit))
@@ -149,6 +152,9 @@ class Scan:
 
     def picked(self, row: Ref, action: Array) -> Array:
         return row[jnp.maximum(action, 0)].astype(jnp.float32)
+
+    def picked_if_inside(self, tile: Ref, column: Array, width: int) -> Array:
+        return jnp.where((column >= 0) & (column < width), self.picked(tile, jnp.minimum(column, width - 1)), 0.0)
 
     def token_stats(self, picked: Array, action: Array, others: Lanes) -> tuple[Array, ...]:
         """A row's fields of `RowStats`."""

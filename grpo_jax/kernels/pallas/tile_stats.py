@@ -26,8 +26,7 @@ def tile_stats(
 
         @pl.when(action != MASKED)
         def _() -> None:
-            inside = (column >= 0) & (column < width)
-            picked = jnp.where(inside, scan.picked(row, jnp.minimum(column, width - 1)), 0.0)
+            picked = scan.picked_if_inside(row, column, width)
             top, total, weighted = scan.at(inverse_temperature).whole_row(row, column, limit)
             store_all(out, token, (top, total, picked, weighted)[:fields])
 

@@ -43,6 +43,17 @@ class LossKeywords(BatchKeywords[ArrayT, BackendT], RowKeywords[ArrayT], total=F
     """Those of the loss functions that score tokens themselves."""
 
     single_pass: bool
+    score_ids: ArrayT | None
+
+
+class SecondHeadKeywords(TypedDict, Generic[ArrayT], total=False):
+    """The reference as a head of its own; `linear_grpo_loss` explains them."""
+
+    ref_hidden: ArrayT | None
+    ref_weight: ArrayT | None
+    ref_bias: ArrayT | None
+    ref_logit_scale: float | None
+    ref_softcap: float | None
 
 
 class HeadKeywords(TypedDict, Generic[DTypeT], total=False):
@@ -57,12 +68,17 @@ class LinearScoringKeywords(ScoringKeywords[ArrayT, BackendT], HeadKeywords[DTyp
     pass
 
 
-class LinearLossKeywords(LossKeywords[ArrayT, BackendT], HeadKeywords[DTypeT], total=False):
+class HeadLossKeywords(LossKeywords[ArrayT, BackendT], HeadKeywords[DTypeT], total=False):
+    pass
+
+
+class LinearLossKeywords(HeadLossKeywords[ArrayT, BackendT, DTypeT], SecondHeadKeywords[ArrayT], total=False):
     pass
 
 
 _POSITIONAL = ("old_logps", "rewards", "completion_mask")
 _HEAD = dict.fromkeys(HeadKeywords.__annotations__)
+_SECOND_HEAD = dict.fromkeys(SecondHeadKeywords.__annotations__)
 _SCORING = dict.fromkeys(ScoringKeywords.__annotations__)
 _LOSS = dict.fromkeys((*_POSITIONAL, "action_ids", *LossKeywords.__annotations__))
 
@@ -70,7 +86,7 @@ _LOSS = dict.fromkeys((*_POSITIONAL, "action_ids", *LossKeywords.__annotations__
 KNOWN_TO_SCORING = {"logits": _SCORING, "head": {**_SCORING, **_HEAD}}
 KNOWN_TO_LOSS = {
     "logits": _LOSS,
-    "head": {**_LOSS, **_HEAD},
+    "head": {**_LOSS, **_HEAD, **_SECOND_HEAD},
     "logps": dict.fromkeys((*_POSITIONAL, *BatchKeywords.__annotations__)),
 }
 
@@ -79,7 +95,9 @@ _MISPLACED = {
     **dict.fromkeys(_HEAD, "Only the linear functions, which compute the logits themselves, have it."),
     "num_vocab_tiles": "Only the linear and the distributed functions have it.",
     **dict.fromkeys(("tp_group", "dp_group"), "Only PyTorch's linear and distributed functions have it."),
-    "ref_logits": "Pass the reference as ref_logps.",
+    **dict.fromkeys(_SECOND_HEAD, "Only linear_grpo_loss takes the reference as a second head."),
+    "ref_logits": "Pass the reference as ref_logps or, to linear_grpo_loss, as ref_hidden and ref_weight.",
+    "score_ids": "Only the losses that score tokens have it. A scoring function takes action_ids with a last axis K.",
     "group_ids": "Pass advantages=group_advantages(rewards, group_ids=...).",
 }
 

@@ -23,22 +23,25 @@ def from_logits(xp: Framework[A], name: str, logits: object) -> Operands[A]:
     return Operands("logits", name, Inputs(xp.asarray(scores)), scores.shape[-1])
 
 
-def from_head(xp: Framework[A], hidden: object, weight: object, bias: object) -> Operands[A]:
-    states = checks.array(xp, "hidden", hidden, "logits")
+def from_head(xp: Framework[A], hidden: object, weight: object, bias: object, prefix: str = "") -> Operands[A]:
+    """`prefix` begins the arguments' names."""
+    states = checks.array(xp, f"{prefix}hidden", hidden, "logits")
     if states.ndim not in (2, 3):
-        raise ValueError(f"hidden must have shape [B, T, H] or [N, H], got {list(states.shape)}.")
-    matrix = checks.array(xp, "weight", weight, "logits", states)
+        raise ValueError(f"{prefix}hidden must have shape [B, T, H] or [N, H], got {list(states.shape)}.")
+    matrix = checks.array(xp, f"{prefix}weight", weight, "logits", states)
     if matrix.ndim != 2 or matrix.shape[1] != states.shape[-1]:
         raise ValueError(
-            f"weight must have shape [V, {states.shape[-1]}] to match hidden, got {list(matrix.shape)}. "
-            "Transpose an [H, V] kernel."
+            f"{prefix}weight must have shape [V, {states.shape[-1]}] to match {prefix}hidden, got "
+            f"{list(matrix.shape)}. Transpose an [H, V] kernel."
         )
     if matrix.shape[0] == 0:
-        raise ValueError("weight has no rows. A vocabulary, and each shard of one, needs at least one: pad it.")
+        raise ValueError(
+            f"{prefix}weight has no rows. A vocabulary, and each shard of one, needs at least one: pad it."
+        )
     vector = None
     if bias is not None:
-        vector = xp.asarray(checks.array(xp, "bias", bias, "logits", states))
-        checks.require_shape("bias", vector, (matrix.shape[0],), "[V]")
+        vector = xp.asarray(checks.array(xp, f"{prefix}bias", bias, "logits", states))
+        checks.require_shape(f"{prefix}bias", vector, (matrix.shape[0],), "[V]")
     return Operands("head", "hidden", Inputs(xp.asarray(states), xp.asarray(matrix), vector), matrix.shape[0])
 
 

@@ -16,7 +16,7 @@ from grpo_jax.semantics.arguments.validators import (
     pair,
     scalar,
 )
-from grpo_jax.semantics.formulas.terms import CUSTOM, KL_ESTIMATORS, SURROGATES
+from grpo_jax.semantics.formulas.terms import CUSTOM, EXACT_KLS, KL_ESTIMATORS, SURROGATES
 from grpo_jax.semantics.namespace import Shaped
 from grpo_jax.semantics.objective import Coefficients, Variant
 
@@ -30,12 +30,12 @@ SurrogateFunction: TypeAlias = Callable[..., Shaped]
 """`(logp, old_logp, advantage, **extras)` to one token's loss."""
 
 RatioLevel: TypeAlias = Literal["token", "sequence", "sequence_token"]
-KLEstimator: TypeAlias = Literal["k1", "k1+", "k2", "k2+", "k3", "k3+"]
+KLEstimator: TypeAlias = Literal["k1", "k1+", "k2", "k2+", "k3", "k3+", "exact", "exact_forward"]
 NormalizerName: TypeAlias = Literal["global_active_tokens", "per_sequence_then_mean", "fixed_constant"]
 
 RATIO_LEVELS = ("token", "sequence", "sequence_token")
 DEFAULT_SAPO_TAU = (1.0, 1.05)
-_ESTIMATOR_NAMES = tuple(name + plus for name in KL_ESTIMATORS for plus in ("", "+"))
+_ESTIMATOR_NAMES = (*(name + plus for name in KL_ESTIMATORS for plus in ("", "+")), *EXACT_KLS)
 
 
 class TokenNormalizer(enum.StrEnum):
@@ -117,14 +117,15 @@ class Objective:
         surrogate: f. `"clip"` is PPO's: min(r, 1 + high) where A ≥ 0, else max(r, 1 - low). `"cispo"` is logp times
             the clipped r, taken as a constant. `"sapo"` is (4/τ)·sigmoid(τ·(r - 1)). Or a function
             `(logp, old_logp, advantage, **extras)` of one token's scalars, which returns its loss in place of -A·f.
-            It runs under the framework's `vmap`, and is differentiated in `logp`.
+            It runs under the framework's `vmap`, and is differentiated in `logp` and in any `score_logps`.
         sapo_tau: `"sapo"`'s τ where A > 0, and elsewhere.
         dual_clip: With `"clip"`, an upper bound on r where A < 0.
         ratio_level: `"token"` gives each token its own r. `"sequence"` (GSPO) uses the sequence's mean of
             logp - old. `"sequence_token"` has that value but each token's own gradient, which suits per-token
             advantages.
         kl_estimator: `"k1"` is -d, `"k2"` is d²/2 and `"k3"` is exp(d) - d - 1. A trailing `+` keeps the value and
-            takes k2's gradient.
+            takes k2's gradient. `"exact"` is KL(policy ‖ reference) over the whole vocabulary or the support, and
+            `"exact_forward"` is KL(reference ‖ policy). Those two need the reference's logits or head.
         kl_times_ratio: Multiply the KL term by r, which corrects it for sampling from the old policy.
         kl_clamp: Clamp the KL term to ±this, before any product with r.
         entropy_coef: The weight of the entropy bonus.
@@ -166,6 +167,11 @@ class Objective:
             raise ValueError(f"dual_clip has no effect with surrogate={self.surrogate!r}. Drop it or use 'clip'.")
         if self.sapo_tau != DEFAULT_SAPO_TAU and self.surrogate != "sapo":
             raise ValueError(f"sapo_tau has no effect with surrogate={self.surrogate!r}. Drop it or use 'sapo'.")
+        if self.kl_times_ratio and self.kl_is_exact:
+            raise ValueError(
+                f"kl_times_ratio cannot go with kl_estimator={self.kl_estimator!r}, which does not depend on the token "
+                "that was sampled, and so needs no correction. Drop it."
+            )
         if callable(self.surrogate) and self.ratio_level != "token":
             raise ValueError(
                 f"ratio_level={self.ratio_level!r} cannot go with a surrogate function, which sees one token. Drop it, "
@@ -212,6 +218,10 @@ class Objective:
     @property
     def needs_reference(self) -> bool:
         return is_framework_array(self.beta) or self.beta != 0
+
+    @property
+    def kl_is_exact(self) -> bool:
+        return self.kl_estimator in EXACT_KLS
 
     def variant(self) -> Variant:
         return Variant(

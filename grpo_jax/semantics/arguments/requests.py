@@ -7,15 +7,17 @@ from typing import Generic, NamedTuple, cast
 from grpo_jax.semantics.arguments import checks
 from grpo_jax.semantics.arguments.groups import Groups, parse_groups, require_one_grouping
 from grpo_jax.semantics.arguments.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
+from grpo_jax.semantics.arguments.listed import check_further_ids, first_of, further_ids, with_listed
 from grpo_jax.semantics.arguments.operands import HeadOptions, Operands, head_options
 from grpo_jax.semantics.arguments.options import OPTION_NAMES, SOFTMAX_OPTIONS, Objective, checked_softmax
+from grpo_jax.semantics.arguments.reference import check_reference, parse_reference, reference_tail
 from grpo_jax.semantics.arguments.supports import with_supports
-from grpo_jax.semantics.arguments.surrogate import CustomSurrogate
+from grpo_jax.semantics.arguments.surrogate import SCORE_LOGPS, CustomSurrogate
 from grpo_jax.semantics.arguments.tokens import Tokens
 from grpo_jax.semantics.arguments.validators import flag, integer
 from grpo_jax.semantics.namespace import A, Framework
 from grpo_jax.semantics.objective import Coefficients
-from grpo_jax.semantics.records import Batch, Inputs, Softmax, SourceName
+from grpo_jax.semantics.records import Batch, Inputs, RefSoftmax, Softmax, SourceName, present
 
 
 class Scoring(NamedTuple, Generic[A]):
@@ -23,12 +25,18 @@ class Scoring(NamedTuple, Generic[A]):
 
     source: SourceName
     inputs: Inputs[A]  # with a batch axis, as are the other arrays
-    ref_logits: A | None
+    reference: Inputs[A] | None  # logits, or for an exact KL a second head
     batch: Batch[A]
     softmax: Softmax
     token_shape: tuple[int, ...]  # as the caller has it
     backend: object  # checked where it is chosen
     head: HeadOptions | None
+
+    @property
+    def logps_shape(self) -> tuple[int, ...]:
+        """Of a scoring function's result."""
+        ids = self.batch.listed_ids
+        return self.token_shape if ids is None else (*self.token_shape, ids.shape[2] - 1)
 
 
 class Request(NamedTuple, Generic[A]):
@@ -41,6 +49,7 @@ class Request(NamedTuple, Generic[A]):
     single_pass: bool  # as asked for; `plan` decides
     advantages_shape: tuple[int, ...]  # as the caller has it
     custom: CustomSurrogate | None
+    ref_scoring: Scoring[A] | None  # a second head that only gives `ref_logps`, and so is scored beforehand
 
 
 def _offset(operands: Operands[A], ids: A, logits_offset: object, packed: bool) -> int:
@@ -79,15 +88,13 @@ def _has_batch_axis(operands: Operands[A]) -> bool:
     return operands.inputs.scores.ndim == (2 if operands.source == "logps" else 3)
 
 
-def _batched_inputs(xp: Framework[A], operands: Operands[A], ref_logits: object) -> tuple[Inputs[A], A | None]:
-    inputs, reference = operands.inputs, None
-    if ref_logits is not None:
-        reference = xp.constant(checks.array(xp, "ref_logits", ref_logits, "logits", inputs.scores))
-        checks.require_shape("ref_logits", reference, inputs.scores.shape, f"like {operands.name}")
+def _batched_inputs(operands: Operands[A], reference: Inputs[A] | None) -> tuple[Inputs[A], Inputs[A] | None]:
+    inputs = operands.inputs
     if _has_batch_axis(operands):
         return inputs, reference
     entropy = None if inputs.entropy is None else inputs.entropy[None]
-    return inputs._replace(scores=inputs.scores[None], entropy=entropy), None if reference is None else reference[None]
+    reference = None if reference is None else reference._replace(scores=reference.scores[None])
+    return inputs._replace(scores=inputs.scores[None], entropy=entropy), reference
 
 
 def _softmax(softcap: float | None, logit_scale: float, vocab_size: int, offset: int, entropy: bool) -> Softmax:
@@ -95,17 +102,26 @@ def _softmax(softcap: float | None, logit_scale: float, vocab_size: int, offset:
 
 
 def _with_sampling(
-    tokens: Tokens[A], batch: Batch[A], ids: A, given: Mapping[str, object], vocab_size: int, read: bool
+    tokens: Tokens[A],
+    batch: Batch[A],
+    ids: A,
+    further: tuple[str, A] | None,
+    given: Mapping[str, object],
+    vocab_size: int,
+    read: bool,
 ) -> Batch[A]:
-    """Adds the actions, and the temperature and supports that they were sampled with."""
+    """Adds the actions, the temperature and supports that they were sampled with, and the named `further` ids."""
     xp, active = tokens.xp, None
     if read:
         active = checks.active(xp, batch.mask, batch.cu_seqlens, tokens.shape[-1])
+        if further is not None:
+            check_further_ids(tokens, *further, active, vocab_size)
         checks.check_actions(xp, ids, active, vocab_size)
     actions = xp.index(ids) if ids.ndim == 2 else xp.index(ids)[None]
     temperature = tokens.temperature(given.get("temperature", 1.0), batch.cu_seqlens, active, read)
     batch = batch._replace(actions=actions, temperature=temperature)
-    return with_supports(tokens, batch, given, vocab_size, active, read)
+    batch = with_supports(tokens, batch, given, vocab_size, active, read)
+    return batch if further is None else with_listed(xp, batch, *further, vocab_size)
 
 
 def parse_scoring(
@@ -119,18 +135,24 @@ def parse_scoring(
     entropy_bonus: object = False,
     ref_logits: object = None,
     old_logps: object = None,
+    one_id: bool = False,
 ) -> Scoring[A]:
+    """Unless the function takes only `one_id` for each token, the ids may have a last axis K."""
     refuse_unknown(keywords, KNOWN_TO_SCORING[operands.source])
     options = checked_softmax(**{name: keywords[name] for name in SOFTMAX_OPTIONS if name in keywords})
     like = operands.inputs.scores
     ids = checks.array(xp, "action_ids", action_ids, "integer", like)
+    further = None
+    if not one_id and ids.ndim == like.ndim and ids.shape[0] == like.shape[0]:
+        listed = further_ids(Tokens(xp, like, tuple(ids.shape[:-1]), packed=False), "action_ids", ids)
+        further, ids = ("action_ids", listed), first_of(xp, listed if ids.ndim == 3 else listed[0])
     offset = _offset(operands, ids, keywords.get("logits_offset"), packed=False)
     vocab_size = _vocab_size(options["vocab_size"], operands.columns)
     read = checks.reads_values(xp, keywords.get("check"), [like, ids, mask, *keywords.values()])
     tokens = Tokens(xp, like, tuple(ids.shape), packed=False)
     batch = Batch(mask=tokens.mask("mask", mask, read), old_logps=tokens.floats("old_logps", old_logps))
-    batch = _with_sampling(tokens, batch, ids, keywords, vocab_size, read)
-    inputs, reference = _batched_inputs(xp, operands, ref_logits)
+    batch = _with_sampling(tokens, batch, ids, further, keywords, vocab_size, read)
+    inputs, reference = _batched_inputs(operands, parse_reference(xp, operands, ref_logits, {}, options["vocab_size"]))
     softmax = _softmax(options["softcap"], options["logit_scale"], vocab_size, offset, entropy)
     head = head_options(
         xp, operands, keywords, "always" if flag("entropy_bonus", entropy_bonus) else "perhaps" if entropy else "never"
@@ -141,22 +163,25 @@ def parse_scoring(
 def _check_combination(
     operands: Operands[A], given: Mapping[str, object], objective: Objective, has_ref_logits: bool
 ) -> None:
-    has_ref_logps, has_rewards = given.get("ref_logps") is not None, given.get("rewards") is not None
-    if has_ref_logits and has_ref_logps:
-        raise ValueError("Got both ref_logits and ref_logps. Pass one of them.")
-    if not has_ref_logits and not has_ref_logps and objective.needs_reference:
-        raise ValueError("beta needs a reference policy. Pass ref_logits or ref_logps, or drop it.")
-    if has_rewards == (given.get("advantages") is not None):
-        raise ValueError(f"Pass exactly one of rewards and advantages, got {'both' if has_rewards else 'neither'}.")
+    check_reference(operands.source, given, objective, has_ref_logits)
+    has_rewards, has_advantages = given.get("rewards") is not None, given.get("advantages") is not None
+    if has_rewards and has_advantages:
+        raise ValueError("Pass exactly one of rewards and advantages, got both.")
+    if not (has_rewards or has_advantages or objective.needs_reference or callable(objective.surrogate)):
+        raise ValueError("Pass exactly one of rewards and advantages, got neither. To distil without them, pass beta.")
     groupings = {name: given.get(name) for name in ("samples_per_prompt", "group_boundaries")}
     if has_rewards:
         require_one_grouping(**groupings)
     elif unused := [name for name, value in groupings.items() if value is not None]:
-        raise ValueError(f"{unused[0]} groups rewards, and has no effect on advantages. Drop it.")
+        problem = "has no effect on advantages. Drop it" if has_advantages else "there are none. Pass them, or drop it"
+        raise ValueError(f"{unused[0]} groups rewards, and {problem}.")
     if operands.source == "logps" and operands.inputs.entropy is None and objective.needs_entropy:
         raise ValueError("entropy_coef and return_entropy need entropy. Get it from token_logps_and_entropy.")
-    if given.get("extras") is not None and not callable(objective.surrogate):
-        raise ValueError(f"extras has no effect with surrogate={objective.surrogate!r}. Drop it, or pass a function.")
+    for name in ("extras", "score_ids"):
+        if given.get(name) is not None and not callable(objective.surrogate):
+            raise ValueError(
+                f"{name} has no effect with surrogate={objective.surrogate!r}. Drop it, or pass a function."
+            )
     name, shape = operands.name, operands.inputs.scores.shape
     if given.get("cu_seqlens") is None and not _has_batch_axis(operands):
         raise ValueError(f"{name} has no batch axis, got shape {list(shape)}. Pass cu_seqlens, or add a batch axis.")
@@ -172,6 +197,25 @@ def _refuse_division_by_zero(xp: Framework[A], mask: A | None, tokens: int, chec
     readable = mask is not None and (check is None or check) and not xp.is_traced([mask])
     if tokens and (mask is None or (readable and xp.to_numpy(mask).any())):
         raise ValueError("denominator must be above 0 if any token is active, got 0. Count those tokens in it.")
+
+
+def _against_reference(
+    xp: Framework[A], scoring: Scoring[A], objective: Objective, given: Mapping[str, object]
+) -> tuple[Scoring[A], Scoring[A] | None]:
+    """The fields `scoring` and `ref_scoring` of a request that has the reference's logits or head."""
+    softmax, batch, (softcap, logit_scale) = scoring.softmax, scoring.batch, reference_tail(given, objective)
+    own = _softmax(softcap, logit_scale, softmax.vocab_size, softmax.offset, False)
+    if objective.kl_is_exact:
+        scale = None if logit_scale == softmax.logit_scale else logit_scale / softmax.logit_scale
+        reference = RefSoftmax(objective.kl_estimator == "exact_forward", own.softcap, scale)
+        return scoring._replace(softmax=softmax._replace(reference=reference)), None
+    if scoring.head is None:
+        return scoring, None
+    shape = present(batch.actions).shape
+    rows = batch.for_scoring()._replace(mask=checks.active(xp, batch.mask, batch.cu_seqlens, shape[1]), listed_ids=None)
+    head = scoring.head._replace(entropy_slope="never")
+    alone = Scoring("head", present(scoring.reference), None, rows, own, tuple(shape), scoring.backend, head)
+    return scoring._replace(reference=None), alone
 
 
 def parse_loss(
@@ -203,6 +247,8 @@ def parse_loss(
     groups: Groups[A] = Groups()
     if advantages is not None:
         rewards, advantages_shape = None, tuple(cast(A, given["advantages"]).shape)
+    elif given.get("rewards") is None:
+        rewards, advantages_shape, advantages = None, (sequences,), xp.zeros((sequences,), "float32", like)
     else:
         rewards, advantages_shape = checks.array(xp, "rewards", given["rewards"], "real", like), (sequences,)
         checks.require_shape("rewards", rewards, (sequences,), "one for each sequence")
@@ -210,7 +256,13 @@ def parse_loss(
         groups = parse_groups(xp, count, given.get("samples_per_prompt"), given.get("group_boundaries"), like, read)
         rewards = checks.nan_unless(xp, groups.valid, xp.precise(xp.constant(rewards)))
 
-    extras = {} if given.get("extras") is None else tokens.extras(given["extras"], sequences)
+    further, extras = None, {}
+    if given.get("score_ids") is not None:
+        further = "score_ids", further_ids(tokens, "score_ids", given["score_ids"])
+    if given.get("extras") is not None:
+        extras = tokens.extras(given["extras"], sequences, None if further is None else further[1].shape[2])
+    if SCORE_LOGPS in extras:
+        raise ValueError(f"extras cannot hold {SCORE_LOGPS!r}, which score_ids gives the surrogate. Rename it.")
     batch = Batch(
         mask=mask,
         old_logps=tokens.floats("old_logps", given.get("old_logps")),
@@ -222,9 +274,11 @@ def parse_loss(
         boundaries=groups.boundaries,
         extras=tuple(extras.values()) or None,
     )
-    inputs, reference = _batched_inputs(xp, operands, ref_logits)
+    inputs, reference = _batched_inputs(
+        operands, parse_reference(xp, operands, ref_logits, given, objective.vocab_size)
+    )
     if ids is not None:
-        batch = _with_sampling(tokens, batch, ids, given, vocab_size, read)
+        batch = _with_sampling(tokens, batch, ids, further, given, vocab_size, read)
     if isinstance(objective.denominator, float) and objective.denominator == 0:
         active = checks.active(xp, mask, cu_seqlens, tokens.shape[-1])
         _refuse_division_by_zero(xp, active, prod(tokens.shape), given.get("check"))
@@ -232,12 +286,16 @@ def parse_loss(
     softmax = _softmax(objective.softcap, objective.logit_scale, vocab_size, offset, entropy)
     numbers = [x if x is None or isinstance(x, float) else xp.coefficient(x, like) for x in objective.coefficients()]
     head = head_options(xp, operands, given, "always" if objective.has_entropy_bonus else "never")
+    scoring = Scoring(operands.source, inputs, reference, batch, softmax, tokens.shape, given.get("backend"), head)
+    scoring, ref_scoring = (scoring, None) if reference is None else _against_reference(xp, scoring, objective, given)
+    names = tuple(extras) if further is None else (SCORE_LOGPS, *extras)
     return Request(
-        Scoring(operands.source, inputs, reference, batch, softmax, tokens.shape, given.get("backend"), head),
+        scoring,
         objective,
         Coefficients._make(numbers),
         groups,
         flag("single_pass", given.get("single_pass", operands.source == "head")),
         advantages_shape,
-        CustomSurrogate(objective.surrogate, tuple(extras)) if callable(objective.surrogate) else None,
+        CustomSurrogate(objective.surrogate, names) if callable(objective.surrogate) else None,
+        ref_scoring,
     )

@@ -7,13 +7,24 @@ from grpo_jax.semantics.namespace import A, Framework
 
 CALLING_RULE = (
     "surrogate is called as surrogate(logp, old_logp, advantage, **extras) under vmap, on one token's scalars. Select "
-    "with where, not if. Pass anything that differs between tokens or sequences in extras."
+    "with where, not if. Pass anything that differs between tokens or sequences in extras. With score_ids it also gets "
+    "the keyword score_logps, a vector of K."
 )
+SCORE_LOGPS = "score_logps"
 
 
 class CustomSurrogate(NamedTuple):
     function: SurrogateFunction
-    names: tuple[str, ...]  # of the batch's extras
+    names: tuple[str, ...]  # of its keywords: any `SCORE_LOGPS`, and then the batch's extras
+
+    @property
+    def differentiated(self) -> tuple[int, ...]:
+        """Among the arrays that `loss` takes."""
+        return (0, 3) if self.names[:1] == (SCORE_LOGPS,) else (0,)
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return self.names[len(self.differentiated) - 1 :]
 
     def loss(self, xp: Framework[A], logp: A, old_logp: A, advantage: A, *extras: A) -> A:
         """Of one token, in float32."""

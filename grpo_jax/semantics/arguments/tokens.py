@@ -76,8 +76,11 @@ class Tokens(Generic[A]):
             checks.check_temperature(xp, values, active)
         return values
 
-    def extras(self, given: object, sequences: int) -> dict[str, A]:
-        """In the order of their names. Numbers and floats become float32, and other dtypes stay."""
+    def extras(self, given: object, sequences: int, further: int | None) -> dict[str, A]:
+        """In the order of their names. Numbers and floats become float32, and other dtypes stay.
+
+        One that has a value for each of a token's `further` ids comes back as `[B, T, K]`.
+        """
         if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
             raise TypeError(f"extras must be a dict from keyword names to arrays or numbers, got {given!r}.")
         xp, found = self.xp, {}
@@ -92,6 +95,14 @@ class Tokens(Generic[A]):
             elif value.ndim == 0:
                 found[key] = xp.asarray(checks.array(xp, name, value, "real", self.like))
             else:
-                values = xp.asarray(self._constants(name, value, sequences))
+                if value.shape[-1] == further and self.fits(value.shape[:-1]):
+                    values = xp.asarray(xp.constant(checks.array(xp, name, value, "real", self.like)))
+                    values = values if values.ndim == 3 else values[None]
+                elif value.ndim == 3:
+                    raise ValueError(
+                        f"{name} has three axes, {list(value.shape)}, so it must be shaped like score_ids."
+                    )
+                else:
+                    values = xp.asarray(self._constants(name, value, sequences))
                 found[key] = xp.float32(values) if "float" in xp.dtype_name(values) else values
         return found

@@ -57,12 +57,19 @@ def checksums(arrays: Mapping[str, ArrayLike], mask: ArrayLike | None = None) ->
         values = np.asarray(array, np.float64)
         if mask is not None and values.shape == np.shape(mask):
             values = np.where(mask, values, 0.0)
+        elif mask is not None and values.shape[:-1] == np.shape(mask):  # with a value for each further id
+            values = np.where(np.asarray(mask)[..., None], values, 0.0)
         canonical = np.where(np.isnan(values), np.nan, values + 0.0)  # one NaN, and no -0
         if values.ndim == 0:
             report[f"the value of {name}"] = repr(canonical.item())
         else:
             report[f"the checksum of {name}"] = zlib.crc32(canonical.tobytes())
     return report
+
+
+def _further_ids(scoring: Scoring[A]) -> Report:
+    ids = scoring.batch.listed_ids
+    return {} if ids is None else {"the number of further ids": ids.shape[2] - 1}
 
 
 def scoring_identity(scoring: Scoring[A]) -> Report:
@@ -74,6 +81,7 @@ def scoring_identity(scoring: Scoring[A]) -> Report:
         "softcap": softmax.softcap,
         "entropy": softmax.entropy,
         "support_ids": scoring.batch.support is not None,
+        **_further_ids(scoring),
     }
 
 
@@ -81,13 +89,20 @@ def loss_identity(request: Request[A]) -> Report:
     """The settings that must be equal on all ranks for them to compute one loss. Refuses groups of one."""
     scoring, batch, groups = request.scoring, request.scoring.batch, request.groups
     refuse_singletons(groups.known or ())
-    optional = {"support_ids": batch.support is not None, "extras": request.custom and request.custom.names}
+    optional: Report = {"support_ids": batch.support is not None, "extras": request.custom and request.custom.names}
+    second, softmax = scoring.reference, scoring.softmax
+    if request.ref_scoring is not None:
+        second, softmax = request.ref_scoring.inputs, request.ref_scoring.softmax
+    if second is not None and second.weight is not None:
+        optional["ref_hidden's width and item size"] = second.scores.shape[2], second.scores.itemsize
+        optional["the reference's scale and cap"] = softmax.logit_scale, softmax.softcap, softmax.reference
     return {
         **request.objective.identity(),
+        **_further_ids(scoring),
         **{name: value for name, value in optional.items() if value},
         "group_boundaries": groups.size or digest({"known": groups.known}),
         "rewards": batch.rewards is not None,
-        "ref_logits": scoring.ref_logits is not None,
+        "ref_logits": scoring.reference is not None,
         "ref_logps": batch.ref_logps is not None,
         "old_logps": batch.old_logps is not None,
         "cu_seqlens": batch.cu_seqlens is not None,

@@ -81,11 +81,13 @@ def k3(xp: Elementwise[A], gap: A) -> tuple[A, A]:
 SURROGATES: dict[str, SurrogateFormula] = {"clip": clip, "cispo": cispo, "sapo": sapo}
 CUSTOM = "custom"  # the caller's function, which the framework runs outside the kernels
 KL_ESTIMATORS: dict[str, EstimatorFormula] = {"k1": k1, "k2": k2, "k3": k3}
+EXACT_KLS = ("exact", "exact_forward")  # which a source computes, by `divergence`
 
 
 def formulas_of(variant: Variant) -> tuple[SurrogateFormula, EstimatorFormula]:
-    """Under the caller's function the first is never called."""
-    return clip if variant.surrogate == CUSTOM else SURROGATES[variant.surrogate], KL_ESTIMATORS[variant.kl_estimator]
+    """The first is never called under the caller's function, nor the second under an exact KL."""
+    surrogate = clip if variant.surrogate == CUSTOM else SURROGATES[variant.surrogate]
+    return surrogate, k3 if variant.kl_estimator in EXACT_KLS else KL_ESTIMATORS[variant.kl_estimator]
 
 
 def log_ratio_of(xp: Elementwise[A], logp: A, old_logp: A | None) -> A:

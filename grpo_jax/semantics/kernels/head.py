@@ -7,8 +7,10 @@ from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias
 from grpo_jax.semantics.carried import Exponentials
 from grpo_jax.semantics.formulas import fused, terms
 from grpo_jax.semantics.formulas.softmax import EXCLUDED
+from grpo_jax.semantics.kernels.divergence import DivergenceKernels
+from grpo_jax.semantics.kernels.listed import ListedKernels
 from grpo_jax.semantics.kernels.objective import in_vocabulary
-from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, has_slope, scale_of
+from grpo_jax.semantics.kernels.vocabulary import has_slope, scale_of
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.objective import SinglePass
 from grpo_jax.semantics.records import Backward, Batch, Record, RowStats, Slopes, Softmax, T, map_arrays, present
@@ -87,7 +89,7 @@ class FusedMatmul(Protocol[A]):
         """`row_gradient` of the logits of these rows and columns."""
 
 
-class HeadKernels(VocabularyKernels[A], ABC):
+class HeadKernels(DivergenceKernels[A], ListedKernels[A], ABC):
     @property
     def fused_matmul(self) -> FusedMatmul[A] | None:
         """The first matmul with the softmax in its epilogue, if there is one for this device."""
@@ -102,10 +104,19 @@ class HeadKernels(VocabularyKernels[A], ABC):
         """Undoes `take`, into a part of `target` that is still 0. It may use `target` up."""
 
     def take_all(self, chunk: Chunk[A], record: Record) -> Record:
-        return map_arrays(lambda x: self.take(chunk, x), record)
+        """Of arrays per sequence, per token, or per listed id."""
+        unshifted = chunk._replace(offset=0)
+        return map_arrays(lambda x: self.take(unshifted, x)[None] if x.ndim == 3 else self.take(chunk, x), record)
 
-    def put_stats(self, chunk: Chunk[A], stats: RowStats[A], own: RowStats[A]) -> RowStats[A]:
-        return RowStats(*(self.put(chunk, *pair) for pair in zip(stats, own, strict=True)))
+    def put_all(self, chunk: Chunk[A], record: Record, own: Record) -> Record:
+        """Undoes `take_all`, for the fields that `own` has."""
+
+        def put(target: A, values: A | None) -> A:
+            if values is None:
+                return target
+            return self.put(chunk._replace(offset=0), target, values[0] if values.ndim == 3 else values)
+
+        return type(record)(*[put(*pair) for pair in zip(record, own, strict=True)])
 
     def partition(self, like: A, mask: A | None, live: A | None) -> tuple[list[A], A]:
         """The index of the `live` tokens and of the other active ones, or just of the active ones, and their counts."""
@@ -127,9 +138,10 @@ class HeadKernels(VocabularyKernels[A], ABC):
         return Gathered(states, actions, inverse_temperature, guesses)
 
     def chunk_slopes(self, chunk: Chunk[A], logps: A, batch: Batch[A], early: SinglePass[A]) -> Slopes[A]:
-        """The chunk's `early_slopes`. Only `batch.custom` is already the chunk's."""
+        """The chunk's `early_slopes` over the denominator. Only `batch.custom` is already the chunk's."""
         own = self.take_all(chunk, batch._replace(custom=None))._replace(custom=batch.custom)
-        return self.early_slopes(self.take(chunk, logps), own, *early)
+        by_logp, by_entropy, _, denominator, *_ = self.early_slopes(self.take(chunk, logps), own, *early)
+        return Slopes(by_logp / present(denominator), present(by_entropy) / present(denominator))
 
     def scale_chunk(
         self,

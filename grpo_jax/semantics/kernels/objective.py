@@ -7,15 +7,16 @@ from typing import Generic, Protocol
 from grpo_jax.semantics.arguments import checks
 from grpo_jax.semantics.formulas import terms
 from grpo_jax.semantics.formulas.advantages import Scaling, normalize
+from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.formulas.sums import Ragged, Rows, Segments, fold
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.objective import Coefficients, Plan, Summary, Totals
-from grpo_jax.semantics.records import Batch, CustomTerms, Slopes, Softmax, Support, present
+from grpo_jax.semantics.records import Batch, CustomTerms, Listed, RowStats, Slopes, Softmax, Support, present
 
 
 class TokenFunction(Protocol[A]):
     def __call__(self, arguments: Sequence[A], /) -> CustomTerms[A]:
-        """From the arguments of `CustomSurrogate.loss`, each as `[n]`."""
+        """From the arguments of `CustomSurrogate.loss`, each as `[n]` or `[n, K]`."""
 
 
 def sequences_of(xp: Ops[A], batch: Batch[A], tokens: int) -> Segments[A]:
@@ -38,13 +39,44 @@ def as_scalars(xp: Ops[A], c: Coefficients[A | float], like: A) -> Coefficients[
     return Coefficients._make([None if value is None else xp.scalar(value, like) for value in c])
 
 
-def with_custom_terms(xp: Ops[A], function: TokenFunction[A] | None, logps: A, batch: Batch[A]) -> Batch[A]:
+def with_custom_terms(
+    xp: Ops[A], function: TokenFunction[A] | None, logps: A, listed: Listed[A] | None, batch: Batch[A]
+) -> Batch[A]:
     if function is None:
         return batch
+    further = [] if listed is None else [listed.logps[..., 1:]]
     sequences, shape = sequences_of(xp, batch, logps.shape[1]), logps.shape
-    given = logps, logps if batch.old_logps is None else batch.old_logps, batch.advantages, *(batch.extras or ())
-    terms = function([xp.broadcast_to(present(per_token(sequences, x)), shape).reshape((-1,)) for x in given])
-    return batch._replace(extras=None, custom=CustomTerms(terms.loss.reshape(shape), terms.slope.reshape(shape)))
+
+    def flat(value: A | None) -> A:
+        x = present(per_token(sequences, value))
+        return xp.broadcast_to(x, (*shape, *x.shape[2:])).reshape((prod(shape), *x.shape[2:]))
+
+    old_logps = logps if batch.old_logps is None else batch.old_logps
+    given = logps, old_logps, batch.advantages, *further, *(batch.extras or ())
+    loss, slope, by_listed = function([flat(x) for x in given])
+    by_listed = None if by_listed is None else by_listed.reshape(further[0].shape)
+    return batch._replace(extras=None, custom=CustomTerms(loss.reshape(shape), slope.reshape(shape), by_listed))
+
+
+def listed_slopes(xp: Ops[A], slopes: A, stats: RowStats[A], batch: Batch[A]) -> A:
+    """A further id that is -1, masked or impossible has none."""
+    has_one = (present(batch.listed_ids) != -1) & (present(stats.listed).logps != EXCLUDED)
+    return xp.where((has_one if batch.mask is None else has_one & batch.mask[..., None])[..., 1:], slopes, 0.0)
+
+
+def with_further_slopes(
+    xp: Ops[A], slopes: Slopes[A], stats: RowStats[A], batch: Batch[A], c: Coefficients[A | float], divisor: A | float
+) -> Slopes[A]:
+    """Adds the slopes in the exact KL and at further ids. They and the weights are per token, as `divisor` may be."""
+    if stats.divergence is not None:
+        kl = stats.divergence.kl
+        by_kl = xp.where(kl > c.kl_clamp, 0.0, xp.zeros_like(kl) + c.beta) / divisor
+        slopes = slopes._replace(kl=masked(xp, batch.mask, by_kl))
+    if stats.listed is not None:
+        pull = (xp.zeros_like(stats.logps) + (1.0 if batch.weights is None else batch.weights)) / divisor
+        by_listed = terms.chained(xp, pull[..., None], present(present(batch.custom).listed))
+        slopes = slopes._replace(listed=listed_slopes(xp, by_listed, stats, batch))
+    return slopes
 
 
 class ObjectiveKernels(Generic[A]):
@@ -101,7 +133,8 @@ class ObjectiveKernels(Generic[A]):
 
         An invalid action counts, so that its NaN reaches the gradient.
         """
-        everywhere = [c.entropy_coef] if batch.ref_logps is None else [c.entropy_coef, c.beta]
+        has_kl = batch.ref_logps is not None or plan.softmax.reference is not None
+        everywhere = [c.entropy_coef, c.beta] if has_kl else [c.entropy_coef]
         if any(isinstance(coefficient, float) and coefficient != 0 for coefficient in everywhere):
             return None
         if plan.variant.surrogate == terms.CUSTOM and batch.weights is None:
@@ -145,12 +178,14 @@ class ObjectiveKernels(Generic[A]):
         valid = None if batch.actions is None else in_vocabulary(batch.actions, plan.softmax)
         advantages, weights = present(per_token(sequences, batch.advantages)), per_token(sequences, batch.weights)
         formulas, ref_logps = terms.formulas_of(variant), batch.ref_logps
+        custom = None if batch.custom is None else batch.custom[:2]
         policy, kl, by_ratio, by_logp, clipped_low, clipped_high = terms.token_terms(
-            xp, *formulas, variant, scalars, logps, log_ratio, ref_logps, advantages, weights, batch.custom, valid
+            xp, *formulas, variant, scalars, logps, log_ratio, ref_logps, advantages, weights, custom, valid
         )
         if variant.ratio_level == "sequence":
             by_ratio = sequences.spread(total(by_ratio)) / length
         slopes = terms.token_slopes(xp, scalars, logps, by_ratio + by_logp, length if variant.sequence_mean else None)
+        kl = kl if batch.exact_kl is None else batch.exact_kl
         invalid = none if valid is None else ~valid
         flags = [xp.float32(flag) for flag in (mask, clipped_low, clipped_high, invalid)]
         totals = total(xp.stack([policy, kl, entropy, -own_log_ratio, *flags]))

@@ -5,9 +5,11 @@ from math import prod
 from typing import Generic, NamedTuple
 
 from grpo_jax.semantics.carried import Entries
+from grpo_jax.semantics.formulas import divergence as dv
 from grpo_jax.semantics.formulas import softmax as sm
 from grpo_jax.semantics.formulas.sums import Ragged, tree_sum
-from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, inverse_temperatures
+from grpo_jax.semantics.kernels.divergence import DivergenceKernels
+from grpo_jax.semantics.kernels.vocabulary import as_reference, inverse_temperatures
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.records import Backward, Batch, Inputs, Softmax, Support, present
 
@@ -25,7 +27,7 @@ class Terms(NamedTuple, Generic[A]):
     offsets: A
 
 
-class SupportKernels(VocabularyKernels[A], ABC):
+class SupportKernels(DivergenceKernels[A], ABC):
     """In a `batch` that goes with entries, the actions count from this device's first column.
 
     The abstract methods update an array by index, which each twin's portable backend does in its own way.
@@ -128,6 +130,33 @@ class SupportKernels(VocabularyKernels[A], ABC):
         tokens, _, used = self.located(entries, actions.shape[0])
         is_action = entries.columns == actions[tokens]
         gradient = self.logit_gradient(logits, is_action, done, softmax, lambda x: x.reshape((-1,))[tokens])
+        return self.xp.where(used, gradient, 0.0)
+
+    def entry_pairs(
+        self, logits: A, ref_logits: A, entries: Entries[A], batch: Batch[A], softmax: Softmax, longest: int
+    ) -> A:
+        """`pair_fields`, from each entry's two logits."""
+        xp, actions = self.xp, present(batch.actions)
+        tokens, _, _ = self.located(entries, prod(actions.shape))
+        segments = Ragged(xp, entries.offsets, logits.shape[0], longest)
+        is_action = entries.columns == actions.reshape((-1,))[tokens]
+        inverse = inverse_temperatures(xp, batch).reshape((-1,))[tokens]
+        both = xp.stack([sm.capped(xp, logits, softmax.softcap), as_reference(xp, ref_logits, softmax)])
+        z = xp.where(is_action, sm.EXCLUDED, both)[:, None]
+        tops = xp.where(segments.size(z) > 0, xp.maximum(segments.largest(z), sm.LOWEST), sm.LOWEST)
+        drops = z - xp.stack([segments.spread(top) for top in tops])
+        gaps = dv.gap_terms(xp, drops[0], drops[1], inverse, present(softmax.reference).forward)
+        picked = xp.where(is_action, xp.stack([logits, ref_logits]), 0.0)[:, None]
+        sums = segments.total(xp.concatenate([xp.exp2(drops * (inverse * sm.LOG2E)), picked, gaps[None]]))
+        fields = xp.stack([tops[0], sums[0], sums[2], tops[1], sums[1], sums[3], sums[4]])
+        return xp.moveaxis(fields.reshape((fields.shape[0], *actions.shape, -1)), -1, 0)
+
+    def entry_kl_gradient(
+        self, logits: A, ref_logits: A, entries: Entries[A], done: Backward[A], softmax: Softmax
+    ) -> A:
+        """What an exact KL adds to `entry_gradient`."""
+        tokens, _, used = self.located(entries, prod(done.stats.logps.shape))
+        gradient = self.kl_gradient(logits, ref_logits, done, softmax, lambda x: x.reshape((-1,))[tokens])
         return self.xp.where(used, gradient, 0.0)
 
     @abstractmethod

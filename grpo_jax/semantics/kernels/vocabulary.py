@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Generic
 
+from grpo_jax.semantics.formulas import divergence as dv
 from grpo_jax.semantics.formulas import softmax as sm
 from grpo_jax.semantics.formulas import terms
 from grpo_jax.semantics.formulas.sums import Rows, tree_sum
@@ -32,7 +33,15 @@ def scale_of(slopes: Slopes[A]) -> A | float:
 
 def has_slope(slopes: Slopes[A]) -> A:
     """Which tokens have a gradient."""
-    return slopes.logp != 0 if slopes.entropy is None else (slopes.logp != 0) | (slopes.entropy != 0)
+    flags = slopes.logp != 0
+    for slope in (slopes.entropy, slopes.kl):
+        flags = flags if slope is None else flags | (slope != 0)
+    return flags if slopes.listed is None else flags | ((slopes.listed != 0).sum(-1) > 0)
+
+
+def as_reference(xp: Ops[A], ref_logits: A, softmax: Softmax) -> A:
+    _, softcap, scale = present(softmax.reference)
+    return dv.as_reference(xp, ref_logits, softcap, scale)
 
 
 def inverse_temperatures(xp: Ops[A], batch: Batch[A]) -> A:
@@ -110,13 +119,39 @@ class VocabularyKernels(Generic[A]):
         gradient = sm.logit_gradient(xp, x, is_action, top, log2_total, factors, inverse, softmax.softcap)
         return xp.where((base != 0) | (tilt != 0), gradient, 0.0)
 
+    def kl_pull(self, done: Backward[A]) -> tuple[A, A, A, A, A]:
+        """For `divergence_gradient`."""
+        xp, (batch, stats, slopes) = self.xp, done
+        factor = dv.kl_factor(xp, present(slopes.kl), scale_of(slopes), inverse_temperatures(xp, batch))
+        return factor, *present(stats.divergence)[1:]
+
+    def kl_gradient(self, x: A, y: A, done: Backward[A], softmax: Softmax, spread: Callable[[A], A]) -> A:
+        """What an exact KL adds to `logit_gradient`, where the reference's logits are `y`."""
+        xp, (batch, stats, _), forward = self.xp, done, present(softmax.reference).forward
+        top, log2_total, inverse = map(spread, (stats.top, stats.log2_total, inverse_temperatures(xp, batch)))
+        factor, own_top, ref_top, ref_log2_total, centre = map(spread, self.kl_pull(done))
+        pull, ref_z = (factor, own_top, ref_top, ref_log2_total, centre), as_reference(xp, y, softmax)
+        return dv.divergence_gradient(xp, x, ref_z, top, log2_total, pull, inverse, softmax.softcap, forward)
+
     def row_gradient(
-        self, logits: A, done: Backward[A], softmax: Softmax, first_column: A | int = 0, overwrite: bool = False
+        self,
+        logits: A,
+        done: Backward[A],
+        softmax: Softmax,
+        first_column: A | int = 0,
+        overwrite: bool = False,
+        ref_logits: A | None = None,
     ) -> A:
-        """The gradient of the logits. With `overwrite`, a backend may put it in their place."""
+        """The gradient of the logits. With `overwrite`, a backend may put it in their place.
+
+        An exact KL's part needs `ref_logits`. That of further ids is left to `ListedKernels`.
+        """
         xp, actions = self.xp, present(done.batch.actions)
         x, columns = self._window(logits, actions, softmax, first_column)
         gradient = self.logit_gradient(x, columns == actions[..., None], done, softmax, lambda row: row[..., None])
+        if ref_logits is not None:
+            y, _ = self._window(ref_logits, actions, softmax, first_column)
+            gradient = gradient + self.kl_gradient(x, y, done, softmax, lambda row: row[..., None])
         return xp.pad_rows(xp.cast_like(gradient, logits), softmax.offset, logits.shape[1])
 
     def fits_on_chip(self, logits: A, softmax: Softmax) -> bool:
@@ -138,7 +173,7 @@ class VocabularyKernels(Generic[A]):
             per_token(Rows(xp), x) for x in (batch.advantages, batch.weights, batch.lengths)
         )
         formulas, valid = terms.formulas_of(variant), in_vocabulary(present(batch.actions), plan.softmax)
-        old, ref, custom = batch.old_logps, batch.ref_logps, batch.custom
+        old, ref, custom = batch.old_logps, batch.ref_logps, None if batch.custom is None else batch.custom[:2]
         found = terms.early_token_slopes(
             xp, *formulas, variant, scalars, logps, old, ref, present(advantages), weights, lengths, custom, valid
         )

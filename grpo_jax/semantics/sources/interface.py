@@ -16,12 +16,24 @@ class Source(Protocol[A]):
         """Whether it saves work on tokens that are known to have no slope, and so wants `batch.live`."""
 
     def forward(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        batch: Batch[A],
+        softmax: Softmax,
+        early: SinglePass[A] | None,
     ) -> Scored[A]:
-        """With `early`, it may also compute the gradients."""
+        """There is a `reference` only under an exact KL. With `early`, it may also compute the gradients."""
 
     def backward(
-        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        done: Backward[A],
+        softmax: Softmax,
+        carried: Carried[A],
     ) -> Gradients[A]:
         """This may use up what the forward pass `carried`."""
 

@@ -5,7 +5,8 @@ from typing import Generic
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.carried import Carried, Scored, UnitGradients
 from grpo_jax.semantics.formulas.terms import chained
-from grpo_jax.semantics.kernels.vocabulary import VocabularyKernels, scale_of
+from grpo_jax.semantics.kernels import Kernels
+from grpo_jax.semantics.kernels.vocabulary import scale_of
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.objective import SinglePass
 from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Softmax, present
@@ -17,30 +18,60 @@ class Logits(Generic[A]):
 
     skips_tokens = False
 
-    def __init__(self, kernels: VocabularyKernels[A], overwrite: bool = False) -> None:
+    def __init__(self, kernels: Kernels[A], overwrite: bool = False) -> None:
         self.kernels, self.overwrite = kernels, overwrite
 
     def forward(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        batch: Batch[A],
+        softmax: Softmax,
+        early: SinglePass[A] | None,
     ) -> Scored[A]:
-        logits = inputs.scores
+        kernels, logits, first_column = self.kernels, inputs.scores, axes.first_column(inputs.scores.shape[2])
         if early is not None:
             plan = early.plan._replace(softmax=softmax)
-            stats, gradient = self.kernels.single_pass(logits, batch, early.coefficients, plan, self.overwrite)
+            stats, gradient = kernels.single_pass(logits, batch, early.coefficients, plan, self.overwrite)
             return stats, UnitGradients(Inputs(gradient))
-        if not axes.tiles:
-            return self.kernels.row_stats(logits, batch, softmax), None
-        own = self.kernels.tile_stats(logits, batch, softmax, axes.first_column(logits.shape[2]), axes.tiles)
-        return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], batch, softmax), None
+        if not axes.tiles and reference is None:
+            stats = kernels.row_stats(logits, batch, softmax)
+        elif reference is None:
+            own = kernels.tile_stats(logits, batch, softmax, first_column, axes.tiles)
+            stats = kernels.merge_tiles(axes.all_tiles(own), batch, softmax)
+        elif not axes.tiles:
+            stats = kernels.pair_stats(logits, reference.scores, batch, softmax)
+        else:
+            own, both = kernels.pair_tiles(logits, reference.scores, batch, softmax, first_column, axes.tiles)
+            stats = kernels.merge_tiles(axes.all_tiles(own), batch, softmax)
+            stats = stats._replace(divergence=kernels.merge_pairs(axes.all_tiles(both), batch, softmax))
+        if batch.listed_ids is None:
+            return stats, None
+        xp, columns = kernels.xp, batch.listed_ids - first_column
+        picked = [kernels.picked(x.scores, columns, softmax.offset) for x in (inputs, reference) if x is not None]
+        if axes.degree("vocabulary") > 1:  # all but the id's own device have -inf
+            picked = [xp.amax(axes.all_tiles(xp.broadcast_to(x, (axes.tiles, *x.shape))), 0) for x in picked]
+        return stats._replace(listed=kernels.listed(picked, stats, batch, softmax)), None
 
     def backward(
-        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        done: Backward[A],
+        softmax: Softmax,
+        carried: Carried[A],
     ) -> Gradients[A]:
         logits, first_column = inputs.scores, axes.first_column(inputs.scores.shape[2])
         if isinstance(carried, UnitGradients):
             unit = present(carried.gradients.scores)
             return Inputs(self.kernels.apply_upstream(unit, logits, done, softmax, first_column))
-        return Inputs(self.kernels.row_gradient(logits, done, softmax, first_column, self.overwrite))
+        (dense, sparse), ref_logits = self.kernels.split(done, softmax), None if reference is None else reference.scores
+        gradient = self.kernels.row_gradient(logits, dense, softmax, first_column, self.overwrite, ref_logits)
+        if sparse is not None:
+            gradient = self.kernels.overwritten(gradient, sparse, first_column, softmax.offset)
+        return Inputs(gradient)
 
 
 class GivenLogps(Generic[A]):
@@ -52,7 +83,13 @@ class GivenLogps(Generic[A]):
         self.xp = xp
 
     def forward(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        batch: Batch[A],
+        softmax: Softmax,
+        early: SinglePass[A] | None,
     ) -> Scored[A]:
         xp = self.xp
         logps = xp.float32(inputs.scores)
@@ -62,7 +99,13 @@ class GivenLogps(Generic[A]):
         return RowStats(logps, entropy, zeros, zeros), None
 
     def backward(
-        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        done: Backward[A],
+        softmax: Softmax,
+        carried: Carried[A],
     ) -> Gradients[A]:
         xp, slopes, scale = self.xp, done.slopes, scale_of(done.slopes)
         given = Inputs(slopes.logp, entropy=None if inputs.entropy is None else slopes.entropy)

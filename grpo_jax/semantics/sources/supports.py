@@ -7,6 +7,7 @@ from typing import Generic
 
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.carried import Carried, Entries, EntryLogits, Scored
+from grpo_jax.semantics.kernels.divergence import PAIR_FIELDS
 from grpo_jax.semantics.kernels.support import SupportKernels, Terms
 from grpo_jax.semantics.kernels.vocabulary import has_slope
 from grpo_jax.semantics.namespace import A
@@ -41,21 +42,40 @@ class SupportSource(ABC, Generic[A]):
         return EntryLogits(entries, self._logits(inputs, entries, present(batch.actions).shape, softmax.offset))
 
     def forward(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        batch: Batch[A],
+        softmax: Softmax,
+        early: SinglePass[A] | None,
     ) -> Scored[A]:
         xp, actions, support = self.kernels.xp, present(batch.actions), present(batch.support)
-        carried, tiles = None, axes.tiles or 1
+        carried, tiles, both = None, axes.tiles or 1, None
         if prod(actions.shape):
             entries, logits = self._find(axes, inputs, batch, softmax)
             longest = min(support.ids.shape[-1] + 1, _width(inputs) // tiles)
-            own = self.kernels.entry_stats(logits, entries, _local(axes, inputs, batch), softmax, longest)
+            own = self.kernels.entry_stats(logits, entries, local := _local(axes, inputs, batch), softmax, longest)
+            if reference is not None:
+                ref_logits = self._logits(reference, entries, actions.shape, softmax.offset)
+                both = self.kernels.entry_pairs(logits, ref_logits, entries, local, softmax, longest)
             carried = EntryLogits(entries, logits) if self.carries and any(self.wanted) else None
         else:
             own = xp.broadcast_to(xp.float32(actions), (tiles, 3 + softmax.entropy, *actions.shape))
-        return self.kernels.merge_tiles(axes.gather([own], "vocabulary", 0)[0], batch, softmax), carried
+            both = None if reference is None else xp.broadcast_to(own[:, :1], (tiles, PAIR_FIELDS, *actions.shape))
+        stats = self.kernels.merge_tiles(axes.all_tiles(own), batch, softmax)
+        if both is not None:
+            stats = stats._replace(divergence=self.kernels.merge_pairs(axes.all_tiles(both), batch, softmax))
+        return stats, carried
 
     def backward(
-        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        done: Backward[A],
+        softmax: Softmax,
+        carried: Carried[A],
     ) -> Gradients[A]:
         batch, stats, slopes = done
         if not prod(stats.logps.shape):
@@ -65,6 +85,9 @@ class SupportSource(ABC, Generic[A]):
         entries, logits = carried
         own = done._replace(batch=_local(axes, inputs, batch))
         gradient = self.kernels.entry_gradient(logits, entries, own, softmax)
+        if reference is not None:
+            ref_logits = self._logits(reference, entries, stats.logps.shape, softmax.offset)
+            gradient = gradient + self.kernels.entry_kl_gradient(logits, ref_logits, entries, own, softmax)
         return self._pulled_back(axes, inputs, entries, gradient, done, softmax)
 
 

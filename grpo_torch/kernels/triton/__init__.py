@@ -12,9 +12,11 @@ from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softma
 from grpo_torch.kernels.native import NativeKernels
 from grpo_torch.kernels.triton import (
     chunks,
+    divergence,
     early_slopes,
     fused_matmul,
     group_norm,
+    listed,
     objective,
     packing,
     ratio_kl,
@@ -35,6 +37,10 @@ class TritonKernels(NativeKernels):
     merge_tiles = staticmethod(tile_stats.merge_tiles)
     tile_stats = staticmethod(tile_stats.tile_stats)
     row_gradient = staticmethod(row_gradient.row_gradient)
+    pair_stats = staticmethod(divergence.pair_stats)
+    pair_tiles = staticmethod(divergence.pair_tiles)
+    sparse_terms = staticmethod(listed.sparse_terms)
+    overwritten = staticmethod(listed.overwritten)
     single_pass = staticmethod(single_pass.single_pass)
     chunk_slopes = staticmethod(early_slopes.chunk_slopes)
     scaled = staticmethod(scale.scaled)

@@ -6,12 +6,14 @@ import math
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.records import Batch, Softmax
+from grpo_jax.semantics.records import Batch, RefSoftmax, Softmax
+
+NO_REFERENCE = RefSoftmax(False, None, None)
 
 
 def for_objective(batch: Batch[Tensor]) -> Batch[Tensor]:
     """Without what the objective never reads, which would be copied, and would select a kernel of its own."""
-    return batch._replace(temperature=None, inverse_temperature=None, support=None, extras=None)
+    return batch._replace(temperature=None, inverse_temperature=None, support=None, extras=None, listed_ids=None)
 
 
 @functools.cache

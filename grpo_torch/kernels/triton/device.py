@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from grpo_jax.semantics.objective import Coefficients
-from grpo_torch.kernels.triton.formulas import IN_INTERPRETER, RUNS_PTX, XP, sm
+from grpo_torch.kernels.triton.formulas import IN_INTERPRETER, RUNS_PTX, XP, dv, sm
 from grpo_torch.kernels.triton.launch import Value
 
 
@@ -61,6 +61,18 @@ def load_row_factors(stats: Value, slopes: Value, token: Value, inside: Value, i
     if slopes.entropy is not None:
         by_entropy, entropy = tl.load(slopes.entropy + token, inside, 0.0), tl.load(stats.entropy + token, inside, 0.0)
     return sm.row_factors(XP, by_logp, by_entropy, logp, entropy, load_scale(slopes), inverse_temperature)
+
+
+@triton.jit
+def load_kl_pull(stats: Value, slopes: Value, token: Value, inside: Value, inverse_temperature: Value) -> Value:
+    known = stats.divergence
+    return (
+        dv.kl_factor(XP, tl.load(slopes.kl + token, inside, 0.0), load_scale(slopes), inverse_temperature),
+        tl.load(known.top + token, inside, 0.0),
+        tl.load(known.ref_top + token, inside, 0.0),
+        tl.load(known.ref_log2_total + token, inside, 0.0),
+        tl.load(known.centre + token, inside, 0.0),
+    )
 
 
 @triton.jit

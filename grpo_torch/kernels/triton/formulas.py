@@ -12,7 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
+from grpo_jax.semantics.formulas import divergence as host_divergence
 from grpo_jax.semantics.formulas import fused as host_fused
+from grpo_jax.semantics.formulas import listed as host_listed
 from grpo_jax.semantics.formulas import softmax as host_softmax
 from grpo_jax.semantics.formulas import terms as host_terms
 from grpo_jax.semantics.objective import Variant
@@ -59,6 +61,8 @@ XP = tl if INTERPRETED else tl.constexpr(DeviceOps)
 sm = _compiled(host_softmax)
 terms = _compiled(host_terms)
 fused = _compiled(host_fused)
+dv = _compiled(host_divergence)
+listed = _compiled(host_listed)
 EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)
 IN_INTERPRETER = tl.constexpr(INTERPRETED)

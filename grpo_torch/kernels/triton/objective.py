@@ -88,7 +88,7 @@ def _walk(
         tl.store(slopes[0] + token, tl.where(active, final[0], 0.0), token < end)
         tl.store(slopes[1] + token, tl.where(active, final[1], 0.0), token < end)
         policies += tl.where(active, policy, 0.0)
-        kls += tl.where(active, kl, 0.0)
+        kls += tl.where(active, kl, 0.0) if batch.exact_kl is None else tl.load(batch.exact_kl + token, active, 0.0)
         entropies += tl.load(entropy + token, active, 0.0)
         drifts -= own_log_ratio
         ratio_slopes += tl.where(active, by_ratio, 0.0)

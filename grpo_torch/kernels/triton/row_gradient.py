@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.records import Backward, Softmax
-from grpo_torch.kernels.triton.arguments import strided, unit_stride
-from grpo_torch.kernels.triton.device import aligned, load_each, load_row_factors
-from grpo_torch.kernels.triton.formulas import XP, sm
+from grpo_torch.kernels.triton.arguments import NO_REFERENCE, row_alignment, strided, unit_stride
+from grpo_torch.kernels.triton.device import aligned, load_each, load_kl_pull, load_row_factors
+from grpo_torch.kernels.triton.formulas import XP, dv, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = 4096
@@ -26,6 +26,8 @@ class Spans:
     block: int
     peel: bool  # target rows may start off a 16-byte boundary
     in_phase: bool  # each source row is as far from one as its target row
+    forward: bool = False  # of an exact KL
+    ref_in_phase: bool = False
 
     @property
     def count(self) -> int:
@@ -47,9 +49,19 @@ def spans_for(width: int, limit: int, block: int, peel: bool, in_phase: bool) ->
 
 
 @triton.jit
-def _gradient(x: Value, is_action: Value, row: Value, softcap: Value) -> Value:
+def _gradient(
+    source: Value, at: Value, inside: Value, is_action: Value, row: Value, softcap: Value, pair: Value, S: tl.constexpr
+) -> Value:
     _, top, log2_total, factors, inverse_temperature = row
-    return sm.logit_gradient(XP, x.to(tl.float32), is_action, top, log2_total, factors, inverse_temperature, softcap)
+    x = tl.load(source + at, inside, eviction_policy="evict_first").to(tl.float32)
+    gradient = sm.logit_gradient(XP, x, is_action, top, log2_total, factors, inverse_temperature, softcap)
+    if pair is not None:
+        y = tl.load(pair[0] + at, inside, eviction_policy="evict_first").to(tl.float32)
+        ref_z = dv.as_reference(XP, y, pair[2], pair[3])
+        gradient += dv.divergence_gradient(
+            XP, x, ref_z, top, log2_total, pair[1], inverse_temperature, softcap, S.forward
+        )
+    return gradient
 
 
 @triton.jit
@@ -60,6 +72,7 @@ def _write_spans(
     body: Value,
     row: Value,
     softcap: Value,
+    pair: Value,
     part: Value,
     PARTS: tl.constexpr,
     S: tl.constexpr,
@@ -71,8 +84,7 @@ def _write_spans(
         start = (S.count - PARTS + part - step * PARTS) * S.block
         gradient = tl.zeros(at.shape, tl.float32)
         if not ZERO:
-            x = tl.load(source + start + at, at < body - start, eviction_policy="evict_first")
-            gradient = _gradient(x, False, row, softcap)
+            gradient = _gradient(source, start + at, at < body - start, False, row, softcap, pair, S)
             if S.limit < S.width:  # noqa: SIM102 (only the outer test is known at compile time)
                 if head + start + S.block > S.limit:
                     gradient = tl.where(at < S.limit - head - start, gradient, 0.0)
@@ -81,11 +93,19 @@ def _write_spans(
 
 @triton.jit
 def write_row(
-    source: Value, target: Value, row: Value, softcap: Value, part: Value, PARTS: tl.constexpr, S: tl.constexpr
+    source: Value,
+    target: Value,
+    row: Value,
+    softcap: Value,
+    pair: Value,
+    part: Value,
+    PARTS: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     """One of a row's `PARTS`, which is 1 or `S.count`. The target may be the source.
 
-    `row` is (action, top, log2_total, `row_factors`, inverse temperature).
+    `row` is (action, top, log2_total, `row_factors`, inverse temperature). Under an exact KL, `pair` has the
+    reference's row, the `kl_pull`, and the reference's cap and scale.
     """
     size: tl.constexpr = target.dtype.element_ty.primitive_bitwidth // 8
     head, body = 0, S.width
@@ -95,23 +115,29 @@ def write_row(
     body_source, body_target = aligned(source + head, 16 if S.in_phase else size), aligned(target + head, 16)
     action, factors = row[0], row[3]
     live = (factors[1] != 0) | (factors[2] != 0)
+    body_pair = pair
+    if pair is not None:
+        ref_size: tl.constexpr = pair[0].dtype.element_ty.primitive_bitwidth // 8
+        body_pair = aligned(pair[0] + head, 16 if S.ref_in_phase else ref_size), pair[1], pair[2], pair[3]
+        live |= pair[1][0] != 0
     if live:
         # The action's column is rewritten afterwards, which spares every other column a comparison.
         owned = (action >= head) & (action < head + body) & ((action - head) // S.block % PARTS == part)
-        picked = tl.load(source + action, owned)
+        at_action = 0.0
+        if owned:
+            at_action = _gradient(source, action, owned, True, row, softcap, pair, S)
+            tl.debug_barrier()
+        _write_spans(body_source, body_target, head, body, row, softcap, body_pair, part, PARTS, S, False)
         if owned:
             tl.debug_barrier()
-        _write_spans(body_source, body_target, head, body, row, softcap, part, PARTS, S, False)
-        if owned:
-            tl.debug_barrier()
-            tl.store(target + action, _gradient(picked, True, row, softcap))
+            tl.store(target + action, at_action)
     else:
-        _write_spans(body_source, body_target, head, body, row, softcap, part, PARTS, S, True)
+        _write_spans(body_source, body_target, head, body, row, softcap, None, part, PARTS, S, True)
     if S.peel and part == 0:
         edge = tl.arange(0, 16)
         edge = tl.where(edge < head, edge, edge + body)
         kept = edge < tl.where(live, S.limit, 0)
-        gradient = _gradient(tl.load(source + edge, kept), edge == action, row, softcap)
+        gradient = _gradient(source, edge, kept, edge == action, row, softcap, pair, S)
         tl.store(target + edge, tl.where(kept, gradient, 0.0), edge < S.width)
 
 
@@ -120,7 +146,7 @@ def narrowed(column: Value, S: tl.constexpr) -> Value:
     return tl.where((column >= 0) & (column < S.limit), column, -1).to(tl.int32)
 
 
-@kernel(writes=["target"], strided=["source", "target"])
+@kernel(writes=["target"], strided=["source", "target", "ref_logits"])
 def row_gradient_kernel(
     source: Value,
     source_b: tl.int64,
@@ -137,10 +163,16 @@ def row_gradient_kernel(
     slopes: Value,
     inverse_temperatures: Value,
     softcap: Value,
+    ref_logits: Value,
+    ref_b: tl.int64,
+    ref_t: tl.int64,
+    ref_softcap: Value,
+    ref_scale: Value,
     S: tl.constexpr,
     PARTS: tl.constexpr,
     UNLESS_UNIT: tl.constexpr,
 ) -> None:
+    """The reference is read only if the KL has a slope."""
     if UNLESS_UNIT:  # noqa: SIM102 (only the outer test is known at compile time)
         if tl.load(slopes.upstream) == 1.0:
             return
@@ -155,13 +187,23 @@ def row_gradient_kernel(
         load_row_factors(stats, slopes, token, scored, inverse_temperature),
         inverse_temperature,
     )
-    write_row(source + b * source_b + t * source_t, target + b * target_b + t * target_t, row, softcap, part, PARTS, S)
+    source, target = source + b * source_b + t * source_t, target + b * target_b + t * target_t
+    if slopes.kl is None:
+        write_row(source, target, row, softcap, None, part, PARTS, S)
+    else:
+        pull = load_kl_pull(stats, slopes, token, scored, inverse_temperature)
+        pair = ref_logits + b * ref_b + t * ref_t, pull, ref_softcap, ref_scale
+        write_row(source, target, row, softcap, pair, part, PARTS, S)
 
 
 @functools.cache
-def _launcher(width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool) -> tuple[Launcher, int]:
+def _launcher(
+    width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool, forward: bool, ref_in_phase: bool
+) -> tuple[Launcher, int]:
     """Also gives the number of programs for each row."""
-    spans = spans_for(width, limit, BLOCK, peel, in_phase)
+    spans = dataclasses.replace(
+        spans_for(width, limit, BLOCK, peel, in_phase), forward=forward, ref_in_phase=ref_in_phase
+    )
     parts = 1 if unless_unit else spans.count  # few programs, if they usually all return at once
     threads = min(THREADS, spans.block // 4)
     return row_gradient_kernel.configured(threads, S=spans, PARTS=parts, UNLESS_UNIT=unless_unit), parts
@@ -173,14 +215,27 @@ def row_gradient(
     softmax: Softmax,
     first_column: Tensor | int = 0,
     overwrite: bool = False,
+    ref_logits: Tensor | None = None,
     unit_gradient: Tensor | None = None,
 ) -> Tensor:
     """Given a single pass's `unit_gradient`, rewrites it unless the device finds an upstream gradient of 1."""
     source, start, (sequences, rows, width) = unit_stride(logits), int(first_column), logits.shape
     target = unit_gradient if unit_gradient is not None else source if overwrite else source.new_empty(logits.shape)
-    launcher, parts = _launcher(width, softmax.vocab_size - start, *phases(source, target), unit_gradient is not None)
+    other, (forward, *tail) = (
+        source if ref_logits is None else unit_stride(ref_logits),
+        softmax.reference or NO_REFERENCE,
+    )
+    peel, in_phase = phases(source, target)
+    # Rows of another dtype can be in phase only if no row has a start to peel.
+    ref_in_phase = ref_logits is not None and (
+        phases(other, target)[1]
+        if other.itemsize == target.itemsize
+        else not peel and row_alignment(other, width) == 16
+    )
+    shape = width, softmax.vocab_size - start, peel, in_phase
+    launcher, parts = _launcher(*shape, unit_gradient is not None, forward, ref_in_phase)
     batch, stats, slopes = done
     window = rows, stats.logps.shape[1], softmax.offset, start
-    known = batch.actions, stats, slopes, batch.inverse_temperature, softmax.softcap
+    known = batch.actions, stats, slopes, batch.inverse_temperature, softmax.softcap, *strided(other), *tail
     launcher.launch(sequences * rows * parts, source, *strided(source), *strided(target), *window, *known)
     return target

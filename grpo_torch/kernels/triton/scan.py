@@ -54,7 +54,7 @@ def geometry(width: int, vocab_size: int) -> Geometry:
 
 
 @triton.jit
-def _slot_sums(x: Value) -> Value:
+def slot_sums(x: Value) -> Value:
     """`[depth, slots, vector]` to `[slots]`, two values at a time, since a + b has only one order."""
     for _ in tl.static_range(6):
         if x.shape[0] > 1:
@@ -66,7 +66,7 @@ def _slot_sums(x: Value) -> Value:
 
 
 @triton.jit
-def _without(x: Value, column: Value) -> Value:
+def without(x: Value, column: Value) -> Value:
     """A step's logits with one column excluded, if the step has it. The other steps are spared the comparisons."""
     if (column >= 0) & (column < x.numel):
         # One axis at a time, or the compiler keeps every column's number in a register.
@@ -76,21 +76,43 @@ def _without(x: Value, column: Value) -> Value:
 
 
 @triton.jit
-def _absorb(state: Value, x: Value, inverse_temperature: Value, softcap: Value, ENTROPY: tl.constexpr) -> Value:
+def step_columns(G: tl.constexpr) -> Value:
+    """In two dimensions, which leaves the compiler one way to coalesce a load: a vector for each thread."""
+    return tl.arange(0, G.depth)[:, None] * (G.slots * G.vector) + tl.arange(0, G.slots * G.vector)[None, :]
+
+
+@triton.jit
+def by_slot(x: Value, slots: Value) -> Value:
+    """A step's values as `[depth, slots, vector]`."""
+    return tl.reshape(x, (x.shape[0], slots.shape[0], x.shape[1] // slots.shape[0]))
+
+
+@triton.jit
+def absorb(state: Value, x: Value, inverse_temperature: Value, softcap: Value, ENTROPY: tl.constexpr) -> Value:
     top, total, weighted = state
-    z = tl.reshape(sm.capped(XP, x, softcap), (x.shape[0], top.shape[0], x.shape[1] // top.shape[0]))
+    z = by_slot(sm.capped(XP, x, softcap), top)
     new_top = tl.maximum(top, tl.max(tl.max(z, 2), 0))
     total, weighted = sm.rebased(XP, top, total, weighted, new_top, inverse_temperature)
     exponent = sm.exponents(XP, z, new_top[None, :, None], inverse_temperature)
     power = tl.exp2(exponent)
     if ENTROPY:
-        weighted += _slot_sums(sm.entropy_terms(XP, exponent, power))
-    return new_top, total + _slot_sums(power), weighted
+        weighted += slot_sums(sm.entropy_terms(XP, exponent, power))
+    return new_top, total + slot_sums(power), weighted
 
 
 @triton.jit
-def _exact_sum(x: Value, SCALE: tl.constexpr) -> Value:
+def exact_sum(x: Value, SCALE: tl.constexpr) -> Value:
     return tl.sum((x * SCALE).to(tl.int64), 0).to(tl.float32) * (1.0 / SCALE)
+
+
+@triton.jit
+def across_slots(state: Value, inverse_temperature: Value, ENTROPY: tl.constexpr, G: tl.constexpr) -> Value:
+    tops, totals, weighteds = state
+    # Neither tl.max nor an integer carries a NaN, so it crosses the slots as an infinite top.
+    top = tl.max(tl.where(totals == totals, tops, -EXCLUDED), 0)
+    totals, weighteds = sm.rebased(XP, tops, totals, weighteds, top, inverse_temperature)
+    total = tl.where(top == -EXCLUDED, float("nan"), exact_sum(totals, G.fixed_point))
+    return top, total, exact_sum(weighteds, G.fixed_point) if ENTROPY else tl.zeros_like(total)
 
 
 @triton.jit
@@ -104,29 +126,21 @@ def _scan(
     G: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> Value:
-    # Loaded in two dimensions, which leaves the compiler one way to coalesce: a vector for each thread.
-    columns = tl.arange(0, G.depth)[:, None] * (G.slots * G.vector) + tl.arange(0, G.slots * G.vector)[None, :]
-    zeros = tl.zeros_like(tl.arange(0, G.slots)).to(tl.float32)
+    columns, zeros = step_columns(G), tl.zeros_like(tl.arange(0, G.slots)).to(tl.float32)
     state = (zeros + LOWEST, zeros, zeros)
     step = 0
     if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
         while (step + 1) * G.span <= limit:
             x = tl.load(row + step * G.span + columns, eviction_policy=EVICTION).to(tl.float32)
             prefetch(row, (step + 1) * G.span, G.span, G.width, G.slots)
-            state = _absorb(state, _without(x, action - step * G.span), inverse_temperature, softcap, ENTROPY)
+            state = absorb(state, without(x, action - step * G.span), inverse_temperature, softcap, ENTROPY)
             step += 1
     if step * G.span < limit:
         # The load's mask is the width, which keeps whole vectors; `limit` may cut through one.
         tail = tl.load(row + step * G.span + columns, columns < G.width - step * G.span, eviction_policy=EVICTION)
         kept = tl.where(columns < limit - step * G.span, tail.to(tl.float32), EXCLUDED)
-        state = _absorb(state, _without(kept, action - step * G.span), inverse_temperature, softcap, ENTROPY)
-
-    tops, totals, weighteds = state
-    # Neither tl.max nor an integer carries a NaN, so it crosses the slots as an infinite top.
-    top = tl.max(tl.where(totals == totals, tops, -EXCLUDED), 0)
-    totals, weighteds = sm.rebased(XP, tops, totals, weighteds, top, inverse_temperature)
-    total = tl.where(top == -EXCLUDED, float("nan"), _exact_sum(totals, G.fixed_point))
-    return top, total, _exact_sum(weighteds, G.fixed_point) if ENTROPY else tl.zeros_like(total)
+        state = absorb(state, without(kept, action - step * G.span), inverse_temperature, softcap, ENTROPY)
+    return across_slots(state, inverse_temperature, ENTROPY, G)
 
 
 @triton.jit

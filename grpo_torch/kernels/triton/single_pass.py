@@ -93,7 +93,7 @@ def single_pass_kernel(
         tl.debug_barrier()  # the target may be the source: no thread writes until all have read
         row = (narrowed(action, S), top, log2_total, (at_action, base, tilt), inverse_temperature)
         target_row = target + b.to(tl.int64) * target_b + t.to(tl.int64) * target_t
-        write_row(source_row, target_row, row, softcap, 0, 1, S)
+        write_row(source_row, target_row, row, softcap, None, 0, 1, S)
         active = next_active
 
 

@@ -5,8 +5,9 @@ from math import prod
 from typing import Generic, NamedTuple
 
 from grpo_jax.semantics.axes import Axes
-from grpo_jax.semantics.carried import ChunkLogits, Exponentials, LogitGradient
+from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials, LogitGradient, PairedLogits
 from grpo_jax.semantics.kernels.head import Chunk, HeadKernels, Hold, Linear, Merged, Unfinished
+from grpo_jax.semantics.kernels.listed import Sparse
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.objective import SinglePass
 from grpo_jax.semantics.records import Backward, Batch, RowStats, Softmax, present
@@ -15,7 +16,7 @@ from grpo_jax.semantics.sources.head.shard import Shard
 
 
 class FirstMatmul(NamedTuple, Generic[A]):
-    """`head` and `batch` are the shard's. `actions` and `softmax` are those of the whole vocabulary."""
+    """`head`, `reference` and `batch` are the shard's. `actions` and `softmax` are those of the whole vocabulary."""
 
     kernels: HeadKernels[A]
     logits: Callable[[Linear[A], HeadPlan], A]  # the library's matmul
@@ -23,37 +24,83 @@ class FirstMatmul(NamedTuple, Generic[A]):
     axes: Axes[A]
     shard: Shard[A]
     head: Linear[A]
+    reference: Linear[A] | None
     batch: Batch[A]
     actions: A
     softmax: Softmax
 
     def score(
         self, hold: Hold, chunk: Chunk[A], stats: RowStats[A]
-    ) -> tuple[RowStats[A], ChunkLogits[A] | Exponentials[A] | None]:
+    ) -> tuple[RowStats[A], ChunkLogits[A] | PairedLogits[A] | Exponentials[A] | None]:
         kernels, shard, own = self.kernels, self.shard, self.shard.softmax
         rows = of_all = kernels.gather(chunk, self.head, self.batch, own, hold == "exponentials")
         if not shard.whole:
-            rows = rows if rows.guesses is None else rows._replace(guesses=self._agreed(chunk, rows.guesses))
+            rows = rows if rows.guesses is None else rows._replace(guesses=self._from_owner(chunk, rows.guesses))
             of_all = rows._replace(actions=kernels.take(chunk, self.actions))
         if self.plan.fused:
             fused, rounded = present(kernels.fused_matmul), not self.plan.float32_logits
-            tiles, matrix = fused.multiply(self.head, rows, chunk.filled, own, rounded, hold)
-            merged = Merged(
-                chunk, self._gathered(chunk, fused.combine(tiles, rows, own, self.axes.tiles)), of_all.batch
-            )
-            if matrix is None or rows.guesses is None:
-                return fused.finish(stats, merged, self.softmax, None)[0], None if matrix is None else ChunkLogits(
-                    matrix
-                )
-            unfinished = Unfinished(matrix, tiles, rows.actions, rows.guesses, own.vocab_size)
-            return fused.finish(stats, merged, self.softmax, unfinished)
-        logits = self.logits(self.head._replace(hidden=rows.states), self.plan)
-        if shard.whole:
-            found = kernels.row_stats(logits[None], rows.batch, own)
+            needed = "logits" if self.plan.reads_logits else hold
+            tiles, matrix = fused.multiply(self.head, rows, chunk.filled, own, rounded, needed)
+            all_tiles = self._gathered(chunk, fused.combine(tiles, rows, own, self.axes.tiles))
+            merged = Merged(chunk, all_tiles, of_all.batch)
+            if matrix is not None and rows.guesses is not None:
+                unfinished = Unfinished(matrix, tiles, rows.actions, rows.guesses, own.vocab_size)
+                return fused.finish(stats, merged, self.softmax, unfinished)
+            stats, _ = fused.finish(stats, merged, self.softmax, None)
         else:
-            tiles = kernels.tile_stats(logits[None], rows.batch, own, 0, shard.tiles)
-            found = kernels.merge_tiles(self._gathered(chunk, tiles), of_all.batch, self.softmax)
-        return kernels.put_stats(chunk, stats, found), None if hold == "nothing" else ChunkLogits(logits)
+            matrix = self.logits(self.head._replace(hidden=rows.states), self.plan)
+            if shard.whole:
+                found = kernels.row_stats(matrix[None], rows.batch, own)
+            else:
+                tiles = kernels.tile_stats(matrix[None], rows.batch, own, 0, shard.tiles)
+                found = kernels.merge_tiles(self._gathered(chunk, tiles), of_all.batch, self.softmax)
+            stats = kernels.put_all(chunk, stats, found)
+        if matrix is None:
+            return stats, None
+        held = self._held(chunk, matrix)
+        if self.plan.reads_logits:
+            stats = self._read(chunk, held, rows.batch, of_all.batch, stats)
+        return stats, None if hold == "nothing" else held
+
+    def _logits_of(self, head: Linear[A], chunk: Chunk[A]) -> A:
+        """By the matmul that `score` would use, so that equal heads have equal logits."""
+        kernels, own = self.kernels, self.shard.softmax
+        rows = kernels.gather(chunk, head, self.batch, own, False)
+        if not self.plan.fused or kernels.xp.dtype_name(head.hidden) != "bfloat16" or not head.hidden.shape[2]:
+            return self.logits(head._replace(hidden=rows.states), self.plan)
+        fused, rounded = present(kernels.fused_matmul), not self.plan.float32_logits
+        return present(fused.multiply(head, rows, chunk.filled, own._replace(entropy=False), rounded, "logits")[1])
+
+    def _held(self, chunk: Chunk[A], logits: A) -> ChunkLogits[A] | PairedLogits[A]:
+        if self.reference is None:
+            return ChunkLogits(logits)
+        return PairedLogits(logits, self._logits_of(self.reference, chunk))
+
+    def _read(
+        self,
+        chunk: Chunk[A],
+        held: ChunkLogits[A] | PairedLogits[A],
+        own: Batch[A],
+        whole: Batch[A],
+        stats: RowStats[A],
+    ) -> RowStats[A]:
+        """Adds the exact KL and the listed ids. The actions of `own` are this shard's, and those of `whole` global."""
+        kernels, shard, matrices = self.kernels, self.shard, [x[None] for x in held]
+        if stats.divergence is not None:
+            if shard.whole:
+                divergence = present(kernels.pair_stats(matrices[0], matrices[1], own, shard.softmax).divergence)
+            else:
+                _, tiles = kernels.pair_tiles(matrices[0], matrices[1], own, shard.softmax, 0, shard.tiles)
+                divergence = kernels.merge_pairs(self._gathered(chunk, tiles), whole, self.softmax)
+            stats = stats._replace(divergence=kernels.put_all(chunk, stats.divergence, divergence))
+        if stats.listed is not None:
+            ids, found = kernels.take_all(chunk, (present(self.batch.listed_ids), RowStats(*stats[:4])))
+            picked = [kernels.picked(x, shard.columns_of(ids), 0) for x in matrices]
+            if self.axes.degree("vocabulary") > 1:
+                picked = [self._from_owner(chunk, x[0].T).T[None] for x in picked]
+            listed = kernels.listed(picked, found, whole._replace(listed_ids=ids), self.softmax)
+            stats = stats._replace(listed=kernels.put_all(chunk, stats.listed, listed))
+        return stats
 
     def single_pass(
         self, early: SinglePass[A], chunk: Chunk[A], stats: RowStats[A]
@@ -64,34 +111,47 @@ class FirstMatmul(NamedTuple, Generic[A]):
         logits = self.logits(self.head._replace(hidden=states), self.plan)
         batch, unshifted = kernels.take_all(chunk, self.batch), plan._replace(softmax=self.shard.softmax)
         found, gradient = kernels.single_pass(logits[None], batch, c, unshifted, True)
-        return kernels.put_stats(chunk, stats, found), LogitGradient(gradient[0])
+        return kernels.put_all(chunk, stats, found), LogitGradient(gradient[0])
 
-    def rows_of(self, chunk: Chunk[A], done: Backward[A]) -> tuple[A, Backward[A]]:
+    def split(self, rows: Backward[A]) -> tuple[Backward[A], Sparse[A] | None]:
+        """`ListedKernels.split`, with this shard's columns."""
+        dense, sparse = self.kernels.split(rows, self.softmax)
+        return dense, None if sparse is None else sparse._replace(columns=self.shard.columns_of(sparse.columns))
+
+    def rows_of(self, chunk: Chunk[A], done: Backward[A]) -> tuple[A, Backward[A], Sparse[A] | None]:
         """The chunk's hidden states, and all else that the gradient of its logits depends on."""
         rows = self.kernels.gather(chunk, self.head, self.batch, self.shard.softmax, False)
-        return rows.states, Backward(rows.batch, *self.kernels.take_all(chunk, (done.stats, done.slopes)))
+        ids, stats, slopes = self.kernels.take_all(chunk, (self.batch.listed_ids, done.stats, done.slopes))
+        return rows.states, *self.split(Backward(rows.batch._replace(listed_ids=ids), stats, slopes))
 
-    def gradient(self, run: Linear[A], rows: Backward[A], softmax: Softmax, first_column: int) -> A:
+    def gradient(
+        self, run: Linear[A], rows: Backward[A], sparse: Sparse[A] | None, softmax: Softmax, first_column: int
+    ) -> A:
         """Of the logits of those rows at a run of ids. The statistics are known, so this exchanges nothing."""
-        kernels, plan = self.kernels, self.plan
+        kernels, plan, rounded = self.kernels, self.plan, not self.plan.float32_logits
         if plan.fused:
-            return present(kernels.fused_matmul).gradient(run, rows, softmax, first_column, not plan.float32_logits)
-        gradient = kernels.row_gradient(self.logits(run, plan)[None], rows, softmax, first_column, True)
-        return kernels.xp.cast_like(gradient[0], run.hidden)
+            gradient = present(kernels.fused_matmul).gradient(run, rows, softmax, first_column, rounded)
+        else:
+            gradient = kernels.row_gradient(self.logits(run, plan)[None], rows, softmax, first_column, True)[0]
+            gradient = kernels.xp.cast_like(gradient, run.hidden)
+        return gradient if sparse is None else kernels.overwritten(gradient[None], sparse, first_column, 0)[0]
 
-    def recompute(self, done: Backward[A], chunk: Chunk[A], stats: RowStats[A]) -> tuple[RowStats[A], LogitGradient[A]]:
-        states, rows = self.rows_of(chunk, done)
-        return stats, LogitGradient(self.gradient(self.head._replace(hidden=states), rows, self.shard.softmax, 0))
+    def recompute(self, done: Backward[A], chunk: Chunk[A], stats: RowStats[A]) -> tuple[RowStats[A], ChunkMatrix[A]]:
+        if self.reference is not None:
+            return stats, self._held(chunk, self._logits_of(self.head, chunk))
+        states, rows, sparse = self.rows_of(chunk, done)
+        gradient = self.gradient(self.head._replace(hidden=states), rows, sparse, self.shard.softmax, 0)
+        return stats, LogitGradient(gradient)
 
-    def _agreed(self, chunk: Chunk[A], guesses: A) -> A:
-        """Only the device that has an action's row of the weight can make its guess."""
+    def _from_owner(self, chunk: Chunk[A], x: A) -> A:
+        """Values that need a row of the weight, and are -inf on the devices without it. Tokens are the last axis."""
         xp = self.kernels.xp
-        return xp.amax(self._gathered(chunk, xp.broadcast_to(guesses, (self.shard.tiles, guesses.shape[0]))), 0)
+        return xp.amax(self._gathered(chunk, xp.broadcast_to(x, (self.shard.tiles, *x.shape))), 0)
 
     def _gathered(self, chunk: Chunk[A], tiles: A) -> A:
         """All devices' parts of an array with tiles on its first axis and tokens on its last."""
         *others, tokens = tiles.shape
         if chunk.slots <= tokens:
-            return self.axes.gather([tiles], "vocabulary", 0)[0]
+            return self.axes.all_tiles(tiles)
         padded = self.kernels.xp.pad_rows(tiles.reshape((prod(others), tokens, 1)), 0, chunk.slots)
-        return self.axes.gather([padded.reshape((*others, chunk.slots))], "vocabulary", 0)[0][..., :tokens]
+        return self.axes.all_tiles(padded.reshape((*others, chunk.slots)))[..., :tokens]

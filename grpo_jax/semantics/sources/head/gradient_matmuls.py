@@ -1,13 +1,14 @@
 """From a chunk's matrix to the gradients of the hidden states, the weight and the bias."""
 
+from math import prod
 from typing import Generic, NamedTuple
 
-from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials
+from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials, PairedLogits
 from grpo_jax.semantics.kernels.head import Chunk
-from grpo_jax.semantics.kernels.objective import TokenFunction, with_custom_terms
+from grpo_jax.semantics.kernels.objective import TokenFunction, with_custom_terms, with_further_slopes
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.objective import SinglePass
-from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats, Slopes, present
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Slopes, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.loops import Loops
 
@@ -32,20 +33,36 @@ class GradientMatmuls(NamedTuple, Generic[A]):
             self.loops.accumulator((1, weight.shape[0]), weight, False) if wanted.bias else None,
         )
 
+    def _slopes_of(self, chunk: Chunk[A], stats: RowStats[A], own: RowStats[A] | None) -> Slopes[A]:
+        """`own` is the chunk's part of `stats`, if that has been taken."""
+        kernels, xp, batch, early = self.first.kernels, self.first.kernels.xp, self.first.batch, self.slopes
+        if isinstance(early, Slopes):
+            return kernels.take_all(chunk, early)
+        if self.surrogate is not None:
+            logps, listed = (kernels.take(chunk, stats.logps), None) if own is None else (own.logps, own.listed)
+            rows = with_custom_terms(xp, self.surrogate, logps, listed, kernels.take_all(chunk, batch))
+            batch = batch._replace(custom=rows.custom)
+        slopes = kernels.chunk_slopes(chunk, stats.logps, batch._replace(actions=self.first.actions), early)
+        if not self.first.plan.reads_logits:
+            return slopes
+        rows = kernels.take_all(chunk, Batch(weights=batch.weights, lengths=batch.lengths, listed_ids=batch.listed_ids))
+        rows = rows._replace(mask=(chunk.indices < prod(chunk.shape))[None], custom=batch.custom)
+        divisor = present(early.coefficients.denominator) * (1.0 if rows.lengths is None else rows.lengths)
+        return with_further_slopes(xp, slopes, present(own), rows, early.coefficients, divisor)
+
     def add(self, chunk: Chunk[A], stats: RowStats[A], held: ChunkMatrix[A], totals: Gradients[A]) -> Gradients[A]:
         """Uses the matrix and the totals up."""
-        loops, kernels, (hidden, weight, _), batch = self.loops, self.first.kernels, self.first.head, self.first.batch
-        if isinstance(self.slopes, Slopes):
-            slopes = kernels.take_all(chunk, self.slopes)
-        else:
-            if self.surrogate is not None:
-                logps, own = kernels.take(chunk, stats.logps), kernels.take_all(chunk, batch)
-                batch = batch._replace(custom=with_custom_terms(kernels.xp, self.surrogate, logps, own).custom)
-            slopes = kernels.chunk_slopes(chunk, stats.logps, batch._replace(actions=self.first.actions), self.slopes)
+        loops, kernels, (hidden, weight, _) = self.loops, self.first.kernels, self.first.head
         matrix, factors = held.matrix, held.factors if isinstance(held, Exponentials) else None
-        if isinstance(held, ChunkLogits):
-            rows = Backward(*kernels.take_all(chunk, (batch.for_scoring(), stats)), slopes)
-            matrix = kernels.row_gradient(matrix[None], rows, self.first.shard.softmax, 0, True)[0]
+        if isinstance(held, (ChunkLogits, PairedLogits)):
+            batch, own = kernels.take_all(chunk, (self.first.batch.for_scoring(), stats))
+            slopes = self._slopes_of(chunk, stats, own)
+            dense, sparse = self.first.split(Backward(batch, own, slopes))
+            ref_logits = held.reference[None] if isinstance(held, PairedLogits) else None
+            matrix = kernels.row_gradient(matrix[None], dense, self.first.shard.softmax, 0, True, ref_logits)
+            matrix = (matrix if sparse is None else kernels.overwritten(matrix, sparse, 0, 0))[0]
+        else:
+            slopes = self._slopes_of(chunk, stats, None)
         matrix, (of_hidden, of_weight, of_bias, _) = kernels.xp.cast_like(matrix, hidden), totals
         products = None if of_hidden is None else (loops.product(matrix, weight), of_hidden)
         scales, states, of_hidden = kernels.scale_chunk(chunk, slopes, factors, hidden, of_weight is not None, products)

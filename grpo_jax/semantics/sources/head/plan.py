@@ -22,9 +22,11 @@ class HeadPlan(NamedTuple):
     entropy_slope: EntropySlope
     one_chunk: bool = False
     prefers_hold: bool = False  # to a single pass, where one chunk is enough: that needs no float32 dW
+    reads_logits: bool = False  # for further ids or an exact KL, which the fused matmul's epilogue knows nothing of
+    paired: bool = False  # with a second head, for an exact KL
 
     def route(self, wanted: Inputs[bool], single_pass: bool = False) -> Route:
-        frozen = wanted.scores and not wanted.weight and not wanted.bias
+        frozen = wanted.scores and not wanted.weight and not wanted.bias and not self.reads_logits
         if single_pass:
             return "single pass"
         if any(wanted) and self.one_chunk and not (frozen and self.entropy_slope == "never"):
@@ -35,10 +37,11 @@ class HeadPlan(NamedTuple):
         """The entropy's gradient needs each column's log-probability, which exponentials have too roughly."""
         if route == "recompute":
             return "nothing"
-        return "exponentials" if self.fused and (route == "jacobian" or self.entropy_slope == "never") else "logits"
+        one_slope = route == "jacobian" or (self.entropy_slope == "never" and not self.reads_logits)
+        return "exponentials" if self.fused and one_slope else "logits"
 
     def chunk_for(self, hold: Hold) -> int:
-        if self.fused and hold != "logits":
+        if self.fused and hold != "logits" and not self.reads_logits:
             return max(FUSED_SCORING_TOKENS, self.chunk_tokens) if hold == "nothing" else self.chunk_tokens
         return self.logit_chunk_tokens
 
@@ -58,4 +61,8 @@ def plan_head(xp: Ops[A], scoring: Scoring[A], axes: Axes[A], tokens: int, least
     halved = options.chunk_tokens is None and options.float32_logits and dtype != "float32"
     fused = can_fuse and dtype == "bfloat16" and hidden.shape[2] > 0
     plan = HeadPlan(fused, options.float32_logits, chunk_tokens, chunk_tokens // (1 + halved), options.entropy_slope)
+    if scoring.softmax.reference is not None:  # whose two matrices are never held
+        return plan._replace(reads_logits=True, paired=True)
+    if scoring.batch.listed_ids is not None:
+        plan = plan._replace(reads_logits=True)
     return plan._replace(one_chunk=True) if tokens <= plan.chunk_for(plan.hold_for("hold")) else plan

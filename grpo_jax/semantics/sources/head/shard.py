@@ -45,14 +45,18 @@ class Shard(Generic[A]):
         return Linear(inputs.scores, self._padded(weight), xp.where(self._padded(real), bias, EXCLUDED))
 
     def batch(self, batch: Batch[A]) -> Batch[A]:
-        """With each action as its column here, or as -1."""
+        """With each action as its column here."""
+        return batch if self.whole else batch._replace(actions=self.columns_of(present(batch.actions)))
+
+    def columns_of(self, ids: A) -> A:
+        """-1 for those of other devices."""
         if self.whole:
-            return batch
-        columns = present(batch.actions) - self.first
+            return ids
+        columns = ids - self.first
         own = (columns >= 0) & (columns < self.columns)
         if self.padded_width != self.width:
             columns = columns + columns // self.width * (self.padded_width - self.width)
-        return batch._replace(actions=self.xp.where(own, columns, -1))
+        return self.xp.where(own, columns, -1)
 
     def _unpadded(self, gradient: A, x: A) -> A:
         if self.padded_width != self.width:

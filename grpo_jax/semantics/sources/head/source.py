@@ -11,7 +11,7 @@ from grpo_jax.semantics.kernels.objective import TokenFunction
 from grpo_jax.semantics.kernels.vocabulary import has_slope, scale_of
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.objective import SinglePass
-from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Slopes, Softmax, new_stats, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
 from grpo_jax.semantics.sources.head.gradient_matmuls import GradientMatmuls
 from grpo_jax.semantics.sources.head.loops import Loops, Produce
@@ -36,11 +36,18 @@ class Head(NamedTuple, Generic[A]):
         return any(self.wanted)
 
     def forward(
-        self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax, early: SinglePass[A] | None
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        batch: Batch[A],
+        softmax: Softmax,
+        early: SinglePass[A] | None,
     ) -> Scored[A]:
         xp, loops, plan = self.kernels.xp, self.loops, self.plan
-        first, route = self._first_matmul(axes, inputs, batch, softmax), plan.route(self.wanted, early is not None)
-        stats = RowStats(*[xp.zeros(first.actions.shape, "float32", first.actions) for _ in RowStats._fields])
+        first = self._first_matmul(axes, inputs, reference, batch, softmax)
+        route, like = plan.route(self.wanted, early is not None), first.actions
+        stats = new_stats(lambda shape: xp.zeros(shape, "float32", like), like, batch.listed_ids, plan.paired)
         if route == "recompute":
             silent = loops.select(first, batch.mask, None, "scoring", None)
         else:
@@ -58,7 +65,7 @@ class Head(NamedTuple, Generic[A]):
         if route == "hold" or (may_hold and live.indices.shape[0] <= size):
             return loops.hold(first, live, stats)
         produce: Produce[A] = score
-        if early is not None and first.shard.whole and not plan.fused and self.surrogate is None:
+        if early is not None and first.shard.whole and not (plan.fused or plan.paired or self.surrogate):
             produce = partial(first.single_pass, early)
         matmuls = GradientMatmuls(first, loops, self.wanted, early or self._unit_slopes(batch, stats), self.surrogate)
         stats, totals = loops.over_chunks(live, size, produce, stats, matmuls.add, matmuls.empty(early is None, False))
@@ -69,7 +76,13 @@ class Head(NamedTuple, Generic[A]):
         return stats, UnitGradients(gradients._replace(scores=of_hidden))
 
     def backward(
-        self, axes: Axes[A], inputs: Inputs[A], done: Backward[A], softmax: Softmax, carried: Carried[A]
+        self,
+        axes: Axes[A],
+        inputs: Inputs[A],
+        reference: Inputs[A] | None,
+        done: Backward[A],
+        softmax: Softmax,
+        carried: Carried[A],
     ) -> Gradients[A]:
         kernels, loops, plan, (batch, stats, slopes) = self.kernels, self.loops, self.plan, done
         xp = kernels.xp
@@ -82,7 +95,7 @@ class Head(NamedTuple, Generic[A]):
             scales = xp.pad_rows(scales[..., None], softmax.offset, inputs.scores.shape[1])[..., 0]
             return Inputs(kernels.scaled_rows(carried.rows, scales, inputs.scores))
 
-        first = self._first_matmul(axes, inputs, batch, softmax._replace(entropy=False))
+        first = self._first_matmul(axes, inputs, reference, batch, softmax._replace(entropy=False))
         matmuls, size = GradientMatmuls(first, loops, self.wanted, slopes), plan.chunk_for("exponentials")
         if isinstance(carried, HeldChunk):
             tokens, produce = loops.resume(first, carried, done)
@@ -98,11 +111,14 @@ class Head(NamedTuple, Generic[A]):
             totals = matmuls.summed(totals)
         return map_gradients(xp.cast_like, first.shard.gradients(totals, inputs), inputs)
 
-    def _first_matmul(self, axes: Axes[A], inputs: Inputs[A], batch: Batch[A], softmax: Softmax) -> FirstMatmul[A]:
+    def _first_matmul(
+        self, axes: Axes[A], inputs: Inputs[A], reference: Inputs[A] | None, batch: Batch[A], softmax: Softmax
+    ) -> FirstMatmul[A]:
         shard = Shard(self.kernels.xp, axes, present(inputs.weight).shape[0], softmax, self.plan.fused)
         head, own = self.loops.operands(shard.head(inputs), self.plan), shard.batch(batch._replace(live=None))
+        second = None if reference is None else self.loops.operands(shard.head(reference), self.plan)
         whole = present(batch.actions), softmax
-        return FirstMatmul(self.kernels, self.loops.logits, self.plan, axes, shard, head, own, *whole)
+        return FirstMatmul(self.kernels, self.loops.logits, self.plan, axes, shard, head, second, own, *whole)
 
     def _unit_slopes(self, batch: Batch[A], stats: RowStats[A]) -> Slopes[A]:
         return Slopes(self.kernels.xp.zeros_like(stats.logps) + UNIT_SLOPE / present(batch.inverse_temperature), None)
@@ -111,7 +127,7 @@ class Head(NamedTuple, Generic[A]):
         """Whether runs of ids take less memory than chunks of tokens, which need a float32 dW and one chunk."""
         weight, needed = present(inputs.weight), self.loops.walk_bytes(first, tokens.indices.shape[0])
         spared = (4 - weight.itemsize) * weight.shape[1] + inputs.scores.itemsize * chunk_tokens
-        return bool(self.wanted.weight) and needed < weight.shape[0] * spared
+        return bool(self.wanted.weight) and not self.plan.paired and needed < weight.shape[0] * spared
 
     def _walk(
         self, matmuls: GradientMatmuls[A], tokens: Chunk[A], done: Backward[A], inputs: Inputs[A]
