@@ -75,10 +75,9 @@ def test_none_of_verls_passes_over_the_vocabulary_runs(monkeypatch, packed):
         assert step(type(engine).prepare_model_outputs, engine, batch, "llama", False)["gradient"].any()
 
 
-@pytest.mark.parametrize(("name", "value"), [("calculate_sum_pi_squared", True), ("distillation_use_topk", True)])
-def test_other_settings_run_in_verl(name, value):
-    with pytest.warns(UserWarning, match=name):
-        assert_same(make_engine(), micro_batch(**{name: value}))
+def test_a_users_logits_processor_runs_in_verl():
+    with pytest.warns(UserWarning, match="a logits processor other than verl's, verl's own code"):
+        assert_same(make_engine(), micro_batch(distillation_use_topk=True))
 
 
 @pytest.mark.filterwarnings("error:.*verl's own code")

@@ -8,7 +8,15 @@ import pytest
 import torch
 from verl.utils.kernel import linear_cross_entropy as kernel
 from verl.workers.engine.fsdp import transformer_impl
-from verl_helpers import assert_engine_is_exact, make_engine, micro_batch, tiny_model
+from verl_helpers import (
+    EVERYTHING,
+    assert_engine_is_exact,
+    assert_table_is_exact,
+    make_engine,
+    micro_batch,
+    tiny_model,
+    with_teacher,
+)
 
 from grpo_torch.integrations import verl as adapter
 
@@ -52,6 +60,7 @@ def test_a_newer_version_keeps_its_methods_and_gets_our_functions(load_again, pr
     assert {function.__module__ for function in functions} == {adapter.__name__}
     for packed in (True, False):
         assert_engine_is_exact(make_engine(), micro_batch(use_remove_padding=packed, calculate_entropy=True))
+    assert_table_is_exact(ENGINE.prepare_model_outputs, make_engine(), with_teacher(micro_batch(**EVERYTHING)))
 
 
 def test_internals_that_moved_are_left_with_a_warning(load_again, pretend_installed, monkeypatch):

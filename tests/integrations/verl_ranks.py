@@ -22,7 +22,25 @@ from verl.utils import ulysses
 from verl.utils.megatron import tensor_parallel
 from verl.workers.config import McoreEngineConfig
 from verl.workers.engine.megatron import transformer_impl
-from verl_helpers import V, as_float64, assert_near, exact_scores, make_engine, micro_batch, tiny_model, weighted
+from verl_helpers import (
+    DISTIL,
+    EACH,
+    EVERYTHING,
+    FLOOR,
+    V,
+    as_float64,
+    assert_near,
+    assert_table_is_exact,
+    exact_outputs,
+    exact_scores,
+    make_engine,
+    micro_batch,
+    tiny_model,
+    verls_processor,
+    weighted,
+    with_gradients,
+    with_teacher,
+)
 
 adapter = importlib.import_module("grpo_torch.integrations.verl")
 
@@ -33,8 +51,13 @@ def own(x, dim=0):
     return x.chunk(dist.get_world_size(), dim)[dist.get_rank()]
 
 
-def summed(x):
-    dist.all_reduce(x)
+def own_columns(weight):
+    group = parallel_state.get_tensor_model_parallel_group()
+    return weight.chunk(group.size())[group.rank()]
+
+
+def summed(x, group=None):
+    dist.all_reduce(x, group=group)
     return x
 
 
@@ -107,7 +130,7 @@ class Model(torch.nn.Module):
 
     def __init__(self, embedding, weight):
         super().__init__()
-        self.embedding, self.weight = torch.nn.Parameter(embedding), torch.nn.Parameter(own(weight))
+        self.embedding, self.weight = torch.nn.Parameter(embedding), torch.nn.Parameter(own_columns(weight))
 
     def forward(self, input_ids, labels=None, output_processor=None, output_processor_context=None, **_):
         hidden = self.embedding[input_ids]
@@ -123,7 +146,7 @@ class Model(torch.nn.Module):
         )
 
 
-def forward_step(model, batch, **settings):
+def forward_step(model, batch, processor=None, **settings):
     engine = object.__new__(transformer_impl.MegatronEngineWithLMHead)
     engine.engine_config, engine.enable_routing_replay = McoreEngineConfig(**settings), False
     engine.model_config = SimpleNamespace(
@@ -132,39 +155,55 @@ def forward_step(model, batch, **settings):
         mtp=SimpleNamespace(enable=False),
     )
     batch["loss_mask"] = batch["response_mask"]
+    return engine.forward_step(iter([batch]), model, processor, print)[0]
 
-    def distillation(student_logits, data, data_format):
+
+def check_engine(batch, floor=FLOOR, **settings):
+    model = Model(embedding := torch.randn(V, 16), weight := torch.randn(PADDED, 16) / 2)
+    outputs = forward_step(model, batch, verls_processor("megatron", floor), **settings)
+
+    ids, lengths = batch["input_ids"].values(), batch["input_ids"].offsets().diff()
+    temperatures = torch.as_tensor(batch["temperature"]).expand(len(lengths)).repeat_interleave(lengths)
+    exact = as_float64(embedding, weight)
+    want = exact_outputs(exact[0][ids] @ exact[1].T / temperatures[:, None], ids.roll(-1), batch, floor, megatron=True)
+    assert {name: x.requires_grad for name, x in outputs.items()} == {name: x.requires_grad for name, x in want.items()}
+
+    # A sequence's last position predicts nothing, and its label depends on the layout.
+    kept = torch.cat([torch.arange(length) < length - 1 for length in lengths])
+    got, gradients = with_gradients({name: x.values()[kept] for name, x in outputs.items()}, list(model.parameters()))
+    want, wanted = with_gradients({name: x[kept] for name, x in want.items()}, exact)
+    by_weight = summed(gradients[1], parallel_state.get_context_parallel_group())
+    assert_near([*got, summed(gradients[0]), by_weight], [*want, wanted[0], own_columns(wanted[1])])
+
+
+def check_distillation():
+    """verl's own method must meet the same float64 values, which shows that they follow its definitions."""
+    engine = transformer_impl.MegatronEngineWithLMHead
+    ours = engine._lm_head_logits_processor
+    for method, packed, floor in itertools.product([ours, ours.verl_function], [True, False], [FLOOR, None]):
+        with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
+            patch.setattr(engine, "_lm_head_logits_processor", method)
+            for more in ({"calculate_entropy": True}, {"distillation_only": True}):
+                check_engine(with_teacher(micro_batch(EACH, **DISTIL, **more)), floor, use_remove_padding=packed)
+    for packed in (True, False):
+        check_engine(micro_batch(EACH, calculate_sum_pi_squared=True), use_remove_padding=packed)
+        check_engine(with_teacher(micro_batch(EACH, **EVERYTHING)), use_remove_padding=packed)
+    check_engine(with_teacher(micro_batch(**DISTIL, forced_max_seqlen=16)), use_remove_padding=False)
+    check_engine(with_teacher(micro_batch(**DISTIL), count=60))  # more than a shard has
+    batch = with_teacher(micro_batch(**DISTIL))
+    batch["teacher_ids"].values()[:, 1] = PADDED + 3
+    check_engine(batch)
+
+
+def check_a_users_logits_processor():
+    def total(student_logits, data, data_format):
         return {"total": summed(student_logits.detach().sum(-1))}
 
-    return engine.forward_step(iter([batch]), model, distillation, print)[0]
-
-
-def check_engine(temperature, settings, **switches):
-    batch = micro_batch(temperature, **switches)
-    model = Model(embedding := torch.randn(V, 16), weight := torch.randn(PADDED, 16) / 2)
-    outputs = forward_step(model, batch, **settings)
-
-    rows, exact = batch["input_ids"].unbind(), as_float64(embedding, weight)
-    temperatures = torch.as_tensor(temperature).expand(len(rows))
-    logits = torch.cat([exact[0][row[:-1]] @ exact[1].T / t for row, t in zip(rows, temperatures, strict=True)])
-    logps, entropy = exact_scores(logits, torch.cat([row[1:] for row in rows]))
-    want = {"log_probs": logps}
-    for switch, name, value in [
-        ("calculate_entropy", "entropy", entropy),
-        ("calculate_sum_pi_squared", "sum_pi_squared", logits.detach().softmax(-1).square().sum(-1)),
-        ("distillation_use_topk", "total", logits.detach().sum(-1)),
-    ]:
-        want.update({name: value} if switches.get(switch) else {})
-    assert outputs.keys() == want.keys()
-    got = {name: torch.cat([row[:-1] for row in outputs[name].unbind()]) for name in want}
-    assert_near(got.values(), want.values())
-
-    def loss(scores):
-        return weighted(*[scores[name] for name in ("log_probs", "entropy") if name in scores])
-
-    by_embedding, by_weight = torch.autograd.grad(loss(got), (model.embedding, model.weight))
-    wanted = torch.autograd.grad(loss(want), exact)
-    assert_near([summed(by_embedding), by_weight], [wanted[0], own(wanted[1])])
+    batch, embedding, weight = micro_batch(0.7, **DISTIL), torch.randn(V, 16), torch.randn(PADDED, 16)
+    with pytest.warns(UserWarning, match="a logits processor other than verl's, verl's own code"):
+        outputs = forward_step(Model(embedding, weight), batch, total)
+    logits = embedding[batch["input_ids"].values()].double() @ weight.double().T / 0.7
+    assert_near([outputs["total"].values()], [logits.sum(-1)])
 
 
 def check_both_scores_take_one_collective(patch):
@@ -179,22 +218,22 @@ def check_both_scores_take_one_collective(patch):
     assert len(collectives) == 2 * (dist.get_world_size() > 1)
 
 
-def check_ulysses(temperatures):
-    """The FSDP engine on a model without attention. Each rank has a part of the tokens and of their temperatures."""
-    engine, batch = make_engine(), micro_batch(temperatures, calculate_entropy=True)
+def check_ulysses():
+    """The FSDP engine on a model without attention. Each rank has a part of the tokens, temperatures and teacher."""
+    engine = make_engine()
     engine.use_ulysses_sp, engine.ulysses_sequence_parallel_size = True, dist.get_world_size()
     engine.module = SimpleNamespace(config=None)
-    ulysses.set_ulysses_sequence_parallel_group(dist.group.WORLD)
-    table, ids = torch.randn(V, V, requires_grad=True), batch["input_ids"]
-    inputs, output_args = engine.prepare_model_inputs(batch)
-    outputs = engine.prepare_model_outputs(SimpleNamespace(logits=table[inputs["input_ids"]]), output_args, batch, None)
-    ulysses.set_ulysses_sequence_parallel_group(None)
 
-    (exact,), divisors = as_float64(table), temperatures.repeat_interleave(ids.offsets().diff())
-    want = exact_scores(exact[ids.values()] / divisors[:, None], ids.values().roll(-1))
-    got = outputs["log_probs"].values(), outputs["entropy"].values()
-    averaged = summed(*torch.autograd.grad(weighted(*got), table)) / dist.get_world_size()  # as FSDP would
-    assert_near([*got, averaged], [*want, *torch.autograd.grad(weighted(*want), exact)])
+    def averaged(gradient):  # as FSDP would
+        return summed(gradient) / dist.get_world_size()
+
+    ulysses.set_ulysses_sequence_parallel_group(dist.group.WORLD)
+    for method, switches in itertools.product(
+        [adapter.prepare_model_outputs, adapter.verl_prepare_model_outputs],
+        [{"calculate_entropy": True}, {**DISTIL, "distillation_only": True}, EVERYTHING],
+    ):
+        assert_table_is_exact(method, engine, with_teacher(micro_batch(EACH, **switches)), over_ranks=averaged)
+    ulysses.set_ulysses_sequence_parallel_group(None)
 
 
 def check_fused_head_under_fsdp2(backend, mesh):
@@ -231,18 +270,22 @@ def run_rank(rank, degree, folder):
     check_dtensor_weight(uneven_shards, weight)
     for dtype in (torch.float32, torch.bfloat16):
         check_functions(dtype)
-    each = torch.tensor([0.5, 1, 2, 1.3])
-    for packed, entropy, temperature in itertools.product([True, False], [True, False], [0.7, each]):
-        check_engine(temperature, {"use_remove_padding": packed}, calculate_entropy=entropy)
+    for packed, entropy, temperature in itertools.product([True, False], [True, False], [0.7, EACH]):
+        check_engine(micro_batch(temperature, calculate_entropy=entropy), use_remove_padding=packed)
     for entropy in (True, False):
-        check_engine(0.7, {"use_fused_kernels": True}, calculate_entropy=entropy)
-    for switch in ("calculate_sum_pi_squared", "distillation_use_topk"):
-        check_engine(each, {}, calculate_entropy=True, **{switch: True})
+        check_engine(micro_batch(calculate_entropy=entropy), use_fused_kernels=True)
+    check_distillation()
+    check_a_users_logits_processor()
     if degree > 1:
-        check_ulysses(each)
+        check_ulysses()
     for backend in ("torch", "triton"):
         check_fused_head_under_fsdp2(backend, mesh)
-    check_both_scores_take_one_collective(patch)
+    with pytest.MonkeyPatch.context() as counting:
+        check_both_scores_take_one_collective(counting)
+    if degree > 1:
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(context_parallel_size=degree)
+        check_distillation()
     sys.stdout.write(f"Rank {rank} of {degree} passed\n")
     dist.destroy_process_group()
 

@@ -1,31 +1,35 @@
-"""The FSDP engine's division by the temperature, log-probabilities and entropy, in one read of the logits."""
+"""The FSDP engine's passes over the logits, and their division by the temperature."""
 
 import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
+from grpo_torch.integrations.verl.distillation import Teacher
 from grpo_torch.integrations.verl.labels import Labels
+from grpo_torch.integrations.verl.logits import Logits
+from grpo_torch.integrations.verl.outputs import token_outputs
+from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, LossConfig, loss_config_of
 from grpo_torch.integrations.verl.replacing import original, warn_left_to_verl
-from grpo_torch.logps import token_logps, token_logps_and_entropy
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
 _MIN_TEMPERATURE = 1e-8  # verl's floor
-# Under these, verl reads the logits for something else as well.
-_LEFT_TO_VERL = ("calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
 _KNOWN_OUTPUT_ARGS = {"input_ids_rmpad_rolled", "pad_size", "temperature", "temperature_is_one", "temperature_rmpad"}
 _KNOWN_BATCH_KEYS = {
-    *_LEFT_TO_VERL,
+    *("calculate_sum_pi_squared", "distillation_use_topk", "distillation_only"),
     *("calculate_entropy", "input_ids", "pad_mode", "temperature", "use_fused_kernels", "use_remove_padding"),
     *("distillation_losses", "entropy", "log_probs", "student_mass", "sum_pi_squared", "teacher_mass"),  # its results
 }
+
+
+class _Engine(Protocol):
+    def _gather_and_unpad_packed(self, tensor: Tensor, pad_size: Tensor | int) -> Tensor: ...
 
 
 class _ModelOutput(Protocol):
@@ -43,12 +47,11 @@ def _quoted_words(function: Callable[..., object]) -> set[str]:
     return set(re.findall(r"""["'](\w+)["']""", inspect.getsource(function)))
 
 
-def _needs_verl(output_args: Mapping[str, Tensor], micro_batch: "TensorDict") -> list[str]:
+def _unknown_inputs(output_args: Mapping[str, Tensor], micro_batch: "TensorDict") -> list[str]:
     """A batch carries all of the data set's columns, so of its keys only those that verl's method names can matter."""
     unknown = _quoted_words(original(prepare_model_outputs)).intersection(micro_batch.keys()) - _KNOWN_BATCH_KEYS
     unknown |= output_args.keys() - _KNOWN_OUTPUT_ARGS
-    settings = [name for name in _LEFT_TO_VERL if _is_set(micro_batch, name)]
-    return settings + [f"the input {name}" for name in sorted(unknown)]
+    return [f"the input {name}" for name in sorted(unknown)]
 
 
 def _temperature(output_args: Mapping[str, Tensor], micro_batch: "TensorDict", packed: bool) -> Tensor | float:
@@ -58,49 +61,80 @@ def _temperature(output_args: Mapping[str, Tensor], micro_batch: "TensorDict", p
     return (output_args["temperature_rmpad"][None] if packed else output_args["temperature"]).clamp(_MIN_TEMPERATURE)
 
 
-def _score(logits: Tensor, output_args: Mapping[str, Tensor], micro_batch: "TensorDict") -> SimpleNamespace:
+def _lay_out(values: Tensor, mask: Tensor | None) -> Tensor:
+    """From one row for each of these tokens to `[1, N, ...]`, or with a mask, to `[B, L, ...]`."""
+    if mask is None:
+        return values[None]
+    padded = values.new_zeros(*mask.shape, *values.shape[1:])
+    return padded.masked_scatter_(mask if values.ndim == 1 else mask[..., None], values)
+
+
+def _teacher(micro_batch: "TensorDict", logits: Logits, config: LossConfig) -> Teacher:
+    from verl.utils import ulysses
+
+    ids, logps = micro_batch["teacher_ids"].values().long(), micro_batch["teacher_logprobs"].values()
+    if Labels.within(logits.vocab_size, ids).outside.any():  # before slicing, so that all of Ulysses's ranks raise
+        raise ValueError(
+            f"teacher_ids must be in the student's vocabulary [0, {logits.vocab_size}), got ids from {int(ids.min())} "
+            f"to {int(ids.max())}. Check that both models use one tokenizer."
+        )
+    if ulysses.get_ulysses_sequence_parallel_world_size() > 1:
+        ids, logps = (ulysses.slice_input_tensor(x, dim=0) for x in (ids, logps))
+    ids, logps = (_lay_out(x, logits.mask) for x in (ids, logps))
+    return Teacher(ids, logps, config.log_prob_min_clamp, floors_masses=False)
+
+
+def _score(
+    engine: _Engine,
+    values: Tensor,
+    output_args: Mapping[str, Tensor],
+    micro_batch: "TensorDict",
+    distillation: LossConfig | None,
+) -> dict[str, Tensor]:
     """The labels are packed. The logits are `[1, N, V]` likewise, or `[B, L, V]` with right padding."""
     from torch.distributed.tensor import DTensor
 
-    logits = logits.full_tensor() if isinstance(logits, DTensor) else logits
-    rolled, packed = output_args["input_ids_rmpad_rolled"], _is_set(micro_batch, "use_remove_padding", True)
-    if packed:
-        ids, mask = rolled[None], None
-    else:
-        lengths = micro_batch["input_ids"].offsets().diff()
-        mask = torch.arange(logits.shape[1], device=logits.device) < lengths[:, None]
-        ids = rolled.new_zeros(mask.shape).masked_scatter(mask, rolled)
-    labels, temperature = Labels.within(logits.shape[-1], ids), _temperature(output_args, micro_batch, packed)
-    # Nothing else reads these logits, so their gradient can take their place.
-    if not _is_set(micro_batch, "calculate_entropy"):
-        logps = token_logps(logits, labels.ids, mask, temperature=temperature, inplace_backward=True)
-        return SimpleNamespace(log_probs=labels.zero_outside(logps))
-    logps, entropy = token_logps_and_entropy(logits, labels.ids, mask, temperature=temperature, inplace_backward=True)
-    return SimpleNamespace(log_probs=labels.zero_outside(logps), entropy=entropy)
+    values = values.full_tensor() if isinstance(values, DTensor) else values
+    offsets, packed = micro_batch["input_ids"].offsets(), _is_set(micro_batch, "use_remove_padding", True)
+    mask = None if packed else torch.arange(values.shape[1], device=values.device) < offsets.diff()[:, None]
+    logits = Logits(values, _temperature(output_args, micro_batch, packed), mask)
+    outputs = token_outputs(
+        logits,
+        _lay_out(output_args["input_ids_rmpad_rolled"], mask),
+        with_entropy=_is_set(micro_batch, "calculate_entropy"),
+        with_sum_pi_squared=_is_set(micro_batch, "calculate_sum_pi_squared"),
+        teacher=None if distillation is None else _teacher(micro_batch, logits, distillation),
+    )
+    if _is_set(micro_batch, "distillation_only"):
+        del outputs["log_probs"]
+
+    def by_sequence(scores: Tensor) -> Tensor:
+        flat = engine._gather_and_unpad_packed(scores[0], output_args["pad_size"]) if packed else scores[mask]
+        return torch.nested.nested_tensor_from_jagged(flat, offsets)
+
+    return {name: by_sequence(scores) for name, scores in outputs.items()}
 
 
 def prepare_model_outputs(
-    self: object,
-    output: _ModelOutput | SimpleNamespace,
+    self: _Engine,
+    output: _ModelOutput,
     output_args: Mapping[str, Tensor],
     micro_batch: "TensorDict",
     logits_processor_func: object,
 ) -> dict[str, Tensor]:
     """Takes the place of the engine's method of this name."""
-    from verl.utils.tensordict_utils import assign_non_tensor_data
-
     if not _is_set(micro_batch, "use_fused_kernels"):  # with which the model's head has scored the tokens already
-        if reasons := _needs_verl(output_args, micro_batch):
-            warn_left_to_verl(reasons)
-        else:
-            output = _score(output.logits, output_args, micro_batch)
-            # verl's branch for models that score tokens themselves does the gathering and unpadding.
-            micro_batch = micro_batch.copy()
-            assign_non_tensor_data(micro_batch, "use_fused_kernels", True)
+        reasons, distillation = _unknown_inputs(output_args, micro_batch), None
+        if _is_set(micro_batch, "distillation_use_topk"):
+            distillation = loss_config_of(logits_processor_func, "fsdp")
+            if distillation is None:
+                reasons.append(UNKNOWN_PROCESSOR)
+        if not reasons:
+            return _score(self, output.logits, output_args, micro_batch, distillation)
+        warn_left_to_verl(reasons)
     return original(prepare_model_outputs)(self, output, output_args, micro_batch, logits_processor_func)
 
 
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
     """For a newer verl, whose own method calls this on logits that it has prepared."""
-    safe = Labels.within(logits.shape[-1], labels)
-    return safe.zero_outside(token_logps(logits, safe.ids, inplace_backward=inplace_backward))
+    return Logits(logits).score(labels, overwrite=inplace_backward)["log_probs"]

@@ -1,17 +1,23 @@
-"""The Megatron engine's log-probabilities and entropy, from logits that are split along the vocabulary."""
+"""The Megatron engine's passes over the logits, which are split along the vocabulary."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from grpo_torch.distributed.functions import distributed_token_logps, distributed_token_logps_and_entropy
-from grpo_torch.integrations.verl.labels import Labels
-from grpo_torch.integrations.verl.replacing import original
+from grpo_torch.integrations.verl.distillation import Teacher
+from grpo_torch.integrations.verl.logits import Logits
+from grpo_torch.integrations.verl.outputs import token_outputs
+from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, LossConfig, loss_config_of
+from grpo_torch.integrations.verl.replacing import original, warn_left_to_verl
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 _GREEDY_TEMPERATURE = 1e-8  # what verl puts for one that is not positive, as padding's is
+_METRICS = ("student_mass", "overlap_token_advantage")  # which have a gradient only in verl's FSDP engine
 
 
 class _EngineConfig(Protocol):
@@ -37,25 +43,8 @@ def score_shard(
     temperature: Tensor | float = 1.0,
     overwrite: bool = False,
 ) -> dict[str, Tensor]:
-    """`"log_probs"` and perhaps `"entropy"`, in float32, from one read of this rank's columns and one all-gather.
-
-    Megatron's shards are equal, so there is no preflight, and a tile for each rank fits any width. As in verl, the
-    columns that pad the vocabulary are part of the softmax.
-    """
-    safe = Labels.within(group.size() * logits.shape[-1], labels)
-    score = distributed_token_logps_and_entropy if with_entropy else distributed_token_logps
-    scores = score(
-        logits,
-        safe.ids,
-        temperature=temperature,
-        tp_group=group,
-        num_vocab_tiles=group.size(),
-        preflight=False,
-        inplace_backward=overwrite,
-    )
-    if isinstance(scores, Tensor):
-        return {"log_probs": safe.zero_outside(scores)}
-    return {"entropy": scores[1], "log_probs": safe.zero_outside(scores[0])}
+    """`"log_probs"` and perhaps `"entropy"`, in float32, from one read of this rank's columns and one all-gather."""
+    return Logits(logits, temperature, group=group).score(labels, with_entropy=with_entropy, overwrite=overwrite)
 
 
 def _entropy(logits: Tensor) -> Tensor:
@@ -84,6 +73,21 @@ FUNCTIONS: tuple[Callable[..., Tensor], ...] = (
 )
 
 
+def _teacher(batch: "TensorDict", data_format: str, config: LossConfig) -> Teacher:
+    """Padded, and split among the context-parallel ranks, by the functions that did so to the tokens."""
+    from verl.models.mcore.util import preprocess_bshd_engine, preprocess_thd_engine
+    from verl.utils.tensordict_utils import get_non_tensor_data
+
+    def lay_out(name: str) -> Tensor:
+        if data_format == "thd":
+            return preprocess_thd_engine(batch[name])[0]
+        length = get_non_tensor_data(batch, "forced_max_seqlen", None)
+        return preprocess_bshd_engine(batch[name], forced_max_seqlen=length)[0]
+
+    ids, logps = lay_out("teacher_ids").long(), lay_out("teacher_logprobs")
+    return Teacher(ids, logps, config.log_prob_min_clamp, floors_masses=True)
+
+
 def process_logits(
     self: _Engine,
     logits: Tensor,
@@ -95,12 +99,13 @@ def process_logits(
     distillation_use_topk: bool,
     distillation_only: bool,
     logits_processor_func: object,
-    batch: object,
+    batch: "TensorDict",
     data_format: str,
 ) -> dict[str, Tensor]:
     """The engine's logits processor, without its division of the logits, its copy of them, or its host sync."""
-    if calculate_sum_pi_squared or distillation_use_topk or distillation_only:
-        # These read the divided logits. verl's method divides them, and then scores with the functions above.
+    distillation = loss_config_of(logits_processor_func, "megatron") if distillation_use_topk else None
+    if distillation_use_topk and distillation is None:
+        warn_left_to_verl([UNKNOWN_PROCESSOR])
         return original(process_logits)(
             self,
             logits,
@@ -116,9 +121,15 @@ def process_logits(
         )
     temperature = temperature.masked_fill(temperature <= 0, _GREEDY_TEMPERATURE)
     # verl's method writes over these logits too, so nothing else can be reading them.
-    scores = score_shard(
-        logits, label, _tp_group(), with_entropy=calculate_entropy, temperature=temperature, overwrite=True
+    outputs = token_outputs(
+        Logits(logits, temperature, group=_tp_group()),
+        label,
+        with_entropy=calculate_entropy,
+        with_sum_pi_squared=calculate_sum_pi_squared,
+        teacher=None if distillation is None else _teacher(batch, data_format, distillation),
     )
+    if distillation_only:
+        del outputs["log_probs"]
     if calculate_entropy and not self.engine_config.entropy_from_logits_with_chunking:
-        scores["entropy"] = scores["entropy"].to(logits.dtype)
-    return scores
+        outputs["entropy"] = outputs["entropy"].to(logits.dtype)
+    return {name: value.detach() if name in _METRICS else value for name, value in outputs.items()}
