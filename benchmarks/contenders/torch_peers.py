@@ -85,14 +85,18 @@ def _liger_head(call: Call) -> Contender:
     return loss
 
 
-def _trl_head(call: Call) -> Contender:
-    function = _import("trl.kernels").ChunkedLogProbFunction
+def trl_kernels(module: str = "chunked_logprob") -> ModuleType:
     if find_spec("datasets") is None:
-        # Its backward imports the trainers' utilities, and with them `datasets`, for one context manager
+        # Each imports the trainers' utilities, and with them `datasets`, for one context manager
         # that does nothing without DeepSpeed.
         utilities = ModuleType("trl.trainer.utils")
         vars(utilities)["maybe_gather_lm_head_ctx"] = lambda *_: contextlib.nullcontext()
         sys.modules.setdefault(utilities.__name__, utilities)
+    return _import(f"trl.kernels.{module}")
+
+
+def _trl_head(call: Call) -> Contender:
+    function = trl_kernels().ChunkedLogProbFunction
 
     def logps(hidden: Tensor, weight: Tensor, ids: Tensor, support_ids: Tensor | None = None) -> Tensor:
         rows, support = hidden.flatten(0, 1), () if support_ids is None else (support_ids.flatten(0, 1),)

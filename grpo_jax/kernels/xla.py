@@ -140,7 +140,7 @@ class XlaKernels(Kernels[Array]):
         columns = sparse.columns - first_column
         columns = jnp.where((sparse.columns >= 0) & (columns >= 0) & (columns < width), columns, width + slots)
         places = gradient.at[sequences, tokens + offset, columns]
-        return places.set(sparse.values.astype(gradient.dtype), mode="drop", unique_indices=True)
+        return places.set(sparse.gradients.astype(gradient.dtype), mode="drop", unique_indices=True)
 
     def _by_stretches(
         self, step: Callable[[Array, Array], Array], offsets: Array, size: int, width: int, out: Array

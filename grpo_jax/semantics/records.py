@@ -5,7 +5,7 @@ Packed input is one row, `[1, N]`, cut into sequences by `cu_seqlens`. Floats ar
 that a call does not have is None. A slope is the derivative of the loss's sum in one token's value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 from grpo_jax.semantics.namespace import Shaped
@@ -160,6 +160,12 @@ def present(value: Value | None) -> Value:
     """A field that this kind of call always has."""
     assert value is not None
     return value
+
+
+def row_stats_of(fields: Iterable[Value]) -> RowStats[Value]:
+    """From the four fields that every call has."""
+    logps, entropy, top, log2_total = fields
+    return RowStats(logps, entropy, top, log2_total)
 
 
 def new_stats(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.carried import HeldChunk
+from grpo_jax.semantics.carried import ChunkLogits, Exponentials, HeldChunk
 from grpo_jax.semantics.kernels.head import Chunk, Linear
 from grpo_jax.semantics.records import Backward, Gradients, Inputs, RowStats, present
 from grpo_jax.semantics.sources.head.first_matmul import FirstMatmul
@@ -90,7 +90,8 @@ def hold(
     first: FirstMatmul[Tensor], tokens: Chunk[Tensor], stats: RowStats[Tensor]
 ) -> tuple[RowStats[Tensor], HeldChunk[Tensor]]:
     stats, held = first.score(first.plan.hold_for("hold"), tokens, stats)
-    return stats, HeldChunk(present(held), tokens.indices)
+    assert isinstance(held, (ChunkLogits, Exponentials))
+    return stats, HeldChunk(held, tokens.indices)
 
 
 def resume(

@@ -28,6 +28,11 @@ def distilling(logits, ref_logits, estimator, **options):
     return {**given, "beta": 1.0, "kl_estimator": estimator, **options}
 
 
+def cap_for(twin):
+    """None in Pallas's interpreter, where XLA compiles the same tanh differently in each place that uses it."""
+    return None if twin.kernels.interpreted else 9.0
+
+
 @BOTH_WAYS
 def test_beside_every_option(twin, estimator):
     options = {"softcap": 6.0, "vocab_size": 290, "logit_scale": 0.8, "temperature": EACH, "entropy_coef": 0.1}
@@ -87,7 +92,7 @@ def test_a_small_kl_keeps_its_digits(twin, estimator):
 def test_equal_logits_give_exactly_nothing(twin, estimator, more):
     logits = 4 * np.random.default_rng(0).standard_normal((4, 1500), np.float32)
     logits[0, 5::7] = -np.inf
-    result = twin.loss(**distilling(logits, logits, estimator, temperature=0.7, softcap=9.0, **more))
+    result = twin.loss(**distilling(logits, logits, estimator, temperature=0.7, softcap=cap_for(twin), **more))
     assert result.loss == 0 and not result.per_sequence_kl.any() and not result.grad.any()
 
 
@@ -162,7 +167,7 @@ def test_a_second_head_with_its_own_dtype_padding_scale_and_cap(twin, estimator)
 @BOTH_WAYS
 def test_an_equal_head_gives_exactly_nothing(twin, estimator):
     head = {name: (x * np.float32(1.37)).astype(BFLOAT16) for name, x in make_head().items()}
-    given = {"action_ids": np.ones((4, 3), np.int32), "beta": 1.0, "kl_estimator": estimator, "softcap": 9.0}
+    given = {"action_ids": np.ones((4, 3), np.int32), "beta": 1.0, "kl_estimator": estimator, "softcap": cap_for(twin)}
     result = twin.loss("linear_grpo_loss", HEAD, **head, **{f"ref_{name}": x for name, x in head.items()}, **given)
     assert result.loss == 0 and not any(gradient.any() for gradient in result.grads)
 

@@ -4,7 +4,17 @@ import contextlib
 
 import numpy as np
 import pytest
-from batches import assert_logps, batch, check, further_ids, packed, relative_error, with_advantages, without
+from batches import (
+    assert_logps,
+    batch,
+    check,
+    further_ids,
+    packed,
+    relative_error,
+    scoring_further,
+    with_advantages,
+    without,
+)
 from heads import (
     BFLOAT16,
     HEAD,
@@ -18,7 +28,7 @@ from heads import (
     second_head,
     walking,
 )
-from surrogates import contrast, matching
+from surrogates import contrast
 from twins import numpy
 
 from grpo_jax.semantics.reference import Distribution
@@ -31,10 +41,10 @@ def seeds_for(ids):
     return np.random.default_rng(1).standard_normal(ids.shape).astype(np.float32)
 
 
-def with_score_ids(case, vocab, count=5):
-    ids = further_ids((4, 3), vocab, count)
-    ids[1, :, 2] = case["action_ids"][1]
-    return {**case, "surrogate": matching, "score_ids": ids, "extras": {"target": seeds_for(ids) - 5}}
+def with_score_ids(case, vocab):
+    further = scoring_further((4, 3), vocab)
+    further["score_ids"][1, :, 2] = case["action_ids"][1]
+    return {**case, **further}
 
 
 @pytest.mark.parametrize("count", [1, 5, 300])
@@ -101,6 +111,13 @@ def test_from_a_head(twin, route):
         gradients, chain(head, wanted.further_pullback(ids, seeds * MASK[..., None])), strict=False
     ):
         assert relative_error(actual, exact) < bound_of(twin)
+
+
+def test_a_head_s_log_probabilities_come_from_the_logits_that_it_summed(twin):
+    """A second dot product would round some of them differently."""
+    head = {name: (x * np.float32(2.37)).astype(BFLOAT16) for name, x in make_head(vocab=40).items()}
+    logps = twin.values("linear_token_logps", **head, action_ids=np.tile(np.arange(40, dtype=np.int32), (4, 3, 1)))
+    np.testing.assert_allclose(np.exp(logps).sum(-1), 1, atol=1e-6)
 
 
 def test_scoring_a_head_with_an_offset_and_no_gradient(twin):

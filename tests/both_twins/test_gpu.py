@@ -16,6 +16,7 @@ from batches import (
     expected,
     packed,
     relative_error,
+    scoring_further,
     with_ref_logps,
 )
 from twins import BFLOAT16, Twin, capturing, fields, numpy
@@ -60,6 +61,8 @@ def test_real_vocabularies(tuned, vocab, dtype):
     case = batch((2, 3, vocab), dtype=dtype, entropy_coef=0.01, temperature=0.8, denominator=1e-3)
     two, one = check(tuned, case), check(tuned, {**case, "single_pass": True})
     assert_same_bits(one, two, ("loss", "logps"))
+    exact = check(tuned, {**case, "kl_estimator": "exact_forward" if vocab % 2 else "exact", "beta": 2.0})
+    assert_same_bits(exact, two, ("logps", "per_sequence_policy"))
 
 
 @pytest.mark.large(gib=4)
@@ -156,6 +159,7 @@ CALLS = {
     "device boundaries": batch(samples_per_prompt=None, group_boundaries=np.array([0, 1, 4])),
     "device scalars": batch(beta=np.array(0.3, np.float32), denominator=np.array(9)),
     "packed": packed(batch(single_pass=True)),
+    "an exact KL and further ids": batch(kl_estimator="exact", **scoring_further((4, 3), 37)),
 }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from batches import random_supports, relative_error
-from heads import float32_of, logits_of, make_case, make_head, walking
+from heads import float32_of, further_routes, logits_of, make_case, make_head, walking
 from surrogates import damped
 from twins import Twin, capturing, numpy, require, tensor
 
@@ -25,6 +25,10 @@ from grpo_jax.semantics.records import Inputs
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
+
+
+def averaged(logp, old_logp, advantage, score_logps):
+    return 1e-3 * score_logps.mean()
 
 
 def random_head(tokens, hidden_size, vocab):
@@ -81,6 +85,34 @@ def test_float32_logits_are_exact_and_keep_their_bits_in_any_batch(tuned):
     np.testing.assert_array_equal(tuned.values("linear_token_logps_and_entropy", **few)[0], whole[1, 77:94])
     result = tuned.loss("linear_grpo_loss", ["hidden"], **given, advantages=np.float32([0, 1]), chunk_tokens=1000)
     np.testing.assert_array_equal(result.logps, whole)
+
+
+def test_an_exact_kl_and_further_ids_at_a_real_size(tuned):
+    """Against float64 on the same logits, with a teacher so near that the KL is about 1e-4."""
+    hidden, weight, ids = random_head((2, 150), 256, 151936)
+    ref_hidden = (hidden + 0.004 * hidden.flip(1)).to(hidden.dtype)
+    further = ((ids[..., None] + torch.arange(300, device="cuda") ** 2 % 1009) % 151936).int()  # with repeats
+    leaves = [x.double().requires_grad_() for x in (hidden, weight)]
+    logps, ref_logps = (
+        (leaves[0] @ leaves[1].T).log_softmax(-1),
+        (ref_hidden.double() @ weight.double().T).log_softmax(-1),
+    )
+    kl = (logps.exp() * (logps - ref_logps)).sum(-1)
+    loss = 20 * kl.mean() + 1e-3 * logps.gather(-1, further.long()).mean()
+    given = {"hidden": hidden, "weight": weight, "ref_hidden": ref_hidden, "ref_weight": weight, "score_ids": further}
+    given = {name: numpy(x) for name, x in {**given, "action_ids": ids.int()}.items()}
+    given |= {
+        "beta": 20.0,
+        "kl_estimator": "exact",
+        "logits_dtype": "float32",
+        "chunk_tokens": 256,
+        "surrogate": averaged,
+    }
+    first, second = (tuned.loss("linear_grpo_loss", ("hidden", "weight"), **given) for _ in range(2))
+    assert 3e-5 < kl.mean() < 3e-4
+    np.testing.assert_allclose(first.per_sequence_kl, numpy(kl.sum(1)), rtol=1e-3)
+    for ours, again, exact in zip(first.grads, second.grads, torch.autograd.grad(loss, leaves), strict=True):
+        assert relative_error(ours, numpy(exact)) < 2**-8 and (ours == again).all()
 
 
 @pytest.mark.large(gib=4)
@@ -184,6 +216,7 @@ ROUTES = {
     "recomputed": ({"single_pass": False, "chunk_tokens": 8}, 2, 1),
     "a function": ({"surrogate": damped, "extras": {"pull": 0.1}, "temperature": np.float32([1, 2, 3, 4])}, 2, 1),
     "supports": ({"support_ids": random_supports((4, 3), 300)}, 2, 0),
+    "an exact KL and further ids": (further_routes((4, 3), 72, 300)["exact KL and further ids"][0], 2, 1),
 }
 
 

@@ -25,6 +25,7 @@ def test_triton(target):
             *("sequence_terms", "summarize", "ratio_kl", "ratio_kl_slope", "delimit"),
             *("partition", "gather", "scale_chunk", "early_slopes", "scale"),
             *("dots", "entry_stats", "entry_gradient", "run_sums", "weighted_sums"),
+            *("pair_stats", "sparse_terms", "overwrite"),
             *("vet_supports", "list_slots", "drop_repeats", "group", "listed_logits", "scale_rows"),
             *(("fused_matmul", "fused_gradient", "finish", "combine_tiles") if target == "sm90" else ()),
         )

@@ -1,6 +1,7 @@
 """Seeded inputs, and comparisons with the float64 reference that a zero gradient would fail."""
 
 import numpy as np
+from surrogates import matching
 
 from grpo_jax.semantics import reference
 
@@ -33,6 +34,12 @@ def further_ids(shape, vocab, count, seed=0):
     rng = np.random.default_rng(seed)
     ids = rng.integers(vocab, size=(*shape, count), dtype=np.int32)
     return np.where(rng.random(ids.shape) < 0.2, -1, np.where(rng.random(ids.shape) < 0.3, ids[..., -1:], ids))
+
+
+def scoring_further(shape, vocab, count=5):
+    """The keywords of a loss whose surrogate function reads further ids."""
+    target = np.random.default_rng(1).standard_normal((*shape, count), np.float32) - 5
+    return {"surrogate": matching, "score_ids": further_ids(shape, vocab, count), "extras": {"target": target}}
 
 
 def flat_supports(case):

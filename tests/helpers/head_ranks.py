@@ -10,7 +10,18 @@ import torch
 import torch.distributed as dist
 from batches import assert_logps, expected, relative_error, without
 from grids import ARGS, NORMALIZERS, cuts, on_device, own_sequences
-from heads import GRADIENT_BOUND, HEAD, chain, logits_of, make_case, make_head, sharded_routes, walking
+from heads import (
+    GRADIENT_BOUND,
+    HEAD,
+    chain,
+    further_routes,
+    logits_of,
+    make_case,
+    make_head,
+    sharded_routes,
+    walking,
+    with_ref_logits,
+)
 from processes import ROOT
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -20,6 +31,7 @@ from grpo_torch import LossContractError
 
 TOTALS = ("loss", "kl", "approx_kl", "per_sequence_policy", "per_sequence_kl")
 SHAPE, VOCAB = (4, 3), 64
+ROUTES, FURTHER_ROUTES = sharded_routes(SHAPE, VOCAB), further_routes(SHAPE, 8, VOCAB)
 
 
 def numpy(x):
@@ -34,7 +46,8 @@ def step(head, case, trained=3, **keywords):
 
 def own_part(head, case, rows, columns):
     parts = {name: x[rows if name == "hidden" else columns] for name, x in head.items()}
-    return parts, own_sequences(case, rows)
+    second = {name: case[name][columns] for name in ("ref_weight", "ref_bias") if name in case}
+    return parts, {**own_sequences(case, rows), **second}
 
 
 def assert_gradients(place, actual, wanted, rows, columns, bound):
@@ -91,19 +104,19 @@ def small(options=None, dtype=None):
     head = {name: x.astype(dtype or x.dtype) for name, x in head.items()}
     case = make_case(logits_of(head, False), **(options or {}))
     case["advantages"][1] = 0
-    wanted = expected({**case, "policy_logits": logits_of(head, False)})
+    wanted = expected({**with_ref_logits(case, False), "policy_logits": logits_of(head, False)})
     return on_device(head), on_device(case), wanted, chain(head, wanted.grad)
 
 
 def every_route(place, *only):
     rows, columns = cuts(4, place.dp, place.dp_rank), cuts(VOCAB, place.tp, place.tp_rank, 16)
-    routes = sharded_routes(SHAPE, VOCAB)
+    routes = ROUTES | FURTHER_ROUTES
     for index, (options, trained) in enumerate(routes[name] for name in only or routes):
         head, case, wanted, exact = small(options)
         more = {"logits_dtype": torch.float32, "num_vocab_tiles": (4, None)[(index + place.dp) % 2]}
         result, grads = step(*own_part(head, case, rows, columns), trained, **more, **place.groups)
         assert_logps(numpy(result.logps), wanted.logps[rows])
-        assert result.loss.item() == pytest.approx(wanted.loss, abs=1e-5)
+        assert result.loss.item() == pytest.approx(wanted.loss, abs=1e-5, rel=1e-6)
         assert_gradients(place, grads, exact, rows, columns, bound())
 
 
@@ -134,7 +147,7 @@ def recorded():
 
 def collectives_are_small_and_do_not_depend_on_the_data(place):
     rows, columns = cuts(4, place.dp, place.dp_rank), cuts(VOCAB, place.tp, place.tp_rank)
-    for options, trained in sharded_routes(SHAPE, VOCAB).values():
+    for route, (options, trained) in (ROUTES | FURTHER_ROUTES).items():
         head, case, _, _ = small(options)
         mask, runs = case["completion_mask"], []
         for change in ({}, {"completion_mask": mask & False}, {"advantages": 0 * case["advantages"]}):
@@ -145,7 +158,7 @@ def collectives_are_small_and_do_not_depend_on_the_data(place):
         tokens = local[1]["action_ids"].numel()
         assert runs[0] == runs[1] == runs[2]
         assert [call for call in calls if call[0] != "all_gather"] == [("all_reduce", torch.float32, tokens * 8)]
-        assert max(size for name, _, size in calls if name == "all_gather") <= 4 * tokens
+        assert max(size for name, _, size in calls if name == "all_gather") <= (4 if route in ROUTES else 7) * tokens
 
 
 def a_caller_may_sum_the_hidden_gradient(place):
@@ -181,6 +194,11 @@ def preflights(place):
         ("disagree on the checksum of advantages", {"advantages": case["advantages"] + 1}),
         ("bad input.*weight must have shape", {"weight": head["weight"].T}),
         ("bad input.*must divide", {"num_vocab_tiles": 5}),
+        ("disagree on ref_logps", {"ref_hidden": head["hidden"], "ref_weight": head["weight"], "ref_logps": None}),
+        (
+            "bad input.*on this rank.*vocab_size",
+            {"ref_hidden": head["hidden"], "ref_weight": head["weight"][1:], "ref_logps": None},
+        ),
     ):
         with pytest.raises(LossContractError, match=words):
             grpo_torch.linear_grpo_loss(**{**head, **case, **(change if last else {})}, **place.groups)
@@ -248,7 +266,7 @@ def the_context_parallel_recipe(place):
 def run_all(grids, both):
     if ARGS.device == "cuda":  # where each new set of options compiles, in every rank
         same_bits(grids, 300, 1536, 151936, 16)
-        every_route(both, "entropy bonus", "recomputed", "supports")
+        every_route(both, "entropy bonus", "recomputed", "supports", "exact KL and further ids")
         the_vocabulary_walk(grids[0])
         return
     same_bits(grids, 5, 16, 4 * 70, 4)

@@ -46,6 +46,13 @@ def from_logits(vocab, function=grpo_jax.grpo_loss, dtype=jnp.bfloat16, **option
     return loss, [((B, T, vocab), dtype)]
 
 
+def distilling(vocab, function=grpo_jax.grpo_loss, **options):
+    def loss(logits, ids, logps):
+        return function(logits, logits[::-1], ids, beta=0.1, **options)
+
+    return loss, [((B, T, vocab), jnp.bfloat16)]
+
+
 def from_a_head(vocab, width, dtype=jnp.bfloat16, supports=0, **options):
     def loss(hidden, weight, ids, logps):
         given = {"support_ids": jnp.tile(ids[..., None], supports)} if supports else {}
@@ -62,11 +69,14 @@ def cases(device):
     Without an entropy bonus, a step also has the variant that holds nothing, for the tokens without a gradient.
     """
     sharded = {"mesh": jax.sharding.Mesh([device], "x"), "logits_spec": jax.P()}
+    forward = {"kl_estimator": "exact_forward", "softcap": 30.0, "entropy_coef": 0.1, "vocab_size": 2000}
     return {
         "single pass": from_logits(151936, single_pass=True),
         "narrow single pass": from_logits(40, single_pass=True, surrogate="sapo", entropy_coef=0.1),
         "two passes": from_logits(50257, dtype=jnp.float32, softcap=30.0, entropy_coef=0.1, vocab_size=50000),
         "tiles": from_logits(18992, grpo_jax.distributed_grpo_loss, **sharded),
+        "exact KL": distilling(151936, kl_estimator="exact"),
+        "exact KL by tiles": distilling(2002, grpo_jax.distributed_grpo_loss, **sharded, **forward, num_vocab_tiles=2),
         "exponentials": from_a_head(151936, 1536, softcap=30.0),
         "bfloat16 logits": from_a_head(50257, 100, entropy_coef=0.1),
         "float32 logits": from_a_head(50257, 100, entropy_coef=0.1, softcap=30.0, logits_dtype="float32"),

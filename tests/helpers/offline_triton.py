@@ -105,11 +105,14 @@ def every_kernel(driver):
     target, compiled = driver.target, driver.kernels
     step(grpo_torch.grpo_loss, (2, 2, 151936), single_pass=True)
     step(grpo_torch.distributed_grpo_loss, (2, 2, 151936))
-    wide = [kernel for kernel in compiled if kernel.name.startswith(("row", "single", "tile"))]
+    step(grpo_torch.grpo_loss, (2, 2, 151936), kl_estimator="exact")
+    wide = [kernel for kernel in compiled if kernel.name.startswith(("row", "single", "tile", "pair"))]
     narrow = [kernel.name for kernel in wide if ".v4.b32" not in kernel.ptx]
     step(grpo_torch.grpo_loss, (2, 2, 50257), torch.float16, softcap=30.0, vocab_size=7, ratio_level="sequence")
     hidden, ids = torch.zeros(2, 2, 37, requires_grad=True), torch.zeros(2, 2, dtype=torch.int64)
     sum(grpo_torch.ratio_kl(hidden, hidden, ids, backend="triton")).sum().backward()
+    further = {"surrogate": lambda *_, score_logps: score_logps.sum(), "score_ids": ids[..., None], "softcap": 30.0}
+    step(grpo_torch.distributed_grpo_loss, (2, 2, 37), kl_estimator="exact_forward", num_vocab_tiles=1, **further)
     options = {"surrogate": "sapo", "normalizer": "per_sequence_then_mean", "backend": "triton"}
     grpo_torch.linear_grpo_loss(hidden, torch.eye(37), action_ids=ids, advantages=ids + 1, **options).loss.backward()
     grpo_torch.linear_token_logps(hidden, torch.eye(37), ids, backend="triton").sum().backward()

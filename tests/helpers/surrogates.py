@@ -21,7 +21,8 @@ def gated(logp, old_logp, advantage, keep, weight, power):
 
 def matching(logp, old_logp, advantage, score_logps, target):
     """With slopes of both signs at the further ids, and a term that ties them to the action."""
-    return damped(logp, old_logp, advantage) + ((score_logps - target) ** 2).sum(-1) * (0.05 - 0.002 * logp)
+    gaps = score_logps - target
+    return quadratic(logp, old_logp, advantage, 0.3) + (gaps * gaps).sum(-1) * (0.05 - 0.002 * logp)
 
 
 def contrast(logp, old_logp, advantage, score_logps):

@@ -18,6 +18,7 @@ from batches import (
     expected,
     random_supports,
     relative_error,
+    scoring_further,
     with_advantages,
     with_ref_logps,
     without,
@@ -129,6 +130,25 @@ def sampling_options(place):
     ):
         with pytest.raises(LossContractError, match=f"disagree on the checksum of {name}"):
             step({**local, name: other} if last else local, **place.groups)
+
+
+def beyond_the_sampled_token(place):
+    """An exact KL, and further ids in a loss and in scoring."""
+    options = {"kl_estimator": "exact", "beta": 2.0, "vocab_size": 57, **scoring_further((8, 2), 57)}
+    case, local, rows, columns = small(place, **options)
+    whole, wanted = step(case), expected(batch((8, 2, 64), **GROUPS, **options))
+    assert whole[0].kl.item() == pytest.approx(wanted.kl, rel=1e-5)
+    assert relative_error(whole[1].cpu().numpy(), wanted.grad) < 2e-5
+    assert_identical(step(local, **place.groups), whole, rows, columns)
+    given = {"backend": ARGS.backend, **place.groups}
+    logps = grpo_torch.distributed_token_logps(local["policy_logits"], local["score_ids"], **given)
+    assert_logps(
+        logps.cpu().numpy(), Distribution(case["policy_logits"].cpu()).further_logps(options["score_ids"])[rows]
+    )
+    if dist.get_rank() == dist.get_world_size() - 1:
+        local["score_ids"] = local["score_ids"].clamp(max=0)
+    with pytest.raises(LossContractError, match="disagree on the checksum of the further ids"):
+        step(local, **place.groups)
 
 
 def entropy_of_shards(place):
@@ -311,6 +331,7 @@ def data_parallel_head(place):
 def brief(grids, both):
     same_bits([both], 1, 32, NORMALIZERS[:2])
     head_ranks.same_bits([both], 2, 8, 4 * 70, 4)
+    head_ranks.every_route(both, "exact KL and further ids")
 
 
 def of_logits(grids, both):
@@ -320,6 +341,7 @@ def of_logits(grids, both):
         same_bits(grids, 256, 151936, NORMALIZERS)
     for scenario in (identity_and_controls, packed_ranks, by_contract, preflights, preflights_of_values):
         scenario(both)
+    beyond_the_sampled_token(both)
     data_parallel_head(grids[1])
     for place in grids[:2]:
         a_bad_group(place)

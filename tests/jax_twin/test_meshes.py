@@ -16,6 +16,7 @@ from batches import (
     packed,
     random_supports,
     relative_error,
+    scoring_further,
     with_ref_logps,
     without,
 )
@@ -123,6 +124,15 @@ def test_supports_a_temperature_for_each_token_and_a_function():
     assert_matches(whole, expected(case))
     for layout, kind in ((dict, AxisType.Auto), (flat_supports, AxisType.Explicit)):
         assert_same_bits(run({**layout(case), "num_vocab_tiles": 4}, mesh_of(2, 2, 2, kind), quick=True)[0], whole)
+
+
+@eight_devices
+def test_an_exact_kl_and_further_ids(jax_twin):
+    case = batch((2, 2, 32), kl_estimator="exact_forward", beta=2.0, vocab_size=23, **scoring_further((2, 2), 23))
+    given = {**case, "num_vocab_tiles": 4, "backend": jax_twin.backend}
+    (whole,) = run(given, mesh_of(1, 1, 1), quick=True)
+    assert_matches(whole, expected(case))
+    assert_same_bits(run(given, mesh_of(2, 1 + (jax_twin.backend == "xla"), 2), quick=True)[0], whole)
 
 
 @eight_devices

@@ -3,8 +3,17 @@
 import jax
 import numpy as np
 import pytest
-from batches import batch, expected, random_supports, relative_error, with_advantages, with_ref_logps, without
-from heads import chain, logits_of, make_case, make_head
+from batches import (
+    batch,
+    expected,
+    random_supports,
+    relative_error,
+    scoring_further,
+    with_advantages,
+    with_ref_logps,
+    without,
+)
+from heads import chain, logits_of, make_case, make_head, second_head, with_ref_logits
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import eight_devices, mesh_of
@@ -35,16 +44,31 @@ def test_inside_the_caller_s_shard_map(jax_twin, source):
     assert relative_error(np.asarray(of_weight), np.einsum("btv,bth->vh", wanted, case["policy_logits"])) < 2e-5
 
 
-def test_supports_and_a_function_inside_the_caller_s_shard_map():
+FURTHER = {
+    "kl_estimator": "exact",
+    "beta": 0.5,
+    "ref_logps": None,
+    **second_head(vocab=37),
+    **scoring_further((4, 3), 37),
+}
+
+
+@pytest.mark.parametrize(
+    "options", [{"support_ids": random_supports((4, 3), 37), "surrogate": damped}, FURTHER], ids=["supports", "further"]
+)
+def test_a_function_inside_the_caller_s_shard_map(options):
     head = {name: x.astype(np.float32) for name, x in make_head(hidden_size=8, vocab=37).items()}
-    case = make_case(logits_of(head, False), support_ids=random_supports((4, 3), 37), surrogate=damped, denominator=9.0)
-    arrays = {name: value for name, value in case.items() if isinstance(value, np.ndarray)}
+    case = make_case(logits_of(head, False), **options, denominator=9.0)
+    arrays = {k: x for k, x in case.items() if k == "extras" or (isinstance(x, np.ndarray) and len(x) == 4)}
 
     def local(hidden, weight, bias, arrays):
-        return jax.lax.psum(grpo_jax.linear_grpo_loss(hidden, weight, bias=bias, **{**case, **arrays}).loss, "dp")
+        return jax.lax.psum(
+            grpo_jax.linear_grpo_loss(hidden, weight, bias=bias, **{**case, **arrays}, logits_dtype="float32").loss,
+            "dp",
+        )
 
     loss = jax.shard_map(local, mesh=mesh_of(2, 1, 1), in_specs=(P("dp"), P(), P(), P("dp")), out_specs=P())
-    exact = chain(head, expected({**case, "policy_logits": logits_of(head, False)}).grad)
+    exact = chain(head, expected({**with_ref_logits(case, False), "policy_logits": logits_of(head, False)}).grad)
     for actual, wanted in zip(jax.jit(jax.grad(loss, (0, 1, 2)))(*head.values(), arrays), exact, strict=True):
         assert relative_error(np.asarray(actual), wanted) < 2e-5
 

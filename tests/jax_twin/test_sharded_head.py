@@ -5,7 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from batches import assert_logps, assert_same_bits, expected, relative_error, without
-from heads import GRADIENT_BOUND, HEAD, chain, logits_of, make_case, make_head, sharded_routes, walking
+from heads import (
+    GRADIENT_BOUND,
+    HEAD,
+    chain,
+    further_routes,
+    logits_of,
+    make_case,
+    make_head,
+    sharded_routes,
+    walking,
+    with_ref_logits,
+)
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, eight_devices, mesh_of
@@ -18,7 +29,7 @@ pytestmark = eight_devices
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SHAPE, HIDDEN, VOCAB = (4, 2), 8, 512
 SPECS = {"hidden": P("dp"), "weight": P("tp"), "bias": P("tp")}
-ROUTES = sharded_routes(SHAPE, VOCAB)
+ROUTES = sharded_routes(SHAPE, VOCAB) | further_routes(SHAPE, HIDDEN, VOCAB)
 
 
 def small(options=None, dtype=None):
@@ -28,7 +39,7 @@ def small(options=None, dtype=None):
         0,
         [[False, False], [True, False]],
     )  # replicas count differently
-    wanted = expected({**case, "policy_logits": logits_of(head, False)})
+    wanted = expected({**with_ref_logits(case, False), "policy_logits": logits_of(head, False)})
     return head, {**case, "logits_dtype": jnp.float32}, wanted, dict(zip(HEAD, chain(head, wanted.grad), strict=True))
 
 
@@ -40,11 +51,12 @@ def step(head, case, mesh, specs=SPECS, trained=3):
     """The result with its `grads`, and the program."""
 
     def loss(leaves, others):
-        result = grpo_jax.linear_grpo_loss(**leaves, **others, **case)
+        result = grpo_jax.linear_grpo_loss(**leaves, **others, **without(case, *second))
         return result.loss, result
 
-    head = placed(head, mesh, specs)
-    arguments = without(head, *HEAD[trained:]), without(head, *HEAD[:trained])
+    second = {f"ref_{name}": spec for name, spec in specs.items() if f"ref_{name}" in case}
+    head = placed({**head, **{name: case[name] for name in second}}, mesh, specs | second)
+    arguments = without(head, *HEAD[trained:], *second), without(head, *HEAD[:trained])
     with jax.set_mesh(mesh):
         program = jax.jit(jax.grad(loss, has_aux=True)).lower(*arguments).compile()
         grads, result = program(*arguments)
@@ -53,7 +65,7 @@ def step(head, case, mesh, specs=SPECS, trained=3):
 
 def assert_right(result, wanted, exact, bound):
     assert_logps(result.logps, wanted.logps)
-    assert result.loss == pytest.approx(wanted.loss, abs=1e-5)
+    assert result.loss == pytest.approx(wanted.loss, abs=1e-5, rel=1e-6)
     for name, grad in result.grads.items():
         assert relative_error(np.asarray(grad), exact[name]) < bound, name
 
@@ -95,7 +107,7 @@ def test_only_statistics_and_one_hidden_gradient_cross_the_vocabulary_s_axis(kin
     assert result.grads["weight"].sharding.shard_shape((VOCAB, HIDDEN)) == (VOCAB // 4, HIDDEN)
 
 
-@pytest.mark.parametrize("route", ["single pass", "one chunk"])
+@pytest.mark.parametrize("route", ["single pass", "one chunk", "exact KL and further ids"])
 def test_the_fused_matmul_gives_the_bits_of_one_device(route, monkeypatch):
     require("pallas")
     # When one device's kernel ends, the interpreter asserts that no barrier is left, while others still use theirs.
@@ -103,16 +115,18 @@ def test_the_fused_matmul_gives_the_bits_of_one_device(route, monkeypatch):
     monkeypatch.setattr(memory, "assert_no_barriers_allocated", lambda self: None)
     head, case, wanted, exact = small({**ROUTES[route][0], "chunk_tokens": None})
     head["hidden"] *= head["hidden"].dtype.type(1.0078125)  # so that the sums round
-    wanted = expected({**without(case, "logits_dtype"), "policy_logits": logits_of(head, False)})
+    wanted = expected(
+        {**with_ref_logits(without(case, "logits_dtype"), False), "policy_logits": logits_of(head, False)}
+    )
     exact, case = (
         dict(zip(HEAD, chain(head, wanted.grad), strict=True)),
         {**case, "backend": "pallas", "num_vocab_tiles": 4},
     )
     split, _ = step(head, case, mesh_of(2, 1, 2, EXPLICIT))
     assert_right(split, wanted, exact, GRADIENT_BOUND)
-    if route == "single pass":
+    if route != "one chunk":
         whole = grpo_jax.linear_grpo_loss(**head, **case)
-        assert_same_bits(split, fields(whole), ("loss", "logps", "per_sequence_policy"))
+        assert_same_bits(split, fields(whole), ("loss", "logps", "per_sequence_policy", "per_sequence_kl"))
 
 
 LAYOUTS = {

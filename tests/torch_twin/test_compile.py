@@ -16,10 +16,11 @@ from batches import (
     packed,
     random_supports,
     relative_error,
+    scoring_further,
     with_ref_logps,
     without,
 )
-from heads import HEAD, chain, logits_of, make_case, make_head
+from heads import HEAD, chain, logits_of, make_case, make_head, second_head
 from surrogates import damped
 from twins import DEVICE, Twin, numpy, step, tensor
 
@@ -88,12 +89,36 @@ def test_compile_carries_what_a_head_s_forward_pass_prepares(torch_twin, compile
         assert relative_error(numpy(actual), numpy(wanted).astype(float)) < 2**-7
 
 
+def test_compile_takes_a_second_head_and_further_ids(compiled):
+    twin, head = Twin("native"), {name: x.astype(np.float32) for name, x in make_head(hidden_size=8, vocab=37).items()}
+    case = twin.convert({**without(make_case(logits_of(head)), "ref_logps"), **second_head(vocab=37), "beta": 0.5})
+    further = twin.convert(scoring_further((4, 3), 37))
+
+    def routes(hidden, weight):
+        def traced(*token, **keywords):
+            return further["surrogate"](*token, **keywords)
+
+        exact = grpo_torch.linear_grpo_loss(hidden, weight, **case, **further, kl_estimator="exact", ref_softcap=4.0)
+        again = grpo_torch.linear_grpo_loss(
+            hidden, weight, **case, **{**further, "surrogate": traced}, kl_estimator="exact"
+        )
+        sampled = grpo_torch.linear_grpo_loss(hidden, weight, **case, ref_logit_scale=0.5)
+        logps = grpo_torch.linear_token_logps(hidden, weight, further["score_ids"], case["completion_mask"])
+        return exact.loss + 2 * again.loss + sampled.loss + logps.mean()
+
+    leaves = [tensor(head[name]).requires_grad_() for name in ("hidden", "weight")]
+    eager, traced = (torch.autograd.grad(f(*leaves), leaves) for f in (routes, compiled(routes)))
+    for actual, wanted in zip(traced, eager, strict=True):
+        assert relative_error(numpy(actual), numpy(wanted)) < 1e-5
+
+
 EVERY_OPTION = [
     {"softcap": 3.0, "temperature": 0.7, "vocab_size": 35, "entropy_coef": 0.1, "dual_clip": 1.1, "kl_clamp": 0.1},
     {"surrogate": "sapo", "sapo_tau": (0.7, 2.0), "ratio_level": "sequence", "kl_times_ratio": True},
     {"surrogate": "cispo", "clip_eps": (0.1, 0.3), "kl_estimator": "k1+", "normalizer": "per_sequence_then_mean"},
     {"denominator": 3.5, "return_entropy": True, "token_weights": np.float32([1, 2, 3, 4])},
     {"support_ids": random_supports((4, 3), 37), "temperature": np.float32([1, 2, 3, 4]), "logit_scale": 0.5},
+    {"kl_estimator": "exact_forward", "softcap": 3.0, "kl_clamp": 0.1, **scoring_further((4, 3), 37)},
 ]
 
 

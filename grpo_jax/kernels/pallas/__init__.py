@@ -17,7 +17,7 @@ from grpo_jax.semantics.kernels.head import FusedMatmul
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import row_stays_on_chip
 from grpo_jax.semantics.objective import Coefficients, Plan
-from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softmax, present, row_stats_of
 
 
 def _can_update(logits: Array) -> bool:
@@ -92,7 +92,7 @@ class PallasKernels(XlaKernels):
 
     def filled(self, logits: Array, values: Array, softmax: Softmax, overwrite: bool) -> Array:
         """The gradient's kernel writes a row without a slope at the speed of memory, and does not read it."""
-        batch, stats = Batch(jnp.zeros(values.shape, jnp.int32), inverse_temperature=1.0), RowStats(*[values] * 4)
+        batch, stats = Batch(jnp.zeros(values.shape, jnp.int32), inverse_temperature=1.0), row_stats_of([values] * 4)
         return self.row_gradient(logits, Backward(batch, stats, Slopes(values, None)), softmax)
 
     def fits_on_chip(self, logits: Array, softmax: Softmax) -> bool:

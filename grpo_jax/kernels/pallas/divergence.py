@@ -18,7 +18,7 @@ from grpo_jax.kernels.pallas.scan import Lanes, Scan, store_all
 from grpo_jax.semantics.formulas import divergence as dv
 from grpo_jax.semantics.kernels.divergence import PAIR_FIELDS
 from grpo_jax.semantics.kernels.vocabulary import as_reference
-from grpo_jax.semantics.records import Batch, Divergence, RowStats, Softmax, present
+from grpo_jax.semantics.records import Batch, Divergence, RowStats, Softmax, present, row_stats_of
 
 Pair = Any
 """Two rows or two blocks, in a place where `Scan` has one."""
@@ -116,7 +116,7 @@ def pair_stats(
     outputs = [jax.ShapeDtypeStruct(rows.shape[:1], jnp.float32)] * (4 + len(Divergence._fields))
     inputs = (rows, ref_rows, *row_inputs(batch, 0, softmax.vocab_size))
     found = [x.reshape(logits.shape[:2]) for x in launch(pair_stats_kernel, len(rows), inputs, outputs, interpreted)]
-    return RowStats(found[0], found[1], found[2], found[3], divergence=Divergence(*found[4:]))
+    return row_stats_of(found[:4])._replace(divergence=Divergence(*found[4:]))
 
 
 def pair_tiles(

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 
 from grpo_jax.kernels.pallas.mosaic import MASKED, Ref, as_rows, launch, row_inputs
 from grpo_jax.kernels.pallas.scan import Scan, store_all
-from grpo_jax.semantics.records import Batch, RowStats, Softmax
+from grpo_jax.semantics.records import Batch, RowStats, Softmax, row_stats_of
 
 
 def row_stats(logits: Array, batch: Batch[Array], softmax: Softmax, interpreted: bool) -> RowStats[Array]:
@@ -28,4 +28,4 @@ def row_stats(logits: Array, batch: Batch[Array], softmax: Softmax, interpreted:
     outputs = [jax.ShapeDtypeStruct(rows.shape[:1], jnp.float32)] * 4
     inputs = (rows, *row_inputs(batch, 0, softmax.vocab_size))
     stats = launch(row_stats_kernel, len(rows), inputs, outputs, interpreted)
-    return RowStats(*(x.reshape(logits.shape[:2]) for x in stats))
+    return row_stats_of(x.reshape(logits.shape[:2]) for x in stats)

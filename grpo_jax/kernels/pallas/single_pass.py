@@ -19,7 +19,7 @@ from grpo_jax.kernels.pallas.scan import Scan, store_all
 from grpo_jax.semantics.formulas import terms
 from grpo_jax.semantics.formulas.softmax import row_factors
 from grpo_jax.semantics.objective import Coefficients, Plan
-from grpo_jax.semantics.records import Batch, RowStats, present
+from grpo_jax.semantics.records import Batch, RowStats, present, row_stats_of
 
 SHARED_BYTES_PER_PART = 48 * 1024  # four parts share 227 KiB, and loads in flight need the rest as L1
 MAX_PADDING = 4096  # one warpgroup holds the padded columns in registers
@@ -157,4 +157,4 @@ def single_pass(
         scratch=scratch,
         warpgroups=any_row.parts,
     )
-    return RowStats(*(x.reshape(shape) for x in stats)), gradient[:, :width].reshape(logits.shape)
+    return row_stats_of(x.reshape(shape) for x in stats), gradient[:, :width].reshape(logits.shape)

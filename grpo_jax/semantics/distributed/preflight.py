@@ -67,11 +67,6 @@ def checksums(arrays: Mapping[str, ArrayLike], mask: ArrayLike | None = None) ->
     return report
 
 
-def _further_ids(scoring: Scoring[A]) -> Report:
-    ids = scoring.batch.listed_ids
-    return {} if ids is None else {"the number of further ids": ids.shape[2] - 1}
-
-
 def scoring_identity(scoring: Scoring[A]) -> Report:
     """The settings that must be equal on all ranks for them to score alike."""
     softmax, temperature = scoring.softmax, scoring.batch.temperature
@@ -81,7 +76,6 @@ def scoring_identity(scoring: Scoring[A]) -> Report:
         "softcap": softmax.softcap,
         "entropy": softmax.entropy,
         "support_ids": scoring.batch.support is not None,
-        **_further_ids(scoring),
     }
 
 
@@ -98,7 +92,6 @@ def loss_identity(request: Request[A]) -> Report:
         optional["the reference's scale and cap"] = softmax.logit_scale, softmax.softcap, softmax.reference
     return {
         **request.objective.identity(),
-        **_further_ids(scoring),
         **{name: value for name, value in optional.items() if value},
         "group_boundaries": groups.size or digest({"known": groups.known}),
         "rewards": batch.rewards is not None,

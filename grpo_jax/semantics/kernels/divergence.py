@@ -41,7 +41,8 @@ class DivergenceKernels(VocabularyKernels[A]):
 
     def merge_pairs(self, tiles: A, batch: Batch[A], softmax: Softmax) -> Divergence[A]:
         xp, inverse, forward = self.xp, inverse_temperatures(self.xp, batch), present(softmax.reference).forward
-        tops, totals, picked, ref_tops, ref_totals, ref_picked, gaps = xp.materialize(xp.moveaxis(tiles, 0, -1))
+        fields = xp.materialize(xp.moveaxis(tiles, 0, -1))
+        tops, totals, picked, ref_tops, ref_totals, ref_picked, gaps = (fields[i] for i in range(PAIR_FIELDS))
         top, ref_top, each = xp.amax(tops, -1)[..., None], xp.amax(ref_tops, -1)[..., None], inverse[..., None]
         total = tree_sum(xp, sm.rebased(xp, tops, totals, totals, top, each)[0])
         ref_total = tree_sum(xp, sm.rebased(xp, ref_tops, ref_totals, ref_totals, ref_top, each)[0])

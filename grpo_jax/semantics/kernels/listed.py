@@ -16,7 +16,7 @@ class Sparse(NamedTuple, Generic[T]):
     """`[B, T, 1 + K]`: the gradient at the listed ids, in float32. A row has each column once, and -1 elsewhere."""
 
     columns: T
-    values: T
+    gradients: T
 
 
 class ListedKernels(VocabularyKernels[A], ABC):
@@ -24,7 +24,9 @@ class ListedKernels(VocabularyKernels[A], ABC):
         """The logits at each token's columns in float32, and -inf at a column that these logits do not have."""
         xp, own = self.xp, (columns >= 0) & (columns < logits.shape[2])
         rows = logits[:, offset : offset + columns.shape[1]]
-        return xp.where(own, xp.float32(xp.take_along(rows, xp.where(own, columns, 0))), EXCLUDED)
+        # A compiler could compute these logits again, and skip the rounding that their row's statistics saw.
+        picked = xp.stored(xp.materialize(xp.take_along(rows, xp.where(own, columns, 0))))
+        return xp.where(own, xp.float32(picked), EXCLUDED)
 
     def listed(self, picked: list[A], stats: RowStats[A], batch: Batch[A], softmax: Softmax) -> Listed[A]:
         """From the policy's `picked` logits and, under an exact KL, the reference's."""

@@ -39,6 +39,10 @@ def as_scalars(xp: Ops[A], c: Coefficients[A | float], like: A) -> Coefficients[
     return Coefficients._make([None if value is None else xp.scalar(value, like) for value in c])
 
 
+def _flat(xp: Ops[A], x: A, tokens: tuple[int, ...]) -> A:
+    return xp.broadcast_to(x, (*tokens, *x.shape[2:])).reshape((prod(tokens), *x.shape[2:]))
+
+
 def with_custom_terms(
     xp: Ops[A], function: TokenFunction[A] | None, logps: A, listed: Listed[A] | None, batch: Batch[A]
 ) -> Batch[A]:
@@ -46,14 +50,9 @@ def with_custom_terms(
         return batch
     further = [] if listed is None else [listed.logps[..., 1:]]
     sequences, shape = sequences_of(xp, batch, logps.shape[1]), logps.shape
-
-    def flat(value: A | None) -> A:
-        x = present(per_token(sequences, value))
-        return xp.broadcast_to(x, (*shape, *x.shape[2:])).reshape((prod(shape), *x.shape[2:]))
-
     old_logps = logps if batch.old_logps is None else batch.old_logps
     given = logps, old_logps, batch.advantages, *further, *(batch.extras or ())
-    loss, slope, by_listed = function([flat(x) for x in given])
+    loss, slope, by_listed = function([_flat(xp, present(per_token(sequences, x)), shape) for x in given])
     by_listed = None if by_listed is None else by_listed.reshape(further[0].shape)
     return batch._replace(extras=None, custom=CustomTerms(loss.reshape(shape), slope.reshape(shape), by_listed))
 

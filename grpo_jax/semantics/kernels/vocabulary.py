@@ -10,7 +10,7 @@ from grpo_jax.semantics.formulas.sums import Rows, tree_sum
 from grpo_jax.semantics.kernels.objective import as_scalars, in_vocabulary, masked, per_token
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.objective import Coefficients, Plan
-from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softmax, present
+from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softmax, present, row_stats_of
 
 
 def block_shape(shape: tuple[int, ...], elements: int) -> tuple[int, int]:
@@ -98,7 +98,7 @@ class VocabularyKernels(Generic[A]):
             xp, fields[2].sum(-1), valid, others, inverse_temperature, softmax.softcap
         )
         entropy = entropy if softmax.entropy else xp.zeros_like(logps)
-        return RowStats(*(masked(xp, batch.mask, x) for x in (logps, entropy, top, log2_total)))
+        return row_stats_of(masked(xp, batch.mask, x) for x in (logps, entropy, top, log2_total))
 
     def row_stats(self, logits: A, batch: Batch[A], softmax: Softmax) -> RowStats[A]:
         return self.merge_tiles(self.tile_stats(logits, batch, softmax, 0, 1), batch, softmax)

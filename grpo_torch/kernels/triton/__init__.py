@@ -8,7 +8,7 @@ from torch import Tensor
 from grpo_jax.semantics.formulas.advantages import DEFAULT_SCALING, Scaling
 from grpo_jax.semantics.kernels.head import FusedMatmul
 from grpo_jax.semantics.kernels.vocabulary import row_stays_on_chip
-from grpo_jax.semantics.records import Backward, Batch, RowStats, Slopes, Softmax
+from grpo_jax.semantics.records import Backward, Batch, Slopes, Softmax, row_stats_of
 from grpo_torch.kernels.native import NativeKernels
 from grpo_torch.kernels.triton import (
     chunks,
@@ -89,7 +89,7 @@ class TritonKernels(NativeKernels):
 
     def filled(self, logits: Tensor, values: Tensor, softmax: Softmax, overwrite: bool) -> Tensor:
         """The gradient's kernel writes a row without a slope at the speed of memory, and does not read it."""
-        batch, stats = Batch(values.long(), inverse_temperature=1.0), RowStats(*[values] * 4)
+        batch, stats = Batch(values.long(), inverse_temperature=1.0), row_stats_of([values] * 4)
         return row_gradient.row_gradient(logits, Backward(batch, stats, Slopes(values, None)), softmax, 0, overwrite)
 
     def apply_upstream(

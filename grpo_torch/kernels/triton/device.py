@@ -15,10 +15,10 @@ def aligned(pointer: Value, BYTES: tl.constexpr) -> Value:
 
 
 @triton.jit
-def prefetch(row: Value, start: Value, COUNT: tl.constexpr, WIDTH: tl.constexpr, THREADS: tl.constexpr) -> None:
+def prefetch(row: Value, columns: Value, WIDTH: tl.constexpr) -> None:
     """Starts some of a row's columns on their way to L2, so that memory stays busy while the threads compute."""
     if RUNS_PTX:
-        at = tl.minimum(start + tl.arange(0, THREADS) * (COUNT // THREADS), WIDTH - 1)
+        at = tl.minimum(columns, WIDTH - 1)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [row + at], tl.int32, False, 1)
 
 

@@ -25,7 +25,7 @@ from grpo_torch.kernels.triton.scan import (
     without,
 )
 
-FIELDS = tl.constexpr(PAIR_FIELDS)
+FIELDS, MOST_THREADS = tl.constexpr(PAIR_FIELDS), tl.constexpr(256)
 
 
 @triton.jit
@@ -33,13 +33,58 @@ def _absorb_pair(
     state: Value, x: Value, y: Value, action: Value, given: Value, ENTROPY: tl.constexpr, FORWARD: tl.constexpr
 ) -> Value:
     """`given` has the inverse temperature, the cap, and the reference's cap and scale."""
-    own, other, gaps = state
+    own, other, gaps = (state[0], state[1], state[2]), (state[3], state[4], state[4]), state[5]
     x, ref_z = without(x, action), dv.as_reference(XP, without(y, action), given[2], given[3])
-    new_own, new_other = absorb(own, x, given[0], given[1], ENTROPY), absorb(other, ref_z, given[0], None, False)
-    gaps = dv.rebased_gaps(XP, (own[0], own[1], other[0], other[1], gaps), new_own[0], new_other[0], given[0], FORWARD)
-    drop = by_slot(sm.capped(XP, x, given[1]), gaps) - new_own[0][None, :, None]
-    ref_drop = by_slot(ref_z, gaps) - new_other[0][None, :, None]
-    return new_own, new_other, gaps + slot_sums(dv.gap_terms(XP, drop, ref_drop, given[0], FORWARD))
+    top, total, weighted = absorb(own, x, given[0], given[1], ENTROPY)
+    ref_top, ref_total, _ = absorb(other, ref_z, given[0], None, False)
+    gaps = dv.rebased_gaps(XP, (own[0], own[1], other[0], other[1], gaps), top, ref_top, given[0], FORWARD)
+    drop = by_slot(sm.capped(XP, x, given[1]), top) - top[None, :, None]
+    gaps += slot_sums(dv.gap_terms(XP, drop, by_slot(ref_z, top) - ref_top[None, :, None], given[0], FORWARD))
+    return top, total, weighted, ref_top, ref_total, gaps
+
+
+@triton.jit
+def _in_step(column: Value, G: tl.constexpr, SLOTS: tl.constexpr) -> Value:
+    """Where a column is among `step_columns`, or -1."""
+    depth, within = column // (G.slots * G.vector), column % (G.slots * G.vector)
+    return tl.where((column >= 0) & (within < SLOTS * G.vector), depth * (SLOTS * G.vector) + within, -1)
+
+
+@triton.jit
+def _scan_slots(
+    rows: Value,
+    first: Value,
+    action: Value,
+    limit: Value,
+    given: Value,
+    G: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    FORWARD: tl.constexpr,
+) -> Value:
+    """The states of so many slots, whose first column is `first`."""
+    columns, zeros = step_columns(G, SLOTS), tl.zeros_like(tl.arange(0, SLOTS)).to(tl.float32)
+    lines = tl.arange(0, SLOTS) * (G.depth * G.vector)
+    lines = lines // (SLOTS * G.vector) * (G.slots * G.vector) + lines % (SLOTS * G.vector)
+    state, step = (zeros + LOWEST, zeros, zeros, zeros + LOWEST, zeros, zeros), 0
+    if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
+        while (step + 1) * G.span <= limit:
+            start = first + step * G.span
+            x, y = tl.load(rows[0] + start + columns).to(tl.float32), tl.load(rows[1] + start + columns).to(tl.float32)
+            for side in tl.static_range(2):
+                prefetch(rows[side], start + G.span + lines, G.width)
+            state = _absorb_pair(state, x, y, _in_step(action - start, G, SLOTS), given, ENTROPY, FORWARD)
+            step += 1
+    if step * G.span < limit:
+        start = first + step * G.span
+        inside, kept = columns < G.width - start, columns < limit - start
+        tail = tl.where(kept, tl.load(rows[0] + start + columns, inside).to(tl.float32), EXCLUDED)
+        ref_tail = tl.where(kept, tl.load(rows[1] + start + columns, inside).to(tl.float32), EXCLUDED)
+        if G.slots > SLOTS:
+            for side in tl.static_range(2):
+                prefetch(rows[side], first + SLOTS * G.vector + lines, G.width)
+        state = _absorb_pair(state, tail, ref_tail, _in_step(action - start, G, SLOTS), given, ENTROPY, FORWARD)
+    return state
 
 
 @triton.jit
@@ -61,28 +106,20 @@ def _scan_pair(
     ENTROPY: tl.constexpr,
     FORWARD: tl.constexpr,
 ) -> Value:
-    """The policy's `scan_row`, with its steps and so its bits, and the stretch of both rows."""
-    columns, zeros = step_columns(G), tl.zeros_like(tl.arange(0, G.slots)).to(tl.float32)
-    state = ((zeros + LOWEST, zeros, zeros), (zeros + LOWEST, zeros, zeros), zeros)
-    step = 0
-    if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
-        while (step + 1) * G.span <= limit:
-            x, y = tl.load(row + step * G.span + columns), tl.load(ref_row + step * G.span + columns)
-            prefetch(row, (step + 1) * G.span, G.span, G.width, G.slots)
-            prefetch(ref_row, (step + 1) * G.span, G.span, G.width, G.slots)
-            state = _absorb_pair(
-                state, x.to(tl.float32), y.to(tl.float32), action - step * G.span, given, ENTROPY, FORWARD
-            )
-            step += 1
-    if step * G.span < limit:
-        inside, kept = columns < G.width - step * G.span, columns < limit - step * G.span
-        tail = tl.where(kept, tl.load(row + step * G.span + columns, inside).to(tl.float32), EXCLUDED)
-        ref_tail = tl.where(kept, tl.load(ref_row + step * G.span + columns, inside).to(tl.float32), EXCLUDED)
-        state = _absorb_pair(state, tail, ref_tail, action - step * G.span, given, ENTROPY, FORWARD)
+    """The policy's `scan_row`, with its slots and so its bits, and the stretch of both rows.
 
-    slots, ref_slots, gaps = state
+    A thread needs twice the registers that it does for one row, so the slots take turns on fewer threads.
+    """
+    SLOTS: tl.constexpr = min(G.slots, MOST_THREADS)
+    turns, zeros = tl.arange(0, G.slots // SLOTS)[:, None], tl.zeros((G.slots // SLOTS, SLOTS), tl.float32)
+    states = [zeros, zeros, zeros, zeros, zeros, zeros]
+    for turn in range(G.slots // SLOTS):
+        state = _scan_slots((row, ref_row), turn * (SLOTS * G.vector), action, limit, given, G, SLOTS, ENTROPY, FORWARD)
+        states = [tl.where(turns == turn, state[field][None, :], states[field]) for field in (0, 1, 2, 3, 4, 5)]
+    top, total, weighted, ref_top, ref_total, gaps = [tl.reshape(x, (G.slots,)) for x in states]
+    slots, ref_slots = (top, total, weighted), (ref_top, ref_total, ref_total)
     own, other = across_slots(slots, given[0], ENTROPY, G), across_slots(ref_slots, given[0], False, G)
-    stretches = slots[0], slots[1], ref_slots[0], ref_slots[1], gaps
+    stretches = top, total, ref_top, ref_total, gaps
     gaps = _signed_sum(dv.rebased_gaps(XP, stretches, own[0], other[0], given[0], FORWARD), G.fixed_point)
     return own, (own[0], own[1], other[0], other[1], gaps)
 
@@ -116,10 +153,8 @@ def pair_stats_kernel(
     token, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     b, t, start = (token // length).to(tl.int64), (token % length + offset).to(tl.int64), tile * G.width
     column, limit = tl.load(actions + token) - first_column - start, G.vocab_size - first_column - start
-    inverse_temperature, active = (
-        load_each(inverse_temperatures, token, token >= 0),
-        load_active(mask, token, token >= 0),
-    )
+    inverse_temperature = load_each(inverse_temperatures, token, token >= 0)
+    active = load_active(mask, token, token >= 0)
     limit = tl.where(active, tl.minimum(limit, G.width), 0)
     row = aligned(logits + b * stride_b + t * stride_t + start, ALIGNMENT)
     ref_row = aligned(ref_logits + b * ref_stride_b + t * ref_stride_t + start, ALIGNMENT)
@@ -127,7 +162,7 @@ def pair_stats_kernel(
     ref_picked = load_picked(ref_row, column, limit)[0]
     given, action = (inverse_temperature, softcap, ref_softcap, ref_scale), tl.where(valid, column, -1).to(tl.int32)
     own, both = _scan_pair(row, ref_row, action, limit, given, G, ENTROPY, FORWARD)
-    if stats is not None:
+    if out is None:
         scored = sm.token_stats(XP, picked, valid, own, inverse_temperature, softcap)
         z, ref_z = sm.capped(XP, picked, softcap), dv.as_reference(XP, ref_picked, ref_softcap, ref_scale)
         divergence = dv.token_divergence(XP, z, ref_z, valid, both, inverse_temperature, FORWARD)
@@ -148,7 +183,8 @@ def pair_stats_kernel(
 @functools.cache
 def _launcher(width: int, vocab_size: int, alignment: int, entropy: bool, forward: bool) -> Launcher:
     shape = geometry(width, vocab_size)
-    return pair_stats_kernel.configured(shape.slots, G=shape, ALIGNMENT=alignment, ENTROPY=entropy, FORWARD=forward)
+    threads = min(shape.slots, MOST_THREADS.value)
+    return pair_stats_kernel.configured(threads, 128, G=shape, ALIGNMENT=alignment, ENTROPY=entropy, FORWARD=forward)
 
 
 def _launch(

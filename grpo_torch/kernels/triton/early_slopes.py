@@ -10,7 +10,7 @@ from grpo_jax.semantics.objective import SinglePass, Variant
 from grpo_jax.semantics.records import Batch, Slopes
 from grpo_torch.kernels.triton.arguments import are_per_token, for_objective
 from grpo_torch.kernels.triton.device import load_coefficients, load_custom, load_either, load_scalar
-from grpo_torch.kernels.triton.formulas import XP, formulas, terms
+from grpo_torch.kernels.triton.formulas import CUSTOM, XP, formulas, terms
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = tl.constexpr(128)
@@ -50,7 +50,7 @@ def early_slopes_kernel(
         load_either(batch.advantages, advantages_per_token, sequence, token, active),
         load_either(batch.weights, weights_per_token, sequence, token, active),
         load_either(batch.lengths, lengths_per_token, sequence, token, active) if VARIANT.sequence_mean else None,
-        None if batch.custom is None else load_custom(batch, row, active),
+        load_custom(batch, row, active) if VARIANT.surrogate == CUSTOM else None,
         (action >= 0) & (action < vocab_size),
     )
     for field in tl.static_range(2):

@@ -65,6 +65,7 @@ dv = _compiled(host_divergence)
 listed = _compiled(host_listed)
 EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)
+CUSTOM = tl.constexpr(host_terms.CUSTOM)
 IN_INTERPRETER = tl.constexpr(INTERPRETED)
 RUNS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 

@@ -65,7 +65,7 @@ def sparse_terms_kernel(
         size += tl.abs(pull[0])
     column = tl.where((column >= 0) & (tl.max(earlier, 1) == 0), column, -1)
     tl.store(out.columns + place, tl.where(size != 0, column, -1), inside)
-    tl.store(out.values + place, values, inside)
+    tl.store(out.gradients + place, values, inside)
     tl.store(totals + token, row[0], tl.program_id(0) % parts == 0)
 
 
@@ -87,7 +87,7 @@ def overwrite_kernel(
     token, column = at // count, tl.load(sparse.columns + at, at < size, -1) - first_column
     own = (column >= 0) & (column < width)
     place = gradient + token // length * stride_b + (token % length + offset) * stride_t + column * stride_v
-    tl.store(place, tl.load(sparse.values + at, own), own)
+    tl.store(place, tl.load(sparse.gradients + at, own), own)
 
 
 _overwrite = overwrite_kernel.configured(WRITE_BLOCK.value)

@@ -14,7 +14,7 @@ from grpo_jax.semantics.objective import Coefficients, Plan, Summary, Totals, Va
 from grpo_jax.semantics.records import Batch, Slopes
 from grpo_torch.kernels.triton.arguments import are_per_token, for_objective
 from grpo_torch.kernels.triton.device import load_active, load_coefficients, load_custom, load_either, load_scalar
-from grpo_torch.kernels.triton.formulas import XP, formulas, terms
+from grpo_torch.kernels.triton.formulas import CUSTOM, XP, formulas, terms
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK = tl.constexpr(1024)
@@ -80,7 +80,7 @@ def _walk(
             None if batch.ref_logps is None else tl.load(batch.ref_logps + token, active, 0.0),
             load_either(batch.advantages, advantages_per_token, index, token, active),
             load_either(batch.weights, weights_per_token, index, token, active),
-            None if batch.custom is None else load_custom(batch, token, active),
+            load_custom(batch, token, active) if VARIANT.surrogate == CUSTOM else None,
             valid,
         )
         slope = (shared_slope if VARIANT.ratio_level == "sequence" else by_ratio) + by_logp

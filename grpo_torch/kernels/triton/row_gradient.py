@@ -18,6 +18,14 @@ THREADS = 256
 
 
 @dataclasses.dataclass(frozen=True)
+class Pairing:
+    """How the reference's row is read beside the policy's, for an exact KL."""
+
+    forward: bool
+    in_phase: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Spans:
     """How a row is written: `block` columns at a time, with padding from column `limit` on."""
 
@@ -26,8 +34,7 @@ class Spans:
     block: int
     peel: bool  # target rows may start off a 16-byte boundary
     in_phase: bool  # each source row is as far from one as its target row
-    forward: bool = False  # of an exact KL
-    ref_in_phase: bool = False
+    pairing: Pairing | None = None
 
     @property
     def count(self) -> int:
@@ -55,11 +62,11 @@ def _gradient(
     _, top, log2_total, factors, inverse_temperature = row
     x = tl.load(source + at, inside, eviction_policy="evict_first").to(tl.float32)
     gradient = sm.logit_gradient(XP, x, is_action, top, log2_total, factors, inverse_temperature, softcap)
-    if pair is not None:
+    if S.pairing is not None:
         y = tl.load(pair[0] + at, inside, eviction_policy="evict_first").to(tl.float32)
         ref_z = dv.as_reference(XP, y, pair[2], pair[3])
         gradient += dv.divergence_gradient(
-            XP, x, ref_z, top, log2_total, pair[1], inverse_temperature, softcap, S.forward
+            XP, x, ref_z, top, log2_total, pair[1], inverse_temperature, softcap, S.pairing.forward
         )
     return gradient
 
@@ -116,9 +123,9 @@ def write_row(
     action, factors = row[0], row[3]
     live = (factors[1] != 0) | (factors[2] != 0)
     body_pair = pair
-    if pair is not None:
+    if S.pairing is not None:
         ref_size: tl.constexpr = pair[0].dtype.element_ty.primitive_bitwidth // 8
-        body_pair = aligned(pair[0] + head, 16 if S.ref_in_phase else ref_size), pair[1], pair[2], pair[3]
+        body_pair = aligned(pair[0] + head, 16 if S.pairing.in_phase else ref_size), pair[1], pair[2], pair[3]
         live |= pair[1][0] != 0
     if live:
         # The action's column is rewritten afterwards, which spares every other column a comparison.
@@ -172,7 +179,7 @@ def row_gradient_kernel(
     PARTS: tl.constexpr,
     UNLESS_UNIT: tl.constexpr,
 ) -> None:
-    """The reference is read only if the KL has a slope."""
+    """Without a `pairing`, it reads nothing of the reference."""
     if UNLESS_UNIT:  # noqa: SIM102 (only the outer test is known at compile time)
         if tl.load(slopes.upstream) == 1.0:
             return
@@ -188,7 +195,7 @@ def row_gradient_kernel(
         inverse_temperature,
     )
     source, target = source + b * source_b + t * source_t, target + b * target_b + t * target_t
-    if slopes.kl is None:
+    if S.pairing is None:
         write_row(source, target, row, softcap, None, part, PARTS, S)
     else:
         pull = load_kl_pull(stats, slopes, token, scored, inverse_temperature)
@@ -198,15 +205,20 @@ def row_gradient_kernel(
 
 @functools.cache
 def _launcher(
-    width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool, forward: bool, ref_in_phase: bool
+    width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool, pairing: Pairing | None
 ) -> tuple[Launcher, int]:
     """Also gives the number of programs for each row."""
-    spans = dataclasses.replace(
-        spans_for(width, limit, BLOCK, peel, in_phase), forward=forward, ref_in_phase=ref_in_phase
-    )
+    spans = dataclasses.replace(spans_for(width, limit, BLOCK, peel, in_phase), pairing=pairing)
     parts = 1 if unless_unit else spans.count  # few programs, if they usually all return at once
     threads = min(THREADS, spans.block // 4)
     return row_gradient_kernel.configured(threads, S=spans, PARTS=parts, UNLESS_UNIT=unless_unit), parts
+
+
+def _pairing(ref_logits: Tensor, target: Tensor, forward: bool) -> Pairing:
+    _, in_phase = phases(ref_logits, target)
+    if ref_logits.itemsize != target.itemsize:  # the two then drift apart along a row's start
+        in_phase = not phases(target, target)[0] and row_alignment(ref_logits, target.shape[2]) == 16
+    return Pairing(forward, in_phase)
 
 
 def row_gradient(
@@ -221,19 +233,10 @@ def row_gradient(
     """Given a single pass's `unit_gradient`, rewrites it unless the device finds an upstream gradient of 1."""
     source, start, (sequences, rows, width) = unit_stride(logits), int(first_column), logits.shape
     target = unit_gradient if unit_gradient is not None else source if overwrite else source.new_empty(logits.shape)
-    other, (forward, *tail) = (
-        source if ref_logits is None else unit_stride(ref_logits),
-        softmax.reference or NO_REFERENCE,
-    )
-    peel, in_phase = phases(source, target)
-    # Rows of another dtype can be in phase only if no row has a start to peel.
-    ref_in_phase = ref_logits is not None and (
-        phases(other, target)[1]
-        if other.itemsize == target.itemsize
-        else not peel and row_alignment(other, width) == 16
-    )
-    shape = width, softmax.vocab_size - start, peel, in_phase
-    launcher, parts = _launcher(*shape, unit_gradient is not None, forward, ref_in_phase)
+    other = source if ref_logits is None else unit_stride(ref_logits)
+    forward, *tail = softmax.reference or NO_REFERENCE
+    choices = unit_gradient is not None, None if ref_logits is None else _pairing(other, target, forward)
+    launcher, parts = _launcher(width, softmax.vocab_size - start, *phases(source, target), *choices)
     batch, stats, slopes = done
     window = rows, stats.logps.shape[1], softmax.offset, start
     known = batch.actions, stats, slopes, batch.inverse_temperature, softmax.softcap, *strided(other), *tail

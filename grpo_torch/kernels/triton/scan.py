@@ -76,9 +76,9 @@ def without(x: Value, column: Value) -> Value:
 
 
 @triton.jit
-def step_columns(G: tl.constexpr) -> Value:
-    """In two dimensions, which leaves the compiler one way to coalesce a load: a vector for each thread."""
-    return tl.arange(0, G.depth)[:, None] * (G.slots * G.vector) + tl.arange(0, G.slots * G.vector)[None, :]
+def step_columns(G: tl.constexpr, SLOTS: tl.constexpr) -> Value:
+    """Of the first slots. Two dimensions leave the compiler one way to coalesce a load: a vector for each thread."""
+    return tl.arange(0, G.depth)[:, None] * (G.slots * G.vector) + tl.arange(0, SLOTS * G.vector)[None, :]
 
 
 @triton.jit
@@ -126,13 +126,13 @@ def _scan(
     G: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> Value:
-    columns, zeros = step_columns(G), tl.zeros_like(tl.arange(0, G.slots)).to(tl.float32)
+    columns, zeros = step_columns(G, G.slots), tl.zeros_like(tl.arange(0, G.slots)).to(tl.float32)
     state = (zeros + LOWEST, zeros, zeros)
     step = 0
     if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
         while (step + 1) * G.span <= limit:
             x = tl.load(row + step * G.span + columns, eviction_policy=EVICTION).to(tl.float32)
-            prefetch(row, (step + 1) * G.span, G.span, G.width, G.slots)
+            prefetch(row, (step + 1) * G.span + tl.arange(0, G.slots) * (G.depth * G.vector), G.width)
             state = absorb(state, without(x, action - step * G.span), inverse_temperature, softcap, ENTROPY)
             step += 1
     if step * G.span < limit:
