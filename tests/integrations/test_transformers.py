@@ -195,5 +195,5 @@ def test_the_manual(documented):
         exec(block, names)
     assert names["result"].provenance["matmuls"] == 3
     assert names["result"].clip_fraction_high == names["result"].clip_fraction_low == 0
-    assert names["with_kl"].kl < 1e-9
+    assert names["with_kl"].kl == 0 and names["distilled"].kl < 1e-9
     assert names["model"].get_output_embeddings().weight.grad.any()

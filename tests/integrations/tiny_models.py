@@ -1,10 +1,14 @@
-"""Tiny random models of real families."""
+"""Tiny random models of real families, and float64 results to compare with."""
+
+import copy
 
 import pytest
 import torch
 import transformers
 from own_logits import V, assert_gradients, expected, gradients_of, our_loss
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from grpo_jax.semantics import reference
 
 HAS_THE_TREE = hasattr(transformers.AttentionInterface, "get_interface")
 needs_the_tree = pytest.mark.skipif(not HAS_THE_TREE, reason="this version of transformers gets the padded layout")
@@ -48,6 +52,37 @@ def tiny_qwen2_vl():
     vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
     config = AutoConfig.for_model("qwen2_vl", text_config=text, vision_config=vision, image_token_id=V - 1)
     return AutoModelForImageTextToText.from_config(config)
+
+
+def logits_alone(model, batch):
+    """`[B, T, V]`: those that score each token of `completion_mask` when its row is run by itself."""
+    rows = []
+    for ids, present in zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True):
+        logits = model(input_ids=ids[present][None], use_cache=False).logits[0, -int(present.sum()) :]
+        rows.append(logits[(present.cumsum(0)[-batch["completion_mask"].shape[1] :] - 2).clamp(min=0)])
+    return torch.stack(rows)
+
+
+def expected_against(teacher, model, batch, **keywords):
+    """The float64 reference's result, and the parameters' gradients. `teacher` may be None."""
+    given = {name: x.cpu() if torch.is_tensor(x) else x for name, x in {**batch, **keywords}.items()}
+    ids, size = given.pop("input_ids"), keywords.get("vocab_size")
+    del given["attention_mask"]
+    model = copy.deepcopy(model).double()
+    logits = logits_alone(model, batch)[..., :size]
+    if teacher is not None:
+        given["ref_logits"] = logits_alone(copy.deepcopy(teacher).double().eval(), batch)[..., :size].detach().cpu()
+    wanted = reference.grpo_loss(logits.detach().cpu(), action_ids=ids[:, -logits.shape[1] :], **given)
+    logits.backward(torch.from_numpy(wanted.grad).to(logits.device))
+    return wanted, gradients_of(model)
+
+
+def assert_matches(result, model, wanted, tolerance=2e-4):
+    """`wanted` is from `expected_against`."""
+    result.loss.backward()
+    assert result.loss.item() == pytest.approx(wanted[0].loss, rel=tolerance)
+    assert result.kl.item() == pytest.approx(wanted[0].kl, rel=tolerance)
+    assert_gradients(gradients_of(model), wanted[1], tolerance)
 
 
 def assert_right(model, batch, taken, wanted=None, **keywords):

@@ -22,7 +22,7 @@ from own_logits import (
     our_logps,
     our_loss,
 )
-from tiny_models import HAS_THE_TREE, tiny_model
+from tiny_models import HAS_THE_TREE, assert_matches, expected_against, tiny_model
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -129,6 +129,24 @@ def check_a_routers_loss():
     assert_gradients(gradients_of(model), wanted, 2e-4)
 
 
+def check_reference_models(wrap, teachers_wrap):
+    """The reference makes each wrapper's first pass. The adapter is partly frozen, and has its own copy of the head."""
+    own, both = uneven_batches()
+    base, teacher = tiny_model("phi").to(DEVICE), tiny_model("phi", hidden_size=48).to(DEVICE)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(copy.deepcopy(base), config)
+    for name, parameter in model.named_parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+        parameter.requires_grad &= "lora_A" not in name
+    calls = [{"beta": 0.5, "kl_estimator": name, "temperature": 0.8} for name in ("exact", "exact_forward", "k3")]
+    wanted = [expected_against(x, model, both, **call) for x, call in zip((base, teacher, base), calls, strict=True)]
+    trained, model = [x.requires_grad for x in model.parameters()], wrap(model)
+    with falls_back(None):
+        for ref_model, call, right in zip(("base", teachers_wrap(teacher), "base"), calls, wanted, strict=True):
+            assert_matches(our_loss(model, own, ref_model=ref_model, dp_group=dist.group.WORLD, **call), model, right)
+            assert [x.requires_grad for x in model.parameters()] == trained
+
+
 def under_ddp():
     for name in MODELS:
         for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
@@ -137,6 +155,7 @@ def under_ddp():
             check(name, wrap)
             check_global_batch(MODELS[name]().to(DEVICE), wrap, "peft" if name == "lora on the head" else None)
     check_a_group_that_spans_the_ranks()
+    check_reference_models(DistributedDataParallel, lambda teacher: teacher)
 
 
 def under_fsdp2():
@@ -146,6 +165,7 @@ def under_fsdp2():
             wrap = functools.partial(shard, policy=POLICIES[policy], head_alone=head_alone)
             check(name, wrap, 1e-4 if policy == "float32" else 8e-2)
         check_global_batch(MODELS[name]().to(DEVICE), shard, "peft" if name == "lora on the head" else None)
+    check_reference_models(shard, shard)
     if HAS_THE_TREE:
         check_a_routers_loss()
         check_global_batch(tiny_model("doge").to(DEVICE), shard, layout="padded")  # whose trial raises halfway
@@ -157,29 +177,50 @@ def under_fsdp2():
             check_global_batch(tiny_model(**dynamic).to(DEVICE), wrap, layout="padded")
 
 
+def engine_of(model, stage, micro_batches):
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": micro_batches, "gradient_clipping": 0}
+    config |= {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True}
+    optimizer = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], 1.0)
+    return import_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def moves_since(before, model):
+    """One step of SGD shows the gradient."""
+    with import_deepspeed().zero.GatheredParameters(list(model.parameters())):
+        return [
+            (a - b).double() for a, b in zip(before.parameters(), model.parameters(), strict=True) if a.requires_grad
+        ]
+
+
+def check_the_base_under_zero3():
+    (own, both), model, call = uneven_batches(), lora("q_proj").to(DEVICE), {"beta": 0.5, "kl_estimator": "exact"}
+    wanted = expected_against(tiny_model().to(DEVICE), model, both, temperature=0.8, **call)[1]
+    before, engine = copy.deepcopy(model), engine_of(model, 3, 1)
+    engine.backward(our_loss(engine, own, ref_model="base", dp_group=dist.group.WORLD, **call).loss)
+    engine.step()
+    assert_gradients(moves_since(before, model), wanted, 1e-3)
+
+
 def under_deepspeed():
-    """One step of SGD shows the gradient. DeepSpeed scales it in `engine.backward`, or else in a hook."""
-    deepspeed, (own, both) = import_deepspeed(), uneven_batches()
+    """DeepSpeed scales the gradient in `engine.backward`, or else in a hook."""
+    own, both = uneven_batches()
     for stage, name, by_engine in itertools.product(range(4), ("scaled", "tied and capped"), (True, False)):
         if not (stage or by_engine):  # which DeepSpeed refuses
             continue
         print(stage, name, by_engine, flush=True)
         model = MODELS[name]().to(DEVICE)
         wanted, before = expected(model, both)[2], copy.deepcopy(model)
-        config = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2, "gradient_clipping": 0}
-        config |= {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True}
-        engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 1.0), config=config)[0]
+        engine = engine_of(model, stage, 2)
         with falls_back(None):
             for _ in range(2):
                 result = our_loss(engine, own, dp_group=dist.group.WORLD)
                 engine.backward(result.loss) if by_engine else result.loss.backward()
                 engine.step()
         assert (result.provenance["layout"], result.provenance["matmuls"]) == ("tree", 3)
-        with deepspeed.zero.GatheredParameters(list(model.parameters())):
-            moves = [(a - b).double() for a, b in zip(before.parameters(), model.parameters(), strict=True)]
-        assert_gradients(moves, wanted, 1e-3)
+        assert_gradients(moves_since(before, model), wanted, 1e-3)
         if stage == 3:  # TRL scores old log-probabilities without the engine, in as many passes as each rank needs
             assert Wrapping(Model(model)).greatest([dist.get_rank()], torch.device(DEVICE)) == [1]
+    check_the_base_under_zero3()
 
 
 def under_tensor_parallelism(folder):

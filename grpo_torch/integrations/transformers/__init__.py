@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from grpo_jax.semantics.arguments.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
+from grpo_jax.semantics.arguments.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, SecondHeadKeywords, refuse_unknown
 from grpo_jax.semantics.arguments.requests import Request
 from grpo_jax.semantics.distributed.preflight import Report, run_and_exchange
 from grpo_jax.semantics.result import GRPOLossResult
@@ -20,9 +20,11 @@ from grpo_torch.integrations.transformers.layouts import LayoutName
 from grpo_torch.integrations.transformers.model import Model
 from grpo_torch.integrations.transformers.objective import check_loss, check_scoring, silent_rows
 from grpo_torch.integrations.transformers.packing import Keywords, moved
+from grpo_torch.integrations.transformers.reference import RefModel, check_ref_model, loss_against, run_reference
 from grpo_torch.integrations.transformers.router import with_router_loss
+from grpo_torch.integrations.transformers.scorers import Scorer
 from grpo_torch.integrations.transformers.wrappers import Wrapping
-from grpo_torch.keywords import LinearLossKeywords, LinearScoringKeywords
+from grpo_torch.keywords import HeadLossKeywords, LinearScoringKeywords
 
 __all__ = ["model_grpo_loss", "model_token_logps"]
 
@@ -33,6 +35,7 @@ _TAKEN_KEYWORDS = {
     "tp_group": "For a head that is split by vocabulary, call linear_grpo_loss on the model's hidden states.",
     "reduce_hidden_grad": "It belongs to tp_group.",
     "bias": "The model's own bias is used.",
+    **dict.fromkeys(("ref_logits", *SecondHeadKeywords.__annotations__), "Pass model_grpo_loss a ref_model."),
 }
 
 
@@ -77,9 +80,10 @@ def model_grpo_loss(
     layout: LayoutName | None = None,
     old_logps: Tensor | None = None,
     rewards: Tensor | None = None,
+    ref_model: RefModel | None = None,
     dp_group: ProcessGroup = None,
     preflight: bool = True,
-    **keywords: Unpack[LinearLossKeywords],
+    **keywords: Unpack[HeadLossKeywords],
 ) -> GRPOLossResult[Tensor]:
     """`grpo_loss` of the logits that `model` gives each row alone, wherever that row's padding lies.
 
@@ -96,9 +100,11 @@ def model_grpo_loss(
             results. Do not shift any of them.
         model_inputs: Further keywords for the model, such as `pixel_values` or `position_ids`.
         layout: `"tree"` takes all three savings, and `"padded"` only the last. None is the tree wherever it is right.
+        ref_model: The reference of the KL term, or a teacher, with the same tokenizer. It runs without gradients or
+            dropout. `"base"` is `model`, a PEFT model, with its adapters off.
         dp_group: The ranks that share the batch. If a wrapper averages the model's gradients over them,
             `loss.backward()` still leaves the whole batch's.
-        **keywords: Those of `linear_grpo_loss`, such as `advantages`, `ref_logps`, `beta` and `temperature`.
+        **keywords: Those of `linear_grpo_loss`, such as `advantages`, `beta`, `kl_estimator` and `temperature`.
     """
     named = {"completion_mask": completion_mask, "old_logps": old_logps, "rewards": rewards}
     ranks = Group(dp_group, dp_group.rank(), dp_group.size()) if isinstance(dp_group, dist.ProcessGroup) else Group()
@@ -106,8 +112,11 @@ def model_grpo_loss(
     def read() -> tuple[tuple[Model, ModelBatch, Keywords, Request[Tensor]], Report]:
         _check_keywords(keywords, KNOWN_TO_LOSS["head"])
         everything = {**named, **keywords, "dp_group": dp_group, "preflight": preflight}
-        found = _read(model, input_ids, attention_mask, model_inputs, everything)
-        return (*found, check_loss(*found)), {"rewards": [] if rewards is None or ranks.alone else rewards.tolist()}
+        held, batch, given = _read(model, input_ids, attention_mask, model_inputs, everything)
+        if ref_model is not None:
+            check_ref_model(ref_model, held, batch)
+        request = check_loss(held, batch, given, ref_model is not None)
+        return (held, batch, given, request), {"rewards": [] if rewards is None or ranks.alone else rewards.tolist()}
 
     if ranks.alone:
         (held, batch, given, request), _ = read()
@@ -120,8 +129,15 @@ def model_grpo_loss(
 
     silent = silent_rows(request, batch, given, all_rewards, first) if torch.is_grad_enabled() else None
     averaged = 1 if ranks.handle is None else Wrapping(held).averaged_ranks(ranks.handle)
-    scored = score_model(held, batch, lambda scorer: scorer.loss(given), layout=layout, silent=silent)
-    result = dataclasses.replace(scored.scores, provenance={**scored.scores.provenance, **scored.provenance})
+    exact = request.objective.kl_is_exact
+    reference = None if ref_model is None else run_reference(ref_model, held, batch, given, layout, exact)
+
+    def loss(policy: Scorer) -> GRPOLossResult[Tensor]:
+        return policy.loss(given) if reference is None else loss_against(reference, policy, given)
+
+    scored = score_model(held, batch, loss, layout=layout, silent=silent)
+    provenance = {**scored.scores.provenance, **scored.provenance, **(reference.provenance if reference else {})}
+    result = dataclasses.replace(scored.scores, provenance=provenance)
     if (aux_loss := scored.output.aux_loss) is not None:
         result = with_router_loss(result, aux_loss, held.router_coefficient(), request, batch.rows, ranks.handle)
     if averaged > 1 and result.loss.requires_grad:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from grpo_jax.semantics.functions.tree import Ints, offsets_of, ranges
 from grpo_torch.integrations.transformers.rows import TextRows, read_rows, upload
@@ -36,6 +37,14 @@ class ModelBatch(NamedTuple):
     def further_inputs(self) -> list[str]:
         """Those that a tree has no place for."""
         return [*(name for name in self.per_token if name != "position_ids" or self.own_positions), *self.others]
+
+    @property
+    def changeable_inputs(self) -> list[str]:
+        """Those that may keep state from one pass to the next."""
+        plain = Tensor | np.ndarray | np.generic | Setting | None
+        return [
+            name for name, value in self.others.items() if not all(isinstance(x, plain) for x in tree_leaves(value))
+        ]
 
     def per_token_inputs(self, tokens: Ints, shape: tuple[int, int], places: Ints) -> dict[str, Tensor]:
         """These tokens' values at their `places` in an array of this shape, and 0 elsewhere."""

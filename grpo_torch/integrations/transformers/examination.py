@@ -49,10 +49,10 @@ def _lengths_of_a_tree(model: Model) -> Ints:
 
 @contextlib.contextmanager
 def _leaving_no_trace(model: Model, device: torch.device) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules]
     buffers = [(module, *item) for module in model.modules for item in module.named_buffers(recurse=False)]
     saved = [(*entry, entry[2].clone()) for entry in buffers if entry[2].numel() <= _LARGEST_STATISTIC]
     with (
+        model.keeping_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
@@ -61,8 +61,6 @@ def _leaving_no_trace(model: Model, device: torch.device) -> Iterator[None]:
         try:
             yield
         finally:
-            for module, training in modes:
-                module.training = training
             for module, name, buffer, values in saved:
                 setattr(module, name, buffer)
                 if not buffer.is_meta and not torch.equal(buffer, values):
@@ -70,8 +68,7 @@ def _leaving_no_trace(model: Model, device: torch.device) -> Iterator[None]:
 
 
 def _run(model: Model, one: Pass, training: bool = False) -> Output:
-    for module in model.modules:
-        module.training = training  # `train()` may do more, such as merge adapters
+    model.set_mode(training)
     return model.run(one)
 
 

@@ -13,11 +13,10 @@ from weakref import WeakSet
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from grpo_torch.integrations.transformers.attention import UnfitForTreeError
-from grpo_torch.integrations.transformers.batch import ModelBatch, Setting
+from grpo_torch.integrations.transformers.batch import ModelBatch
 from grpo_torch.integrations.transformers.gather import gather
 from grpo_torch.integrations.transformers.head import HeadOperands, Visit, why_not_plain
 from grpo_torch.integrations.transformers.knowledge import Knowledge, knowledge_of
@@ -92,8 +91,6 @@ class _Attempt(Generic[R]):
         visit = Visit(take, one.shape, self.float32)
         with visit.at(cast(nn.Module, self.model.head)):
             output = self.model.run(one)
-        if visit.error is not None:
-            raise visit.error
         if visit.watch is None and number == 0:  # so these are the real logits
             self.guess = visit.why_not
             return self._score_logits(number, output.logits, self.indices[0], visit.multiplied), output
@@ -101,6 +98,8 @@ class _Attempt(Generic[R]):
         if tail != guess:
             self.known.tail = tail
             raise _LearntError
+        if visit.error is not None:  # only now, as a wrong guess may have caused it
+            raise visit.error
         home = self.batch.input_ids.device if is_last else None
         return tied_to(output.logits, cast(R | Tensor, visit.taken), home), output
 
@@ -191,12 +190,11 @@ def _provenance(layout: ChosenLayout, steps: list[Step]) -> dict[str, object]:
 
 
 def _refuse_to_repeat(batch: ModelBatch) -> None:
-    for name, value in batch.others.items():
-        if not all(isinstance(x, Tensor | np.ndarray | np.generic | Setting | None) for x in tree_leaves(value)):
-            raise ValueError(
-                "The model must run again, now that it is known how to score it, but its first pass may have changed "
-                f"model_inputs[{name!r}]. Pass only tensors and plain values, or call again with a fresh one."
-            )
+    if changeable := batch.changeable_inputs:
+        raise ValueError(
+            "The model must run again, now that it is known how to score it, but its first pass may have changed "
+            f"model_inputs[{changeable[0]!r}]. Pass only tensors and plain values, or call again with a fresh one."
+        )
 
 
 @torch.compiler.disable

@@ -13,11 +13,14 @@ from grpo_torch.integrations.transformers.model import Model
 from grpo_torch.integrations.transformers.passes import ChosenLayout
 from grpo_torch.integrations.transformers.tail import Tail
 
+_ADAPTER_STATE = ("active_adapter", "_disable_adapters")
+
 
 def _structure(model: Model) -> object:
-    """Changes when a layer, its forward or the active adapter does."""
+    """Changes when a layer, its forward or the active adapter does, or the adapters are turned off."""
     layers = (
-        (type(x), getattr(x.forward, "__code__", None), str(vars(x).get("active_adapter"))) for x in model.modules
+        (type(x), getattr(x.forward, "__code__", None), *(str(vars(x).get(name)) for name in _ADAPTER_STATE))
+        for x in model.modules
     )
     return model.implementation, tuple(layers)
 

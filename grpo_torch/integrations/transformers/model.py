@@ -1,7 +1,8 @@
 """A causal language model inside its wrappers: what it says of itself, and one call of it."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
@@ -91,6 +92,19 @@ class Model:
             if kind == "dynamic" and (limit := getattr(self.config, "max_position_embeddings", None)):
                 return limit, True
         return None
+
+    def set_mode(self, training: bool) -> None:
+        for module in self.modules:
+            module.training = training  # `train()` may do more, such as merge adapters
+
+    @contextlib.contextmanager
+    def keeping_modes(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.modules]
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
 
     def run(self, one: Pass, **more: object) -> Output:
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.takes.values())

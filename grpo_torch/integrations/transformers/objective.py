@@ -8,6 +8,7 @@ from torch import Tensor
 
 import grpo_torch
 from grpo_jax.semantics.arguments.operands import Operands
+from grpo_jax.semantics.arguments.options import OPTION_NAMES, Objective
 from grpo_jax.semantics.arguments.requests import Request, parse_loss, parse_scoring
 from grpo_jax.semantics.objective import Plan
 from grpo_jax.semantics.records import Inputs
@@ -30,6 +31,27 @@ def _stand_in(model: Model, batch: ModelBatch) -> tuple[Operands[Tensor], Tensor
     return Operands("head", "hidden", Inputs(hidden, hidden.new_empty(columns, 0)), columns), ids
 
 
+def _stand_in_reference(head: Operands[Tensor], keywords: Keywords, has_ref_model: bool) -> Keywords:
+    """Keywords of the kind that `ref_model` will give the loss, once it is certain that there is one reference."""
+    objective = Objective(**{name: value for name, value in keywords.items() if name in OPTION_NAMES})
+    hidden, has_logps = head.inputs.scores, keywords.get("ref_logps") is not None
+    if has_ref_model:
+        if has_logps:
+            raise ValueError("Got both ref_model and ref_logps. Pass one of them.")
+        if objective.kl_is_exact:
+            return {"ref_hidden": hidden, "ref_weight": head.inputs.weight}
+        return {"ref_logps": hidden.new_zeros(hidden.shape[:-1])}
+    if objective.kl_is_exact and has_logps:
+        raise ValueError(
+            f"kl_estimator={objective.kl_estimator!r} needs the reference's whole distribution, which ref_logps cannot "
+            "give. Pass ref_model in its place, or choose an estimator such as 'k3'."
+        )
+    if objective.needs_reference and not has_logps:
+        remedy = "ref_model" if objective.kl_is_exact else "ref_model or ref_logps"
+        raise ValueError(f"beta needs a reference policy. Pass {remedy}, or drop it.")
+    return {}
+
+
 def check_scoring(model: Model, batch: ModelBatch, keywords: Keywords) -> None:
     """The scoring functions know of no packed sequences, so those go through the loss's checks."""
     mask = keywords["completion_mask"]
@@ -40,7 +62,7 @@ def check_scoring(model: Model, batch: ModelBatch, keywords: Keywords) -> None:
     parse_scoring(xp, head, ids, mask, {name: x for name, x in keywords.items() if name not in others})
 
 
-def check_loss(model: Model, batch: ModelBatch, keywords: Keywords) -> Request[Tensor]:
+def check_loss(model: Model, batch: ModelBatch, keywords: Keywords, has_ref_model: bool = False) -> Request[Tensor]:
     """Groups that span ranks are left to the loss itself."""
     head, ids = _stand_in(model, batch)
     given = {name: value for name, value in keywords.items() if name not in _FOR_THE_HEAD}
@@ -49,7 +71,7 @@ def check_loss(model: Model, batch: ModelBatch, keywords: Keywords) -> Request[T
         if rewards.shape != (len(batch.rows.lengths),):
             raise ValueError(f"rewards must have shape [{len(batch.rows.lengths)}], got {list(rewards.shape)}.")
         given |= {"rewards": None, "advantages": rewards, **dict.fromkeys(_GROUPINGS)}
-    return parse_loss(xp, head, {**given, "action_ids": ids})
+    return parse_loss(xp, head, {**given, **_stand_in_reference(head, given, has_ref_model), "action_ids": ids})
 
 
 def silent_rows(

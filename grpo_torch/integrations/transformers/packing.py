@@ -48,9 +48,23 @@ class Packing:
     def _packed(self, value: Tensor) -> Tensor:
         return value.flatten()[self._slots][None] if self._is_per_token(value) else value
 
+    def _packed_lists(self, value: Tensor) -> Tensor:
+        """Of an array with a last axis K."""
+        return value.flatten(0, -2)[self._slots][None]
+
+    def _extra(self, value: Tensor | float, keywords: Keywords) -> Tensor | float:
+        if not isinstance(value, Tensor) or value.ndim == 0:
+            return value
+        if (ids := keywords.get("score_ids")) is not None:
+            is_flat = keywords.get("cu_seqlens") is not None and value.shape == ids.shape[-2:]
+            if value.ndim == 3 or is_flat:
+                return self._packed_lists(value)
+        packed = self._packed(value)
+        return packed.flatten() if packed.shape[-1] == 1 else packed  # a column could pass for [N, K] with K = 1
+
     def _supports(self, ids: Tensor, offsets: Any) -> Keywords:
         if offsets is None:
-            return {"support_ids": ids.flatten(0, -2)[self._slots][None]}
+            return {"support_ids": self._packed_lists(ids)}
         bounds = offsets.cpu().numpy() if isinstance(offsets, Tensor) else np.asarray(offsets)
         sizes = np.diff(bounds)[self._rows.slots]
         if bounds[0] < 0 or bounds[-1] > len(ids) or (np.diff(bounds) < 0).any():
@@ -70,8 +84,10 @@ class Packing:
         if packed.get("support_ids") is not None:
             packed |= self._supports(packed["support_ids"], packed.get("support_offsets"))
         packed |= {"action_ids": self._ids[None], **({"cu_seqlens": self._offsets} if sequences else {})}
+        if packed.get("score_ids") is not None:
+            packed["score_ids"] = self._packed_lists(packed["score_ids"])
         if packed.get("extras") is not None:
-            packed["extras"] = {name: self._packed(x) for name, x in packed["extras"].items()}
+            packed["extras"] = {name: self._extra(x, keywords) for name, x in packed["extras"].items()}
         return moved(packed, device)
 
     def unpack(self, values: Tensor) -> Tensor:

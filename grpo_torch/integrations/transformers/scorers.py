@@ -3,10 +3,11 @@
 Both have one row for each scored token. Their keywords and results have the shape of the caller's `completion_mask`.
 """
 
+from math import inf
 from typing import NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import grpo_torch
 from grpo_jax.semantics.arguments.options import checked_softmax
@@ -26,7 +27,11 @@ class HeadScorer(NamedTuple):
     tail: Tail
     packing: Packing
 
-    def _after_tail(self, keywords: Keywords) -> Keywords:
+    @property
+    def columns(self) -> int:
+        return self.tail.vocab_size or len(self.operands.weight)
+
+    def _after_tail(self, keywords: Keywords) -> Tail:
         """The caller's scale, cap and vocabulary size apply to the model's logits, and so after the model's own."""
         asked = checked_softmax(**{name: keywords[name] for name in Tail._fields if name in keywords})
         scale, cap = asked["logit_scale"], asked["softcap"]
@@ -35,7 +40,7 @@ class HeadScorer(NamedTuple):
                 raise ValueError(f"The model already caps its logits at {self.tail.softcap:g}. Leave softcap out.")
             cap = scale * self.tail.softcap
         size = min(filter(None, (asked["vocab_size"], self.tail.vocab_size)), default=None)
-        return Tail(scale * self.tail.logit_scale, cap, size)._asdict()
+        return Tail(scale * self.tail.logit_scale, cap, size)
 
     def _arguments(self, keywords: Keywords, sequences: bool = False) -> Keywords:
         hidden, weight, logits_dtype = self.operands.for_kernels()
@@ -47,7 +52,28 @@ class HeadScorer(NamedTuple):
         }
         if weight.dtype == torch.float32:  # smaller chunks make up for float32 logits, or for autocast's copy
             head["chunk_tokens"] = default_chunk_tokens(hidden.shape[-1], LEAST_CHUNK_TOKENS) // 2
-        return {**head, **self.packing.pack(keywords, hidden.device, sequences), **self._after_tail(keywords)}
+        return {**head, **self.packing.pack(keywords, hidden.device, sequences), **self._after_tail(keywords)._asdict()}
+
+    def with_copied_head(self) -> "HeadScorer":
+        _, weight, bias, _ = self.operands
+        copies = self.operands._replace(weight=weight.clone(), bias=None if bias is None else bias.clone())
+        return self._replace(operands=copies)
+
+    def as_second_head(self, keywords: Keywords) -> Keywords:
+        """The keywords that make this head the reference of another's loss."""
+        (hidden, weight, bias, _), tail = self.operands, self._after_tail(keywords)
+        return {
+            "ref_hidden": hidden[None],
+            "ref_weight": weight.detach()[: self.columns],
+            "ref_bias": None if bias is None else bias.detach()[: self.columns],
+            "ref_logit_scale": tail.logit_scale,
+            "ref_softcap": tail.softcap or inf,
+        }
+
+    def multiplied_out(self) -> "LogitsScorer":
+        hidden, weight, bias, _ = self.operands  # whose dtypes may differ, if its pass had an autocast of its own
+        logits = nn.functional.linear(hidden.to(weight.dtype), weight, bias)[:, : self.columns]
+        return LogitsScorer(logits if self.tail == Tail() else self.tail(logits.float()), self.packing)
 
     def loss(self, keywords: Keywords) -> GRPOLossResult[Tensor]:
         return self.packing.unpack_result(grpo_torch.linear_grpo_loss(**self._arguments(keywords, True)), keywords)
@@ -63,6 +89,13 @@ class HeadScorer(NamedTuple):
 class LogitsScorer(NamedTuple):
     logits: Tensor
     packing: Packing
+
+    @property
+    def columns(self) -> int:
+        return self.logits.shape[-1]
+
+    def multiplied_out(self) -> "LogitsScorer":
+        return self
 
     def _arguments(self, keywords: Keywords, sequences: bool = False, on_ranks: bool = False) -> Keywords:
         unused = _ONLY_FOR_A_HEAD if on_ranks else (*_ONLY_FOR_A_HEAD, *_FOR_RANKS)

@@ -30,6 +30,12 @@ def _groups_of(wrapper: nn.Module) -> list["dist.ProcessGroup"] | None:
     return None
 
 
+def is_sharded(model: Model) -> bool:
+    """Whether FSDP or ZeRO-3 may hold a layer's weight only while that layer runs."""
+    by_fsdp = any(_is_a(x, "FSDPModule") or _is_a(x, "FullyShardedDataParallel") for x in model.modules)
+    return by_fsdp or any(hasattr(parameter, "ds_id") for parameter in model.inner.parameters())
+
+
 class Wrapping:
     def __init__(self, model: Model) -> None:
         modules = model.modules if dist.is_available() and dist.is_initialized() else []
