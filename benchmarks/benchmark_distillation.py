@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.45")  # JAX never gives memory back to PyTorch
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ import grpo_jax
 import grpo_torch
 from contenders.torch_peers import TRL_CHUNK_COLUMNS, trl_kernels
 from grpo_torch.bridge import to_jax, to_torch
-from harness.on_jax import LIBRARY_MATMULS
+from harness.on_jax import UNTUNED
 from harness.timing import Lap, alternate, host_speed
 
 Arrays: TypeAlias = dict[str, Any]
@@ -208,7 +209,8 @@ def timed(step: Step, beside: Step, fixed: Arrays, at: Callable[[int], Arrays] |
     times, ratios = alternate(
         [lap() for _ in range(laps)], [partial(seconds_of, beside, [fixed] * (1 + 2 * others))] * laps
     )
-    return f"{statistics.median(ratios):6.3f} {1e3 * statistics.median(times):7.1f} ms"
+    ratio, ms = statistics.median(ratios), 1e3 * statistics.median(times)
+    return f"{ratio:6.3f} = {ms:6.1f} / {ms / ratio:5.1f} ms"
 
 
 def peak_mib(step: Step, given: Arrays) -> float:
@@ -225,13 +227,13 @@ def for_jax(given: Arrays) -> Arrays:
 
 
 def compile_all(cases: Sequence[Case], drawn: dict[int, Arrays]) -> dict[object, Any]:
-    """By case, and the units by width and whether they have a reference. Compiling takes far longer than measuring."""
+    """By case, and the units by width and number of ids. Compiling takes far longer than measuring."""
     lowered = {}
     for case in cases:
         given = for_jax(arguments(case, drawn[case.width], length_of(case.width)))
         lowered[case] = jax.jit(partial(jax_step, case)).lower(given), {}
-        lowered[case.width, case.ids] = jax.jit(partial(unit, jnp)).lower(given), LIBRARY_MATMULS
-    with ThreadPoolExecutor() as pool:
+        lowered[case.width, case.ids] = jax.jit(partial(unit, jnp)).lower(given), UNTUNED  # as in PyTorch
+    with ThreadPoolExecutor(5) as pool:  # each takes gigabytes to tune its matmuls
         return dict(zip(lowered, pool.map(lambda x: x[0].compile(x[1]), lowered.values()), strict=True))
 
 
@@ -271,7 +273,7 @@ def main() -> int:
     print(torch.cuda.get_device_name() if ON_GPU else "No GPU: the times mean nothing", host_speed(), sep="; ")
     drawn = {width: draw(width) for width in {case.width for case in cases}}
     compiled, peers = compile_all(cases, drawn), ON_GPU and not options.no_peers
-    print("Each row has a step's time over its unit's, its time, and its peak memory beyond the inputs.")
+    print("Each row has a step's time over its unit's, and its peak memory beyond the inputs.")
     agree = [measure(x, drawn[x.width], compiled, options.laps, peers and bool(x.width and x.target)) for x in cases]
     return int(not all(agree))
 

@@ -260,7 +260,7 @@ def parse_loss(
     if given.get("score_ids") is not None:
         further = "score_ids", further_ids(tokens, "score_ids", given["score_ids"])
     if given.get("extras") is not None:
-        extras = tokens.extras(given["extras"], sequences, None if further is None else further[1].shape[2])
+        extras = tokens.extras(given["extras"], sequences, None if further is None else cast(A, given["score_ids"]))
     if SCORE_LOGPS in extras:
         raise ValueError(f"extras cannot hold {SCORE_LOGPS!r}, which score_ids gives the surrogate. Rename it.")
     batch = Batch(

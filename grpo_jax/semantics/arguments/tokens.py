@@ -5,7 +5,7 @@ from typing import Generic
 
 from grpo_jax.semantics.arguments import checks
 from grpo_jax.semantics.arguments.validators import has_values, number
-from grpo_jax.semantics.namespace import A, Framework
+from grpo_jax.semantics.namespace import A, Framework, Shaped
 
 
 class Tokens(Generic[A]):
@@ -76,10 +76,10 @@ class Tokens(Generic[A]):
             checks.check_temperature(xp, values, active)
         return values
 
-    def extras(self, given: object, sequences: int, further: int | None) -> dict[str, A]:
+    def extras(self, given: object, sequences: int, score_ids: Shaped | None) -> dict[str, A]:
         """In the order of their names. Numbers and floats become float32, and other dtypes stay.
 
-        One that has a value for each of a token's `further` ids comes back as `[B, T, K]`.
+        One that is shaped like the caller's `score_ids` comes back as `[B, T, K]`.
         """
         if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
             raise TypeError(f"extras must be a dict from keyword names to arrays or numbers, got {given!r}.")
@@ -95,7 +95,7 @@ class Tokens(Generic[A]):
             elif value.ndim == 0:
                 found[key] = xp.asarray(checks.array(xp, name, value, "real", self.like))
             else:
-                if value.shape[-1] == further and self.fits(value.shape[:-1]):
+                if score_ids is not None and checks.has_shape(value, score_ids.shape):
                     values = xp.asarray(xp.constant(checks.array(xp, name, value, "real", self.like)))
                     values = values if values.ndim == 3 else values[None]
                 elif value.ndim == 3:
