@@ -121,7 +121,7 @@ def test_pallas_shards_one_after_another():
         gradient = jax.jit(
             lambda x, first, stats: kernels.row_gradient(x, Backward(tokens, stats, Slopes(*seeds)), softmax, first)
         )
-        outcomes.append([*stats, jnp.concatenate([gradient(*shard, stats) for shard in shards], -1)])
+        outcomes.append([*stats[:4], jnp.concatenate([gradient(*shard, stats) for shard in shards], -1)])
     wanted = Distribution(logits, 0.8, None, 151665)
     assert_logps(outcomes[0][0], wanted.logps(ids))
     assert relative_error(np.asarray(outcomes[0][-1]), wanted.pullback(ids, *np.asarray(seeds))) < 2**-8

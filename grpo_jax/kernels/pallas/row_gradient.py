@@ -15,7 +15,7 @@ from grpo_jax.semantics.formulas.softmax import logit_gradient
 from grpo_jax.semantics.kernels.vocabulary import as_reference
 from grpo_jax.semantics.records import Backward, Softmax, present
 
-DEPTH = 4  # blocks that one program loads before it stores
+DEPTH, PAIR_DEPTH = 4, 3  # blocks of one row, or of each of two, that a program loads before it stores
 
 
 def write_blocks(
@@ -75,7 +75,8 @@ def row_gradient(
     width, (batch, stats, _) = logits.shape[-1], done
     rows = as_rows(logits, width)
     blocks = Blocks.of(rows.shape[1])
-    span = DEPTH * blocks.size
+    depth = DEPTH if pair is None else PAIR_DEPTH
+    span = depth * blocks.size
     # In place, the program that has the last block must also have the one that it overlaps.
     overlaps = overwrite and blocks.width % blocks.size != 0
     whole = (blocks.width - overlaps * blocks.size) // span
@@ -85,7 +86,7 @@ def row_gradient(
     unpadded = isinstance(limit, int) and limit >= blocks.width
 
     def starts_of(index: Position) -> list[Position]:
-        return [index * span + i * blocks.size for i in range(DEPTH)]
+        return [index * span + i * blocks.size for i in range(depth)]
 
     def writer(token: Array, refs: Sequence[Ref], out_ref: Ref) -> Callable[..., None]:
         rows_ref, actions_ref, values_ref, limit_ref, *others = refs

@@ -25,7 +25,7 @@ from grpo_torch.kernels.triton.scan import (
     without,
 )
 
-FIELDS, MOST_THREADS = tl.constexpr(PAIR_FIELDS), tl.constexpr(256)
+FIELDS, MOST_THREADS = tl.constexpr(PAIR_FIELDS), tl.constexpr(128)
 
 
 @triton.jit
@@ -184,7 +184,7 @@ def pair_stats_kernel(
 def _launcher(width: int, vocab_size: int, alignment: int, entropy: bool, forward: bool) -> Launcher:
     shape = geometry(width, vocab_size)
     threads = min(shape.slots, MOST_THREADS.value)
-    return pair_stats_kernel.configured(threads, 128, G=shape, ALIGNMENT=alignment, ENTROPY=entropy, FORWARD=forward)
+    return pair_stats_kernel.configured(threads, 168, G=shape, ALIGNMENT=alignment, ENTROPY=entropy, FORWARD=forward)
 
 
 def _launch(

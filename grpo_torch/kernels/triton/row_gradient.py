@@ -13,8 +13,8 @@ from grpo_torch.kernels.triton.device import aligned, load_each, load_kl_pull, l
 from grpo_torch.kernels.triton.formulas import XP, dv, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
-BLOCK = 4096
-THREADS = 256
+BLOCK, THREADS = 4096, 256
+PAIR_BLOCK, PAIR_THREADS = 4096, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,9 +208,10 @@ def _launcher(
     width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool, pairing: Pairing | None
 ) -> tuple[Launcher, int]:
     """Also gives the number of programs for each row."""
-    spans = dataclasses.replace(spans_for(width, limit, BLOCK, peel, in_phase), pairing=pairing)
+    block, threads = (BLOCK, THREADS) if pairing is None else (PAIR_BLOCK, PAIR_THREADS)
+    spans = dataclasses.replace(spans_for(width, limit, block, peel, in_phase), pairing=pairing)
     parts = 1 if unless_unit else spans.count  # few programs, if they usually all return at once
-    threads = min(THREADS, spans.block // 4)
+    threads = min(threads, spans.block // 4)
     return row_gradient_kernel.configured(threads, S=spans, PARTS=parts, UNLESS_UNIT=unless_unit), parts
 
 

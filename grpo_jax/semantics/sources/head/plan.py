@@ -12,7 +12,7 @@ Route: TypeAlias = Literal["single pass", "jacobian", "hold", "recompute"]
 """The forward pass computes the gradients, or a frozen head's `Jacobian`, or keeps its one chunk, or only scores."""
 
 FUSED_SCORING_TOKENS = 4096  # it holds no logits, but a few numbers for each tile of them
-LEAST_PAIRED_TOKENS = 2560  # keeps a small model's peak under that of a KL which recomputes both logits
+LEAST_PAIRED_TOKENS = 2048  # keeps a small model's peak under that of a KL which recomputes both logits
 
 
 class HeadPlan(NamedTuple):
@@ -58,7 +58,7 @@ def plan_head(xp: Ops[A], scoring: Scoring[A], axes: Axes[A], tokens: int, least
     """`tokens` are one device's, and `can_fuse` is its backend's. A narrower shard takes more tokens at a time."""
     options, hidden = present(scoring.head), scoring.inputs.scores
     paired, dtype = scoring.softmax.reference is not None, xp.dtype_name(hidden)
-    default = default_chunk_tokens(hidden.shape[2], LEAST_PAIRED_TOKENS if paired else least)
+    default = default_chunk_tokens(hidden.shape[2], max(least, LEAST_PAIRED_TOKENS * paired))
     chunk_tokens = options.chunk_tokens or default * axes.degree("vocabulary")
     halved = options.chunk_tokens is None and options.float32_logits and dtype != "float32"
     fused = can_fuse and dtype == "bfloat16" and hidden.shape[2] > 0
