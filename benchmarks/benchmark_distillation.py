@@ -252,6 +252,7 @@ def measure(case: Case, drawn: Arrays, compiled: dict[object, Any], laps: int, w
 
     for name, loss in (("grpo_torch", partial(ours, grpo_torch)), ("TRL", trl))[: 1 + with_trl]:
         step = partial(torch_step, loss, case)
+        step(resized(mean // 8))  # the longest first, or the allocator's growth would be timed
         figures = timed(step, partial(unit, torch), fixed, resized, 2 if name == "TRL" else laps)
         report(name, step(fixed), figures, peak_mib(step, fixed))
     if ON_GPU:

@@ -88,10 +88,7 @@ class NativeKernels(Kernels[Tensor]):
 
     def overwritten(self, gradient: Tensor, sparse: Sparse[Tensor], first_column: Tensor | int, offset: int) -> Tensor:
         rows, columns = gradient.narrow(1, offset, sparse.columns.shape[1]), sparse.columns - first_column
-        own, values = (
-            (sparse.columns >= 0) & (columns >= 0) & (columns < rows.shape[2]),
-            sparse.gradients.to(rows.dtype),
-        )
+        own, values = (columns >= 0) & (columns < rows.shape[2]), sparse.gradients.to(rows.dtype)
         # A scatter cannot skip, so the other entries write to column 0 what that column is to hold anyway.
         is_first = own & (columns == 0)
         first = torch.where(is_first.any(-1, True), torch.where(is_first, values, 0).sum(-1, True), rows[..., :1])

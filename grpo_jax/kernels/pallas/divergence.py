@@ -5,7 +5,7 @@ It is the usual scan over pairs of blocks, so the policy's statistics have their
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from grpo_jax.semantics.kernels.divergence import PAIR_FIELDS
 from grpo_jax.semantics.kernels.vocabulary import as_reference
 from grpo_jax.semantics.records import Batch, Divergence, RowStats, Softmax, present, row_stats_of
 
-Pair = Any
+Pair: TypeAlias = Any
 """Two rows or two blocks, in a place where `Scan` has one."""
 
 
@@ -47,10 +47,8 @@ class _PairScan(Scan):
 
     def _gaps(self, lanes: Lanes, own: Lanes, other: Lanes) -> Array:
         """Those of `lanes`, from the tops of `own` and `other`."""
-        stretch, forward = (
-            (lanes[0], lanes[1], lanes[-3], lanes[-2], lanes[-1]),
-            present(self.softmax.reference).forward,
-        )
+        stretch = lanes[0], lanes[1], lanes[-3], lanes[-2], lanes[-1]
+        forward = present(self.softmax.reference).forward
         return dv.rebased_gaps(xp, stretch, own[0], other[0], self.inverse_temperature, forward)
 
     def empty(self) -> Lanes:
@@ -61,10 +59,8 @@ class _PairScan(Scan):
         if not blocks:
             return lanes
         (policy, reference), forward = self._sides(), present(self.softmax.reference).forward
-        own, other = (
-            policy.absorb(lanes[:-3], [x for x, _ in blocks]),
-            reference.absorb(lanes[-3:-1], [y for _, y in blocks]),
-        )
+        own = policy.absorb(lanes[:-3], [x for x, _ in blocks])
+        other = reference.absorb(lanes[-3:-1], [y for _, y in blocks])
         gaps = self._gaps(lanes, own, other)
         for x, y in blocks:
             drops = policy.capped(x) - own[0], reference.capped(y) - other[0]
@@ -103,11 +99,8 @@ def pair_stats(
             picked, ref_picked = (scan.picked(row, action) for row in pair)
             top, total, weighted, ref_top, ref_total, gaps = scan.whole_row(pair, action)
             stats = scan.token_stats(picked, action, (top, total, weighted))
-            z, ref_z, others = (
-                scan.capped(picked),
-                as_reference(xp, ref_picked, softmax),
-                (top, total, ref_top, ref_total, gaps),
-            )
+            z, ref_z = scan.capped(picked), as_reference(xp, ref_picked, softmax)
+            others = top, total, ref_top, ref_total, gaps
             divergence = dv.token_divergence(xp, z, ref_z, action >= 0, others, inverse_temperature, forward)
             store_all(out_refs, token, (*stats, *divergence))
 
@@ -137,11 +130,8 @@ def pair_tiles(
     ) -> None:
         program = lax.axis_index("program")
         token, tile = lax.div(program, jnp.int32(tiles)), lax.rem(program, jnp.int32(tiles))
-        pair, action, scan = (
-            (rows_ref.at[program], others_ref.at[program]),
-            actions_ref[token],
-            any_row.at(inverse_ref[token]),
-        )
+        pair, action = (rows_ref.at[program], others_ref.at[program]), actions_ref[token]
+        scan = any_row.at(inverse_ref[token])
         limit, column = jnp.minimum(limit_ref[0] - tile * width, width), action - tile * width
         out = [out_ref.at[tile, field] for field in range(fields)]
 
