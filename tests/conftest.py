@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,6 +66,16 @@ def share_the_gpu(request, tmp_path_factory):
         if large:
             gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def drop_compiled_programs():
+    """XLA maps memory for each kernel that it compiles, and crashes at Linux's limit of 65,530 maps for a process."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and len(maps.read_bytes().splitlines()) > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def _twin(request):

@@ -73,7 +73,8 @@ def test_the_types_name_the_choices_that_run(portable):
         x.name for x in portable.package.kernels.BACKENDS.rows
     ]
     assert set(get_args(options.Surrogate)) == set(terms.SURROGATES) == set(reference.SURROGATES)
-    assert {name.removesuffix("+") for name in get_args(options.KLEstimator)} == set(terms.KL_ESTIMATORS)
+    estimators = {name.removesuffix("+") for name in get_args(options.KLEstimator)}
+    assert estimators == {*terms.KL_ESTIMATORS, *terms.EXACT_KLS}
     assert get_args(options.RatioLevel) == options.RATIO_LEVELS
     assert set(get_args(options.NormalizerName)) == set(options.TokenNormalizer)
 
