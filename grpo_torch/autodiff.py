@@ -118,18 +118,25 @@ _TENSOR = "a saved tensor"
 def _taken_out(record: Record, tensors: list[Tensor]) -> Record:
     fields = list(record)
     for place, x in enumerate(fields):
-        if isinstance(x, Tensor):  # autograd refuses one that was made in inference mode
+        if x is None:  # as most are, and this test is the cheapest
+            continue
+        if isinstance(x, tuple):
+            fields[place] = _taken_out(x, tensors)
+        elif isinstance(x, Tensor):  # autograd refuses one that was made in inference mode
             tensors.append(x.clone() if not torch.compiler.is_compiling() and x.is_inference() else x)
             fields[place] = _TENSOR
-        elif isinstance(x, tuple):
-            fields[place] = _taken_out(x, tensors)
     return type(record)(*fields)
 
 
 def _put_back(record: Record, tensors: Iterator[Tensor]) -> Record:
-    fields = [
-        _put_back(x, tensors) if isinstance(x, tuple) else next(tensors) if isinstance(x, str) else x for x in record
-    ]
+    fields = list(record)
+    for place, x in enumerate(fields):
+        if x is None:
+            continue
+        if isinstance(x, str):
+            fields[place] = next(tensors)
+        elif isinstance(x, tuple):
+            fields[place] = _put_back(x, tensors)
     return type(record)(*fields)
 
 

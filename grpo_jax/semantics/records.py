@@ -179,9 +179,14 @@ def new_stats(
 
 def map_arrays(function: Callable[[Any], Any], record: Record) -> Record:
     """`function` of each array that has an axis, in a record and the tuples inside it."""
-    fields = [
-        map_arrays(function, x) if isinstance(x, tuple) else function(x) if getattr(x, "ndim", 0) else x for x in record
-    ]
+    fields = list(record)
+    for place, x in enumerate(fields):
+        if x is None:  # as most are, and this test is the cheapest
+            continue
+        if isinstance(x, tuple):
+            fields[place] = map_arrays(function, x)
+        elif getattr(x, "ndim", 0):
+            fields[place] = function(x)
     return cast(Record, getattr(record, "_make", tuple)(fields))
 
 

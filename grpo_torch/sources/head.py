@@ -24,7 +24,7 @@ def operands(head: Linear[Tensor], plan: HeadPlan) -> Linear[Tensor]:
 def add_product(total: Tensor, a: Tensor, b: Tensor, start: Tensor | int) -> Tensor:
     """Accumulated in float32, whatever the operands' dtype. The first chunk's product replaces what was there."""
     beta = 1 if start else 0
-    if not len(b):
+    if not b.shape[0]:
         return total if start else total.zero_()
     if a.dtype == total.dtype:
         return torch.addmm(total, a, b, beta=beta, out=total)
@@ -38,7 +38,7 @@ def accumulator(shape: tuple[int, ...], like: Tensor, rounds: bool) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    return add_product(accumulator((len(a), b.shape[1]), a, False), a, b, 0)
+    return add_product(accumulator((a.shape[0], b.shape[1]), a, False), a, b, 0)
 
 
 def logits(head: Linear[Tensor], plan: HeadPlan) -> Tensor:
@@ -74,10 +74,10 @@ def over_chunks(
     consume: Consume[Tensor, Total] | None,
     total: Total,
 ) -> tuple[RowStats[Tensor], Total]:
-    rows = len(tokens.indices)
+    rows, is_full = tokens.indices.shape[0], isinstance(tokens.filled, int)
     for start in range(0, max(rows, tokens.slots, consume is not None), size):
         index = tokens.indices if rows <= size and not start else tokens.indices[start : start + size]
-        filled = len(index) if isinstance(tokens.filled, int) else tokens.filled - start if start else tokens.filled
+        filled = index.shape[0] if is_full else tokens.filled - start if start else tokens.filled
         chunk = Chunk(index, filled, tokens.shape, tokens.offset, start, min(size, tokens.slots - start))
         stats, matrix = produce(chunk, stats)
         if consume is not None and (start < rows or not start):

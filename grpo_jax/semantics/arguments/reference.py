@@ -18,7 +18,7 @@ def check_reference(source: str, given: Mapping[str, object], objective: Objecti
     """That there is one where it is needed, and only one."""
     remedy = {"logits": "ref_logits", "head": "ref_hidden and ref_weight"}.get(source)
     of_head = [name for name in (*HEAD_NAMES, *TAIL_NAMES) if given.get(name) is not None]
-    if missing := [name for name in HEAD_NAMES[:2] if of_head and name not in of_head]:
+    if of_head and (missing := [name for name in HEAD_NAMES[:2] if name not in of_head]):
         raise ValueError(f"{of_head[0]} belongs to a second head, which needs {' and '.join(missing)} too.")
     has_whole, has_logps = has_logits or bool(of_head), given.get("ref_logps") is not None
     if has_whole and has_logps:

@@ -203,17 +203,17 @@ def _against_reference(
     xp: Framework[A], scoring: Scoring[A], objective: Objective, given: Mapping[str, object]
 ) -> tuple[Scoring[A], Scoring[A] | None]:
     """The fields `scoring` and `ref_scoring` of a request that has the reference's logits or head."""
+    if scoring.head is None and not objective.kl_is_exact:
+        return scoring, None
     softmax, batch, (softcap, logit_scale) = scoring.softmax, scoring.batch, reference_tail(given, objective)
     own = _softmax(softcap, logit_scale, softmax.vocab_size, softmax.offset, False)
     if objective.kl_is_exact:
         scale = None if logit_scale == softmax.logit_scale else logit_scale / softmax.logit_scale
         reference = RefSoftmax(objective.kl_estimator == "exact_forward", own.softcap, scale)
         return scoring._replace(softmax=softmax._replace(reference=reference)), None
-    if scoring.head is None:
-        return scoring, None
     shape = present(batch.actions).shape
     rows = batch.for_scoring()._replace(mask=checks.active(xp, batch.mask, batch.cu_seqlens, shape[1]), listed_ids=None)
-    head = scoring.head._replace(entropy_slope="never")
+    head = present(scoring.head)._replace(entropy_slope="never")
     alone = Scoring("head", present(scoring.reference), None, rows, own, tuple(shape), scoring.backend, head)
     return scoring._replace(reference=None), alone
 

@@ -15,8 +15,8 @@ class Tokens(Generic[A]):
         self.xp, self.like, self.shape, self.packed = xp, like, shape, packed
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        known = [self.shape[-1:], (1, self.shape[-1])] if self.packed else [self.shape]
-        return any(len(shape) == len(own) and shape == own for own in known)
+        own = (1, self.shape[-1])[-len(shape) :] if self.packed else self.shape  # a packed row may lack its batch axis
+        return len(shape) == len(own) and shape == own
 
     def with_batch_axis(self, name: str, value: A, meaning: str) -> A:
         if not self.fits(value.shape):
