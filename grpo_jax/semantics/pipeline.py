@@ -12,12 +12,12 @@ from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.kernels.objective import (
     ObjectiveKernels,
     TokenFunction,
+    custom_listed_slopes,
     listed_slopes,
     masked,
     per_token,
     sequences_of,
     with_custom_terms,
-    with_further_slopes,
 )
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.objective import Coefficients, Plan, SinglePass, Summary, Totals
@@ -118,18 +118,16 @@ class Pipeline(Generic[A]):
         self, stats: RowStats[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
     ) -> tuple[Summary[A], Slopes[A]]:
         """The objective, once every token is scored."""
-        xp = self.objective.xp
-        if stats.divergence is not None:
-            batch = batch._replace(exact_kl=xp.where(stats.divergence.kl > c.kl_clamp, c.kl_clamp, stats.divergence.kl))
-        totals, slopes = self.objective.sequence_terms(stats.logps, stats.entropy, batch, c, plan)
+        totals, slopes = self.objective.sequence_terms(stats, batch, c, plan)
         summary = self.objective.summarize(Totals(*self.axes.gather(totals, "batch", 1)), c, plan)
-        slopes = Slopes(slopes.logp, slopes.entropy, None, summary.denominator)
-        if stats.divergence is None and stats.listed is None:
+        slopes = Slopes(slopes.logp, slopes.entropy, None, summary.denominator, kl=slopes.kl)
+        if stats.listed is None:
             return summary, slopes
+        xp = self.objective.xp
         sequences = sequences_of(xp, batch, stats.logps.shape[1])
         lengths = sequences.spread(xp.float32(totals.counts[0])) if plan.variant.sequence_mean else 1.0
         batch = batch._replace(weights=per_token(sequences, batch.weights))
-        return summary, with_further_slopes(xp, slopes, stats, batch, c, lengths)
+        return summary, slopes._replace(listed=custom_listed_slopes(xp, stats, batch, lengths))
 
     def gradient(
         self,

@@ -90,7 +90,6 @@ class Batch(NamedTuple, Generic[T]):
     extras: tuple[T, ...] | None = None  # for the caller's surrogate: scalars, or per sequence or per token
     custom: CustomTerms[T] | None = None
     listed_ids: T | None = None  # [B, T, 1 + K]: the action, and then the further ids to score, with -1 for none
-    exact_kl: T | None = None  # once it is known, and clamped
 
     def for_scoring(self) -> "Batch[T]":
         """What a log-probability and its gradient depend on."""

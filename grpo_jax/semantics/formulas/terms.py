@@ -154,6 +154,12 @@ def token_slopes(xp: Elementwise[A], c: Coefficients[A], logp: A, slope: A, leng
     return by_logp, by_entropy
 
 
+def exact_kl_terms(xp: Elementwise[A], c: Coefficients[A | float], kl: A, length: A | None) -> tuple[A, A]:
+    """A token's exact KL once it is clamped, and the final slope in it."""
+    slope = xp.where(kl > c.kl_clamp, 0.0, xp.zeros_like(kl) + c.beta)
+    return xp.where(kl > c.kl_clamp, c.kl_clamp, kl), slope if length is None else slope / length
+
+
 def early_token_slopes(
     xp: Elementwise[A],
     surrogate: SurrogateFormula,

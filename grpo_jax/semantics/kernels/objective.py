@@ -63,19 +63,10 @@ def listed_slopes(xp: Ops[A], slopes: A, stats: RowStats[A], batch: Batch[A]) ->
     return xp.where((has_one if batch.mask is None else has_one & batch.mask[..., None])[..., 1:], slopes, 0.0)
 
 
-def with_further_slopes(
-    xp: Ops[A], slopes: Slopes[A], stats: RowStats[A], batch: Batch[A], c: Coefficients[A | float], divisor: A | float
-) -> Slopes[A]:
-    """Adds the slopes in the exact KL and at further ids. They and the weights are per token, as `divisor` may be."""
-    if stats.divergence is not None:
-        kl = stats.divergence.kl
-        by_kl = xp.where(kl > c.kl_clamp, 0.0, xp.zeros_like(kl) + c.beta) / divisor
-        slopes = slopes._replace(kl=masked(xp, batch.mask, by_kl))
-    if stats.listed is not None:
-        pull = (xp.zeros_like(stats.logps) + (1.0 if batch.weights is None else batch.weights)) / divisor
-        by_listed = terms.chained(xp, pull[..., None], present(present(batch.custom).listed))
-        slopes = slopes._replace(listed=listed_slopes(xp, by_listed, stats, batch))
-    return slopes
+def custom_listed_slopes(xp: Ops[A], stats: RowStats[A], batch: Batch[A], divisor: A | float) -> A:
+    """The caller's surrogate's, at further ids. The weights are per token, as `divisor` may be."""
+    pull = (xp.zeros_like(stats.logps) + (1.0 if batch.weights is None else batch.weights)) / divisor
+    return listed_slopes(xp, terms.chained(xp, pull[..., None], present(present(batch.custom).listed)), stats, batch)
 
 
 class ObjectiveKernels(Generic[A]):
@@ -160,9 +151,9 @@ class ObjectiveKernels(Generic[A]):
         return terms.chained(self.xp, upstream[0], slopes[0]) + terms.chained(self.xp, upstream[1], slopes[1])
 
     def sequence_terms(
-        self, logps: A, entropy: A, batch: Batch[A], c: Coefficients[A | float], plan: Plan
+        self, stats: RowStats[A], batch: Batch[A], c: Coefficients[A | float], plan: Plan
     ) -> tuple[Totals[A], Slopes[A]]:
-        xp, variant, scalars = self.xp, plan.variant, as_scalars(self.xp, c, logps)
+        xp, logps, variant, scalars = self.xp, stats.logps, plan.variant, as_scalars(self.xp, c, stats.logps)
         sequences = sequences_of(xp, batch, logps.shape[1])
         none = xp.zeros_like(logps) != 0
         mask = ~none if batch.mask is None else batch.mask
@@ -183,12 +174,17 @@ class ObjectiveKernels(Generic[A]):
         )
         if variant.ratio_level == "sequence":
             by_ratio = sequences.spread(total(by_ratio)) / length
-        slopes = terms.token_slopes(xp, scalars, logps, by_ratio + by_logp, length if variant.sequence_mean else None)
-        kl = kl if batch.exact_kl is None else batch.exact_kl
+        divisor = length if variant.sequence_mean else None
+        slopes = Slopes(
+            *(masked(xp, mask, x) for x in terms.token_slopes(xp, scalars, logps, by_ratio + by_logp, divisor))
+        )
+        if stats.divergence is not None:
+            kl, by_kl = terms.exact_kl_terms(xp, scalars, stats.divergence.kl, divisor)
+            slopes = slopes._replace(kl=masked(xp, mask, by_kl))
         invalid = none if valid is None else ~valid
         flags = [xp.float32(flag) for flag in (mask, clipped_low, clipped_high, invalid)]
-        totals = total(xp.stack([policy, kl, entropy, -own_log_ratio, *flags]))
-        return Totals(totals[:4], xp.int32(totals[4:])), Slopes(*(masked(xp, mask, slope) for slope in slopes))
+        totals = total(xp.stack([policy, kl, stats.entropy, -own_log_ratio, *flags]))
+        return Totals(totals[:4], xp.int32(totals[4:])), slopes
 
     def summarize(self, totals: Totals[A], c: Coefficients[A | float], plan: Plan) -> Summary[A]:
         xp, scalars = self.xp, as_scalars(self.xp, c, totals.sums)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpo_jax.semantics.objective import Coefficients, Plan, Summary, Totals, Variant
-from grpo_jax.semantics.records import Batch, Slopes
+from grpo_jax.semantics.records import Batch, RowStats, Slopes
 from grpo_torch.kernels.triton.arguments import are_per_token, for_objective
 from grpo_torch.kernels.triton.device import load_active, load_coefficients, load_custom, load_either, load_scalar
 from grpo_torch.kernels.triton.formulas import CUSTOM, XP, formulas, terms
@@ -49,6 +49,7 @@ def _length_and_mean_log_ratio(logps: Value, batch: Value, start: Value, end: Va
 @triton.jit
 def _walk(
     inputs: Value,
+    exact_kl: Value,
     batch: Value,
     c: Value,
     slopes: Value,
@@ -87,8 +88,12 @@ def _walk(
         final = terms.token_slopes(XP, c, logp, slope, length if VARIANT.sequence_mean else None)
         tl.store(slopes[0] + token, tl.where(active, final[0], 0.0), token < end)
         tl.store(slopes[1] + token, tl.where(active, final[1], 0.0), token < end)
+        if exact_kl is not None:
+            kl = tl.load(exact_kl + token, active, 0.0)
+            kl, by_kl = terms.exact_kl_terms(XP, c, kl, length if VARIANT.sequence_mean else None)
+            tl.store(slopes[2] + token, tl.where(active, by_kl, 0.0), token < end)
         policies += tl.where(active, policy, 0.0)
-        kls += tl.where(active, kl, 0.0) if batch.exact_kl is None else tl.load(batch.exact_kl + token, active, 0.0)
+        kls += tl.where(active, kl, 0.0)
         entropies += tl.load(entropy + token, active, 0.0)
         drifts -= own_log_ratio
         ratio_slopes += tl.where(active, by_ratio, 0.0)
@@ -105,6 +110,7 @@ def _walk(
 def sequence_terms_kernel(
     logps: Value,
     entropy: Value,
+    exact_kl: Value,
     batch: Value,
     advantages_per_token: tl.int32,
     weights_per_token: tl.int32,
@@ -124,7 +130,7 @@ def sequence_terms_kernel(
         # No sequence owns the rows after the last, so all programs clear them together.
         spare = tl.load(batch.cu_seqlens + tl.num_programs(0)) + index * BLOCK
         while spare < padded_length:
-            for field in tl.static_range(2):
+            for field in tl.static_range(2 if exact_kl is None else 3):
                 tl.store(slopes[field] + spare + tl.arange(0, BLOCK), 0.0, spare + tl.arange(0, BLOCK) < padded_length)
             spare += tl.num_programs(0) * BLOCK
     length, mean_log_ratio, shared_slope = 1.0, 0.0, 0.0
@@ -133,8 +139,10 @@ def sequence_terms_kernel(
     inputs = (logps, entropy, vocab_size, advantages_per_token, weights_per_token)
     sequence, c = (index, start, end, length, mean_log_ratio), load_coefficients(coefficients)
     if VARIANT.ratio_level == "sequence":  # the ratio's slope reaches every token through the mean
-        shared_slope = _walk(inputs, batch, c, slopes, sequence, 0.0, SURROGATE, ESTIMATOR, VARIANT)[2] / length
-    sums, counts, _ = _walk(inputs, batch, c, slopes, sequence, shared_slope, SURROGATE, ESTIMATOR, VARIANT)
+        shared_slope = (
+            _walk(inputs, exact_kl, batch, c, slopes, sequence, 0.0, SURROGATE, ESTIMATOR, VARIANT)[2] / length
+        )
+    sums, counts, _ = _walk(inputs, exact_kl, batch, c, slopes, sequence, shared_slope, SURROGATE, ESTIMATOR, VARIANT)
     for field in tl.static_range(4):
         tl.store(totals.sums + field * tl.num_programs(0) + index, tl.sum(sums[field], 0))
         tl.store(totals.counts + field * tl.num_programs(0) + index, tl.sum(counts[field], 0))
@@ -191,17 +199,18 @@ def _summary_launcher(sequence_mean: bool) -> Launcher:
 
 
 def sequence_terms(
-    logps: Tensor, entropy: Tensor, batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan
+    stats: RowStats[Tensor], batch: Batch[Tensor], c: Coefficients[Tensor | float], plan: Plan
 ) -> tuple[Totals[Tensor], Slopes[Tensor]]:
-    logps, (rows, length) = logps.contiguous(), logps.shape
+    logps, (rows, length) = stats.logps.contiguous(), stats.logps.shape
     sequences = rows if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
-    slopes, sums = (torch.empty_like(logps), torch.empty_like(logps)), logps.new_empty((4, sequences))
+    kl, by_kl = (None, None) if stats.divergence is None else (stats.divergence.kl, torch.empty_like(logps))
+    slopes, sums = (torch.empty_like(logps), torch.empty_like(logps), by_kl), logps.new_empty((4, sequences))
     totals = Totals(sums, torch.empty_like(sums, dtype=torch.int32))
     objective = for_objective(batch), *are_per_token(batch.advantages, batch.weights), c
     _terms_launcher(plan.variant).launch(
-        sequences, logps, logps, entropy, *objective, slopes, totals, length, plan.softmax.vocab_size
+        sequences, logps, logps, stats.entropy, kl, *objective, slopes, totals, length, plan.softmax.vocab_size
     )
-    return totals, Slopes(*slopes)
+    return totals, Slopes(slopes[0], slopes[1], kl=by_kl)
 
 
 def summarize(totals: Totals[Tensor], c: Coefficients[Tensor | float], plan: Plan) -> Summary[Tensor]:
