@@ -199,7 +199,8 @@ def seconds_of(step: Step, calls: Sequence[Arrays]) -> float:
 
 def timed(step: Step, beside: Step, fixed: Arrays, at: Callable[[int], Arrays] | None, laps: int) -> str:
     """`at` gives the arguments at a length that is this far from the mean."""
-    once, unit_once = (seconds_of(each, [fixed] * 2) for each in (step, beside))
+    # The first try may wait for the allocator, and would make the laps too short to hide their first launch.
+    once, unit_once = (min(seconds_of(each, [fixed] * 2) for _ in range(2)) for each in (step, beside))
     (own, others), shifts = (max(round(LAP_SECONDS / 2 / x), 1) for x in (once, unit_once)), itertools.count(1)
 
     def lap() -> Lap:

@@ -10,7 +10,7 @@ from torch import Tensor
 from grpo_jax.semantics.kernels.divergence import PAIR_FIELDS
 from grpo_jax.semantics.records import Batch, RowStats, Softmax, new_stats, present
 from grpo_torch.kernels.triton.arguments import row_alignment, strided, unit_stride
-from grpo_torch.kernels.triton.device import aligned, load_active, load_each, prefetch
+from grpo_torch.kernels.triton.device import aligned, load_active, load_each
 from grpo_torch.kernels.triton.formulas import EXCLUDED, LOWEST, XP, dv, sm
 from grpo_torch.kernels.triton.launch import Argument, Launcher, Value, kernel
 from grpo_torch.kernels.triton.scan import (
@@ -25,7 +25,7 @@ from grpo_torch.kernels.triton.scan import (
     without,
 )
 
-FIELDS, MOST_THREADS = tl.constexpr(PAIR_FIELDS), tl.constexpr(128)
+FIELDS, MOST_THREADS, STAGES = tl.constexpr(PAIR_FIELDS), tl.constexpr(128), tl.constexpr(3)
 
 
 @triton.jit
@@ -51,40 +51,45 @@ def _in_step(column: Value, G: tl.constexpr, SLOTS: tl.constexpr) -> Value:
 
 
 @triton.jit
+def _empty(SHAPE: tl.constexpr) -> Value:
+    """Top, total and weighted of the policy, top and total of the reference, and gaps."""
+    zeros = tl.full(SHAPE, 0.0, tl.float32)
+    return zeros + LOWEST, zeros, zeros, zeros + LOWEST, zeros, zeros
+
+
+@triton.jit
 def _scan_slots(
     rows: Value,
-    first: Value,
     action: Value,
     limit: Value,
     given: Value,
     G: tl.constexpr,
-    SLOTS: tl.constexpr,
     ENTROPY: tl.constexpr,
     FORWARD: tl.constexpr,
 ) -> Value:
-    """The states of so many slots, whose first column is `first`."""
-    columns, zeros = step_columns(G, SLOTS), tl.zeros_like(tl.arange(0, SLOTS)).to(tl.float32)
-    lines = tl.arange(0, SLOTS) * (G.depth * G.vector)
-    lines = lines // (SLOTS * G.vector) * (G.slots * G.vector) + lines % (SLOTS * G.vector)
-    state, step = (zeros + LOWEST, zeros, zeros, zeros + LOWEST, zeros, zeros), 0
-    if G.span <= G.vocab_size:  # the compiler crashes on a loop that it can prove is never entered
-        while (step + 1) * G.span <= limit:
-            start = first + step * G.span
-            x, y = tl.load(rows[0] + start + columns).to(tl.float32), tl.load(rows[1] + start + columns).to(tl.float32)
-            for side in tl.static_range(2):
-                prefetch(rows[side], start + G.span + lines, G.width)
+    """Each slot's state. A thread needs twice the registers that it does for one row, so the slots take turns.
+
+    All the turns' steps are one loop, so that the loads into shared memory run ahead of the arithmetic throughout.
+    """
+    SLOTS: tl.constexpr = min(G.slots, MOST_THREADS)
+    TURNS: tl.constexpr = G.slots // SLOTS
+    STEPS: tl.constexpr = (min(G.width, G.vocab_size) + G.span - 1) // G.span
+    columns, state, states = step_columns(G, SLOTS), _empty((SLOTS,)), _empty((TURNS, SLOTS))
+    if limit > 0:
+        for index in tl.range(TURNS * STEPS, num_stages=STAGES):
+            turn, step = index // STEPS, index % STEPS
+            start = turn * (SLOTS * G.vector) + step * G.span
+            inside = columns < G.width - start  # which keeps whole vectors, while `limit` may cut through one
+            x = tl.load(rows[0] + start + columns, inside).to(tl.float32)
+            y = tl.load(rows[1] + start + columns, inside).to(tl.float32)
+            if start + G.span - (G.slots - SLOTS) * G.vector > limit:
+                x, y = tl.where(columns < limit - start, x, EXCLUDED), tl.where(columns < limit - start, y, EXCLUDED)
             state = _absorb_pair(state, x, y, _in_step(action - start, G, SLOTS), given, ENTROPY, FORWARD)
-            step += 1
-    if step * G.span < limit:
-        start = first + step * G.span
-        inside, kept = columns < G.width - start, columns < limit - start
-        tail = tl.where(kept, tl.load(rows[0] + start + columns, inside).to(tl.float32), EXCLUDED)
-        ref_tail = tl.where(kept, tl.load(rows[1] + start + columns, inside).to(tl.float32), EXCLUDED)
-        if G.slots > SLOTS:
-            for side in tl.static_range(2):
-                prefetch(rows[side], first + SLOTS * G.vector + lines, G.width)
-        state = _absorb_pair(state, tail, ref_tail, _in_step(action - start, G, SLOTS), given, ENTROPY, FORWARD)
-    return state
+            if step == STEPS - 1:
+                own = tl.arange(0, TURNS)[:, None] == turn
+                states = [tl.where(own, state[field][None, :], states[field]) for field in (0, 1, 2, 3, 4, 5)]
+                state = _empty((SLOTS,))
+    return [tl.reshape(values, (G.slots,)) for values in states]
 
 
 @triton.jit
@@ -97,8 +102,7 @@ def _signed_sum(x: Value, SCALE: tl.constexpr) -> Value:
 
 @triton.jit
 def _scan_pair(
-    row: Value,
-    ref_row: Value,
+    rows: Value,
     action: Value,
     limit: Value,
     given: Value,
@@ -106,17 +110,8 @@ def _scan_pair(
     ENTROPY: tl.constexpr,
     FORWARD: tl.constexpr,
 ) -> Value:
-    """The policy's `scan_row`, with its slots and so its bits, and the stretch of both rows.
-
-    A thread needs twice the registers that it does for one row, so the slots take turns on fewer threads.
-    """
-    SLOTS: tl.constexpr = min(G.slots, MOST_THREADS)
-    turns, zeros = tl.arange(0, G.slots // SLOTS)[:, None], tl.zeros((G.slots // SLOTS, SLOTS), tl.float32)
-    states = [zeros, zeros, zeros, zeros, zeros, zeros]
-    for turn in range(G.slots // SLOTS):
-        state = _scan_slots((row, ref_row), turn * (SLOTS * G.vector), action, limit, given, G, SLOTS, ENTROPY, FORWARD)
-        states = [tl.where(turns == turn, state[field][None, :], states[field]) for field in (0, 1, 2, 3, 4, 5)]
-    top, total, weighted, ref_top, ref_total, gaps = [tl.reshape(x, (G.slots,)) for x in states]
+    """The policy's `scan_row`, with its slots and so its bits, and the stretch of both rows."""
+    top, total, weighted, ref_top, ref_total, gaps = _scan_slots(rows, action, limit, given, G, ENTROPY, FORWARD)
     slots, ref_slots = (top, total, weighted), (ref_top, ref_total, ref_total)
     own, other = across_slots(slots, given[0], ENTROPY, G), across_slots(ref_slots, given[0], False, G)
     stretches = top, total, ref_top, ref_total, gaps
@@ -161,7 +156,7 @@ def pair_stats_kernel(
     picked, valid = load_picked(row, column, limit)
     ref_picked = load_picked(ref_row, column, limit)[0]
     given, action = (inverse_temperature, softcap, ref_softcap, ref_scale), tl.where(valid, column, -1).to(tl.int32)
-    own, both = _scan_pair(row, ref_row, action, limit, given, G, ENTROPY, FORWARD)
+    own, both = _scan_pair((row, ref_row), action, limit, given, G, ENTROPY, FORWARD)
     if out is None:
         scored = sm.token_stats(XP, picked, valid, own, inverse_temperature, softcap)
         z, ref_z = sm.capped(XP, picked, softcap), dv.as_reference(XP, ref_picked, ref_softcap, ref_scale)
@@ -181,10 +176,14 @@ def pair_stats_kernel(
 
 
 @functools.cache
-def _launcher(width: int, vocab_size: int, alignment: int, entropy: bool, forward: bool) -> Launcher:
+def _launcher(width: int, vocab_size: int, alignment: int, itemsize: int, entropy: bool, forward: bool) -> Launcher:
     shape = geometry(width, vocab_size)
     threads = min(shape.slots, MOST_THREADS.value)
-    return pair_stats_kernel.configured(threads, 168, G=shape, ALIGNMENT=alignment, ENTROPY=entropy, FORWARD=forward)
+    # 168 registers fit a third program on a multiprocessor, which gains less than the heavier variants' spills cost.
+    registers = None if entropy or itemsize > 2 else 168
+    return pair_stats_kernel.configured(
+        threads, registers, G=shape, ALIGNMENT=alignment, ENTROPY=entropy, FORWARD=forward
+    )
 
 
 def _launch(
@@ -195,7 +194,8 @@ def _launch(
     alignment = min(row_alignment(logits, width), row_alignment(ref_logits, width))
     rows = *strided(logits), *strided(ref_logits), actions.shape[1], softmax.offset, first, tiles
     given = actions, batch.mask, batch.inverse_temperature, softmax.softcap, *tail
-    launcher = _launcher(width, softmax.vocab_size, alignment, softmax.entropy, forward)
+    itemsize = max(logits.itemsize, ref_logits.itemsize)
+    launcher = _launcher(width, softmax.vocab_size, alignment, itemsize, softmax.entropy, forward)
     launcher.launch(actions.numel() * tiles, logits, *rows, *given, *out)
 
 

@@ -14,7 +14,7 @@ from grpo_torch.kernels.triton.formulas import XP, dv, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK, THREADS = 4096, 256
-PAIR_BLOCK, PAIR_THREADS = 4096, 128
+PAIR_BLOCK, PAIR_REGISTERS = 8192, 80  # left alone, the forward KL takes 110, and too few loads are in flight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,11 +208,11 @@ def _launcher(
     width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool, pairing: Pairing | None
 ) -> tuple[Launcher, int]:
     """Also gives the number of programs for each row."""
-    block, threads = (BLOCK, THREADS) if pairing is None else (PAIR_BLOCK, PAIR_THREADS)
+    block, registers = (BLOCK, None) if pairing is None else (PAIR_BLOCK, PAIR_REGISTERS)
     spans = dataclasses.replace(spans_for(width, limit, block, peel, in_phase), pairing=pairing)
     parts = 1 if unless_unit else spans.count  # few programs, if they usually all return at once
-    threads = min(threads, spans.block // 4)
-    return row_gradient_kernel.configured(threads, S=spans, PARTS=parts, UNLESS_UNIT=unless_unit), parts
+    threads = min(THREADS, spans.block // 4)
+    return row_gradient_kernel.configured(threads, registers, S=spans, PARTS=parts, UNLESS_UNIT=unless_unit), parts
 
 
 def _pairing(ref_logits: Tensor, target: Tensor, forward: bool) -> Pairing:
