@@ -80,6 +80,33 @@ def test_many_rows_keep_their_bits_in_a_single_pass(tuned):
     assert relative_error(one.grad[:, ::7], two.grad[:, ::7].astype(np.float64)) < 1e-4
 
 
+@pytest.mark.large(gib=8)
+@pytest.mark.parametrize("tiles", [None, 8])
+@pytest.mark.parametrize("estimator", ["exact", "exact_forward"])
+def test_many_rows_of_an_exact_kl(tuned, estimator, tiles):
+    """More rows than fit on the chip at once, with masked rows and a whole tile of padding between them."""
+    vocab, ids = 130001, torch.arange(600, device="cuda")[:, None] * 216
+    logits = torch.randn(600, 1, 151936, device="cuda", dtype=torch.bfloat16) * 3
+    ref_logits, mask = logits + torch.randn_like(logits), ids % 7 != 0
+    exact = logits.double().requires_grad_()
+    lead, other = (x[..., :vocab].log_softmax(-1) for x in (exact, ref_logits.double()))
+    lead, other = (lead, other) if estimator == "exact" else (other, lead)
+    kl = ((lead.exp() * (lead - other)).sum(-1) * mask)[:, 0]
+    (gradient,) = torch.autograd.grad(kl.sum() / mask.sum(), exact)
+
+    logits[..., vocab:], ref_logits[~mask] = torch.nan, torch.nan
+    arrays = {"policy_logits": logits, "ref_logits": ref_logits, "action_ids": ids.int(), "completion_mask": mask}
+    case = {name: x if tuned.is_torch else bridge.to_jax(x) for name, x in arrays.items()}
+    case |= {"beta": 1.0, "kl_estimator": estimator, "vocab_size": vocab}
+    if tiles:
+        mesh = {"mesh": jax.sharding.Mesh(jax.devices()[:1], "x"), "logits_spec": jax.P()}
+        case |= {"name": "distributed_grpo_loss", "num_vocab_tiles": tiles, **({} if tuned.is_torch else mesh)}
+    actual, again = tuned.loss(**case), tuned.loss(**case)
+    np.testing.assert_allclose(actual.per_sequence_kl, numpy(kl), rtol=2e-5)
+    assert relative_error(actual.grad[::5], numpy(gradient[::5])) < tuned.rounding(BFLOAT16)
+    assert (actual.grad.view(np.uint16) == again.grad.view(np.uint16)).all()
+
+
 def test_more_than_65535_tokens_in_a_sequence(twin):
     case = batch((2, 70000, 5), single_pass=True, clip_eps=1e9)
     result, wanted = twin.loss(**case), expected(case)

@@ -108,6 +108,8 @@ def every_kernel(driver):
     step(grpo_torch.grpo_loss, (2, 2, 151936), kl_estimator="exact")
     wide = [kernel for kernel in compiled if kernel.name.startswith(("row", "single", "tile", "pair"))]
     narrow = [kernel.name for kernel in wide if ".v4.b32" not in kernel.ptx]
+    # Only a load of 16 bytes, and only in a loop that the compiler has pipelined, becomes this instruction.
+    narrow += [kernel.name for kernel in wide if kernel.name.startswith("pair") and "cp.async.cg" not in kernel.ptx]
     step(grpo_torch.grpo_loss, (2, 2, 50257), torch.float16, softcap=30.0, vocab_size=7, ratio_level="sequence")
     hidden, ids = torch.zeros(2, 2, 37, requires_grad=True), torch.zeros(2, 2, dtype=torch.int64)
     sum(grpo_torch.ratio_kl(hidden, hidden, ids, backend="triton")).sum().backward()
