@@ -6,6 +6,7 @@ python offline_triton.py <target> <report> [a version for Triton to claim]
 import dataclasses
 import itertools
 import json
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from typing import get_args
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.tools.disasm import get_sass
 
 import grpo_torch
 from grpo_jax.semantics.kernels.head import Gathered, Hold, Linear
@@ -153,8 +155,6 @@ def every_kernel(driver):
 
 def fused_variants(driver):
     """What the kernel holds, and in which dtype, with none and with all of the options that add to its epilogue."""
-    from triton.tools.disasm import get_sass
-
     from grpo_torch.kernels.triton.fused_matmul import gradient, multiply
 
     states, weight = (torch.zeros(rows, 1536, dtype=torch.bfloat16) for rows in (4, 1000))
@@ -175,6 +175,15 @@ def fused_variants(driver):
         # The assembler waits after every matmul instruction if it cannot tell that the accumulators are left alone.
         "serialised": ["gsb0, 0x1" not in get_sass(kernel.binary) for kernel in kernels],
     }
+
+
+def gradient_schedules(driver):
+    """Each kernel's wide loads (L) and spills (S) in order, with the exponentials (e) that come between them."""
+    step(grpo_torch.grpo_loss, (2, 2, 151936))
+    step(grpo_torch.grpo_loss, (2, 2, 151936), torch.float16)
+    letters = {"LDG.E.EF.128": "L", "MUFU.EX2": "e", "STL": "S"}
+    listings = [get_sass(kernel.binary) for kernel in driver.kernels if kernel.name == "row_gradient_kernel"]
+    return ["".join(map(letters.get, re.findall("|".join(letters), text))).strip("e") for text in listings]
 
 
 def small_then_large(driver):

@@ -13,8 +13,10 @@ from grpo_torch.kernels.triton.device import aligned, load_each, load_kl_pull, l
 from grpo_torch.kernels.triton.formulas import XP, dv, sm
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
-BLOCK, THREADS = 4096, 256
-PAIR_BLOCK, PAIR_REGISTERS = 8192, 80  # left alone, the forward KL takes 110, and too few loads are in flight
+THREADS = 256
+# Without a limit on registers, fewer programs fit a multiprocessor, and the assembler may put off some of their loads.
+BLOCK, REGISTERS = 4096, 32
+PAIR_BLOCK, PAIR_REGISTERS = 8192, 80
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,7 +210,7 @@ def _launcher(
     width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool, pairing: Pairing | None
 ) -> tuple[Launcher, int]:
     """Also gives the number of programs for each row."""
-    block, registers = (BLOCK, None) if pairing is None else (PAIR_BLOCK, PAIR_REGISTERS)
+    block, registers = (BLOCK, REGISTERS) if pairing is None else (PAIR_BLOCK, PAIR_REGISTERS)
     spans = dataclasses.replace(spans_for(width, limit, block, peel, in_phase), pairing=pairing)
     parts = 1 if unless_unit else spans.count  # few programs, if they usually all return at once
     threads = min(THREADS, spans.block // 4)
