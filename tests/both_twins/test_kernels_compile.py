@@ -41,8 +41,10 @@ def test_every_fused_matmul_fits_shared_memory_and_overlaps_its_instructions():
     assert report["serialised"] == [False] * 16
 
 
-def test_the_gradient_starts_all_of_its_loads_before_it_computes():
-    assert offline_triton("sm90", "gradient_schedules") == ["LL", "LL"]
+def test_the_gradient_starts_its_loads_together_and_spills_nothing():
+    *plain, capped = offline_triton("sm90", "gradient_schedules")
+    assert plain == ["LL", "LL"]
+    assert capped.count("L") == 2 and "S" not in capped
 
 
 def test_on_rocm_a_large_tensor_does_not_get_a_small_one_s_kernel():

@@ -181,6 +181,7 @@ def gradient_schedules(driver):
     """Each kernel's wide loads (L) and spills (S) in order, with the exponentials (e) that come between them."""
     step(grpo_torch.grpo_loss, (2, 2, 151936))
     step(grpo_torch.grpo_loss, (2, 2, 151936), torch.float16)
+    step(grpo_torch.grpo_loss, (2, 2, 151936), softcap=30.0)
     letters = {"LDG.E.EF.128": "L", "MUFU.EX2": "e", "STL": "S"}
     listings = [get_sass(kernel.binary) for kernel in driver.kernels if kernel.name == "row_gradient_kernel"]
     return ["".join(map(letters.get, re.findall("|".join(letters), text))).strip("e") for text in listings]

@@ -207,10 +207,11 @@ def row_gradient_kernel(
 
 @functools.cache
 def _launcher(
-    width: int, limit: int, peel: bool, in_phase: bool, unless_unit: bool, pairing: Pairing | None
+    width: int, limit: int, peel: bool, in_phase: bool, capped: bool, unless_unit: bool, pairing: Pairing | None
 ) -> tuple[Launcher, int]:
     """Also gives the number of programs for each row."""
-    block, registers = (BLOCK, REGISTERS) if pairing is None else (PAIR_BLOCK, PAIR_REGISTERS)
+    alone = BLOCK, None if capped else REGISTERS  # a soft cap's arithmetic would spill
+    block, registers = alone if pairing is None else (PAIR_BLOCK, PAIR_REGISTERS)
     spans = dataclasses.replace(spans_for(width, limit, block, peel, in_phase), pairing=pairing)
     parts = 1 if unless_unit else spans.count  # few programs, if they usually all return at once
     threads = min(THREADS, spans.block // 4)
@@ -238,7 +239,8 @@ def row_gradient(
     target = unit_gradient if unit_gradient is not None else source if overwrite else source.new_empty(logits.shape)
     other = source if ref_logits is None else unit_stride(ref_logits)
     forward, *tail = softmax.reference or NO_REFERENCE
-    choices = unit_gradient is not None, None if ref_logits is None else _pairing(other, target, forward)
+    pairing = None if ref_logits is None else _pairing(other, target, forward)
+    choices = softmax.softcap is not None, unit_gradient is not None, pairing
     launcher, parts = _launcher(width, softmax.vocab_size - start, *phases(source, target), *choices)
     batch, stats, slopes = done
     window = rows, stats.logps.shape[1], softmax.offset, start
