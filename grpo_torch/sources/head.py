@@ -63,6 +63,10 @@ def select(
         parts = [(indices[0], counts)]
     else:
         parts = [(index[:count], count) for index, count in zip(indices, counts.tolist(), strict=True)]
+        if like.is_cuda:
+            # A capture cannot create a handle. It has more tokens than this warm-up, so it may need one on this thread.
+            with torch.cuda.device(like.device):
+                torch.cuda.current_blas_handle()
     return [Chunk(*part, like.shape, first.softmax.offset, 0, slots) for part in parts]
 
 
