@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from grpo_jax.semantics.arguments.options import Objective, TokenNormalizer
     from grpo_jax.semantics.arguments.validators import LossContractError
     from grpo_jax.semantics.distributed.contracts import GRPOLossContract, LogprobContract, ShardingSpec
-    from grpo_jax.semantics.functions.tree import TokenTree
     from grpo_jax.semantics.result import GRPOLossResult
+    from grpo_jax.semantics.tree.builder import TokenTree
     from grpo_jax.tree import token_tree
 
 __version__ = "0.2.0"  # of both packages; the build reads it too
@@ -61,7 +61,7 @@ _MODULES = (
     *("semantics.distributed.contracts", "semantics.arguments.options", "semantics.result"),
     *("advantages", "logps", "loss", "objective", "linear", "rollouts", "metrics"),
     *("distributed.functions", "distributed.registry"),
-    *("tree", "semantics.functions.tree"),  # in this order, as both have a token_tree
+    *("tree", "semantics.tree.builder"),  # in this order, as both have a token_tree
 )
 
 

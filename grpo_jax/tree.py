@@ -5,7 +5,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from grpo_jax.arrays import xp
-from grpo_jax.semantics.functions import tree as shared
+from grpo_jax.semantics.tree import builder as shared
 
 
 def token_tree(

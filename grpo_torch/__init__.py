@@ -7,8 +7,8 @@ from grpo_jax import __version__ as __version__
 from grpo_jax.semantics.arguments.options import Objective, TokenNormalizer
 from grpo_jax.semantics.arguments.validators import LossContractError
 from grpo_jax.semantics.distributed.contracts import GRPOLossContract, LogprobContract, ShardingSpec
-from grpo_jax.semantics.functions.tree import TokenTree
 from grpo_jax.semantics.result import GRPOLossResult
+from grpo_jax.semantics.tree.builder import TokenTree
 from grpo_torch.advantages import group_advantages
 from grpo_torch.distributed.functions import (
     distributed_grpo_loss,

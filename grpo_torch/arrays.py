@@ -69,6 +69,10 @@ def arange(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, device=like.device)
 
 
+def from_host(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
+
+
 def zeros(shape: tuple[int, ...], dtype: str, like: Tensor) -> Tensor:
     return like.new_zeros(shape, dtype=getattr(torch, dtype))
 

@@ -26,7 +26,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import grpo_torch
-from grpo_torch.integrations.transformers import attention, model_grpo_loss, model_token_logps
+from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
+from grpo_torch.tree import attention
 
 BATCH = make_groups()
 EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 16}

@@ -29,8 +29,8 @@ from torch.nn.parallel import DistributedDataParallel
 from two_ranks import import_deepspeed, join, leave, shard
 
 import grpo_torch
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.wrappers import Wrapping
+from grpo_torch.models.model import Model
+from grpo_torch.models.wrappers import Wrapping
 
 MODELS = {
     "plain": lambda: tiny_model("phi"),

@@ -19,8 +19,8 @@ def join(rank, folder):
 
 def leave():
     dist.barrier()
-    dist.destroy_process_group()
-    print("all cases passed")
+    print("all cases passed", flush=True)
+    os._exit(0)  # now and then, one of gloo's threads aborts an orderly exit
 
 
 def shard(model, policy=None, head_alone=False):

@@ -25,7 +25,7 @@ from toy_lm import ToyLM
 
 import grpo_torch
 from grpo_torch.integrations.transformers import model_grpo_loss
-from grpo_torch.integrations.transformers.placeholder import Placeholder, tied_to
+from grpo_torch.models.lm_head.placeholder import Placeholder, tied_to
 
 BATCH = make_batch()
 FULL = {**BATCH, "attention_mask": torch.ones_like(BATCH["input_ids"])}  # which the model gets as it is
@@ -139,7 +139,7 @@ def test_the_logits_take_no_memory_in_either_pass():
     source = torch.ones((), device=DEVICE, requires_grad=True)
     logits, watch = Placeholder.after(source * 2, (4096, 4096, 1 << 18), torch.empty(0, device=DEVICE))
     logits = (30 * torch.tanh(logits.bfloat16() / 60))[..., :-5].float().contiguous()
-    assert watch.tail(logits) == (0.5, 30, (1 << 18) - 5)
+    assert watch.transform(logits) == (0.5, 30, (1 << 18) - 5)
     tied_to(logits, source * 3, source.device).backward()
     assert source.grad == 3
 

@@ -14,17 +14,17 @@ from grpo_jax.semantics.distributed.preflight import Report, run_and_exchange
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.distributed.axes import Group
 from grpo_torch.distributed.ranks import ProcessGroup
-from grpo_torch.integrations.transformers.batch import ModelBatch, read_batch
-from grpo_torch.integrations.transformers.forward import score_model
-from grpo_torch.integrations.transformers.layouts import LayoutName
-from grpo_torch.integrations.transformers.model import Model
 from grpo_torch.integrations.transformers.objective import check_loss, check_scoring, silent_rows
-from grpo_torch.integrations.transformers.packing import Keywords, moved
 from grpo_torch.integrations.transformers.reference import RefModel, check_ref_model, loss_against, run_reference
 from grpo_torch.integrations.transformers.router import with_router_loss
-from grpo_torch.integrations.transformers.scorers import Scorer
-from grpo_torch.integrations.transformers.wrappers import Wrapping
 from grpo_torch.keywords import HeadLossKeywords, LinearScoringKeywords
+from grpo_torch.models.batch import ModelBatch, read_batch
+from grpo_torch.models.forward import score_model
+from grpo_torch.models.layouts import LayoutName
+from grpo_torch.models.model import Model
+from grpo_torch.models.packing import Keywords, moved
+from grpo_torch.models.scorers import Scorer
+from grpo_torch.models.wrappers import Wrapping
 
 __all__ = ["model_grpo_loss", "model_token_logps"]
 

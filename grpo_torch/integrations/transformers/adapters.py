@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from grpo_torch.integrations.transformers.model import Model
+from grpo_torch.models.model import Model
 
 
 def peft_model_in(model: Model) -> nn.Module:

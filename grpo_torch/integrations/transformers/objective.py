@@ -12,18 +12,18 @@ from grpo_jax.semantics.arguments.options import OPTION_NAMES, Objective
 from grpo_jax.semantics.arguments.requests import Request, parse_loss, parse_scoring
 from grpo_jax.semantics.objective import Plan
 from grpo_jax.semantics.records import Inputs
+from grpo_jax.semantics.tree.builder import Flags
 from grpo_torch.arrays import xp
-from grpo_torch.integrations.transformers.batch import ModelBatch
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.packing import Keywords
-from grpo_torch.integrations.transformers.rows import Flags
 from grpo_torch.kernels.native import NativeKernels
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.model import Model
+from grpo_torch.models.packing import Keywords
 
 _GROUPINGS = ("samples_per_prompt", "group_boundaries")
 _FOR_THE_HEAD = ("dp_group", "preflight", "logits_dtype")  # which it checks itself
 
 
-def _stand_in(model: Model, batch: ModelBatch) -> tuple[Operands[Tensor], Tensor]:
+def _proxy(model: Model, batch: ModelBatch) -> tuple[Operands[Tensor], Tensor]:
     """A head that takes no memory, and the ids that it would score."""
     shape, columns = batch.mask_shape, model.vocabulary or torch.iinfo(torch.int32).max
     hidden = torch.empty((*shape, 0), dtype=torch.float32, device=batch.device)
@@ -58,13 +58,13 @@ def check_scoring(model: Model, batch: ModelBatch, keywords: Keywords) -> None:
     if keywords["cu_seqlens"] is not None:
         check_loss(model, batch, {**keywords, "advantages": mask})
         return
-    (head, ids), others = _stand_in(model, batch), (*_FOR_THE_HEAD, "completion_mask", "cu_seqlens")
+    (head, ids), others = _proxy(model, batch), (*_FOR_THE_HEAD, "completion_mask", "cu_seqlens")
     parse_scoring(xp, head, ids, mask, {name: x for name, x in keywords.items() if name not in others})
 
 
 def check_loss(model: Model, batch: ModelBatch, keywords: Keywords, has_ref_model: bool = False) -> Request[Tensor]:
     """Groups that span ranks are left to the loss itself."""
-    head, ids = _stand_in(model, batch)
+    head, ids = _proxy(model, batch)
     given = {name: value for name, value in keywords.items() if name not in _FOR_THE_HEAD}
     rewards = given.get("rewards")
     if keywords.get("dp_group") is not None and isinstance(rewards, Tensor) and given.get("advantages") is None:

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from grpo_jax.semantics.arguments.keywords import KNOWN_TO_SCORING
 from grpo_torch import GRPOLossResult
 from grpo_torch.integrations.transformers.adapters import adapters_off, peft_model_in
-from grpo_torch.integrations.transformers.batch import ModelBatch
-from grpo_torch.integrations.transformers.forward import score_model
-from grpo_torch.integrations.transformers.layouts import LayoutName
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.packing import Keywords, moved
-from grpo_torch.integrations.transformers.scorers import HeadScorer, Scorer
-from grpo_torch.integrations.transformers.wrappers import is_sharded
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.forward import score_model
+from grpo_torch.models.layouts import LayoutName
+from grpo_torch.models.model import Model
+from grpo_torch.models.packing import Keywords, moved
+from grpo_torch.models.scorers import HeadScorer, Scorer
+from grpo_torch.models.wrappers import is_sharded
 
 RefModel: TypeAlias = nn.Module | Literal["base"]
 

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grpo_jax.semantics.functions.tree import Ints, offsets_of
-from grpo_torch.integrations.transformers.batch import ModelBatch
-from grpo_torch.integrations.transformers.head import why_not_plain
-from grpo_torch.integrations.transformers.knowledge import knowledge_of
-from grpo_torch.integrations.transformers.layouts import branches_of
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.passes import NO_ROWS, Planner, estimated_time, split_pays
-from grpo_torch.integrations.transformers.rows import Flags
-from grpo_torch.integrations.transformers.wrappers import Wrapping
+from grpo_jax.semantics.tree.builder import Flags, Ints, offsets_of
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.layouts import branches_of
+from grpo_torch.models.lm_head.intercept import why_not_plain
+from grpo_torch.models.model import Model
+from grpo_torch.models.passes import NO_ROWS, Planner, estimated_time, split_pays
+from grpo_torch.models.probe.cache import knowledge_of
+from grpo_torch.models.wrappers import Wrapping
 
 _KEYS_PER_TOKEN = 16  # this many gathered keys and values take at most the memory of one token's activations
 _IMBALANCE = 0.25  # what a token of imbalance between passes is worth, beside a token that is computed twice
@@ -38,7 +37,7 @@ class Deal(NamedTuple):
 def _cuts(size: Callable[[int, int], float], shared: Ints, room: float, least: int) -> list[int]:
     """Into the fewest runs that fit, but at least `least`: evenly, and where little is shared across the cut."""
     count = len(shared)
-    earliest = [count]  # the first row of a tail that fits in so many passes
+    earliest = [count]  # the first row of a transform that fits in so many passes
     while (stop := earliest[-1]) > 0:
         earliest.append(bisect_left(range(stop - 1), True, key=lambda start: size(start, stop) <= room))
     cuts = [0]
@@ -60,7 +59,7 @@ class Dealer:
         self.planner = Planner(
             model, batch, known.layout(model, batch, None), model.reports_router_loss(batch.settings)
         )
-        self.builds_logits = isinstance(known.tail, str) or why_not_plain(model.head) is not None
+        self.builds_logits = isinstance(known.transform, str) or why_not_plain(model.head) is not None
 
     def _by_prefix(self, chosen: Ints, least: int) -> list[Ints]:
         """In sorted order, a prompt's samples are neighbours, and so are prompts that begin alike."""

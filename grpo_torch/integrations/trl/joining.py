@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from grpo_jax.semantics.functions.tree import Ints
-from grpo_torch.integrations.transformers.rows import upload
+from grpo_jax.semantics.tree.builder import Ints
+from grpo_torch.arrays import from_host
 from grpo_torch.integrations.trl.objective import Inputs
 from grpo_torch.integrations.trl.scoring import IMAGE_INPUTS
 
@@ -47,7 +47,7 @@ def join(micro_batches: Sequence[Inputs]) -> Inputs:
 
 def rows_of(batch: Inputs, rows: Ints) -> Inputs:
     """No rows give one that is all padding."""
-    index = upload(rows, batch["completion_ids"].device) if len(rows) else slice(1)
+    index = from_host(rows, batch["completion_ids"].device) if len(rows) else slice(1)
     taken = {name: value[index] if value.ndim else value for name, value in batch.items()}
     blank = () if len(rows) else ("prompt_mask", "completion_mask")
     return taken | {name: torch.zeros_like(taken[name]) for name in blank}

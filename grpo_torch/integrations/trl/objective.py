@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from grpo_jax.semantics.records import present
+from grpo_jax.semantics.tree.builder import Flags
 from grpo_torch import GRPOLossResult, grpo_loss_from_logps
-from grpo_torch.integrations.transformers.packing import Keywords
-from grpo_torch.integrations.transformers.rows import Flags
-from grpo_torch.integrations.transformers.scorers import Scorer
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.metrics import loss_metrics
 from grpo_torch.integrations.trl.sampler import correction, correction_metrics
 from grpo_torch.integrations.trl.scoring import Outputs, Score, token_scores
+from grpo_torch.models.packing import Keywords
+from grpo_torch.models.scorers import Scorer
 
 Inputs: TypeAlias = dict[str, Any]
 """A batch as TRL holds it."""

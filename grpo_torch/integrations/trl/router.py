@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_torch.integrations.transformers.layouts import Pass
-from grpo_torch.integrations.transformers.rows import TextRows, upload
+from grpo_jax.semantics.tree.rows import TextRows
+from grpo_torch.arrays import from_host
+from grpo_torch.models.layouts import Pass
 
 
 def router_load(router_logits: tuple[Tensor, ...], chosen: int, rows: TextRows, one: Pass) -> Tensor:
@@ -22,9 +23,9 @@ def router_load(router_logits: tuple[Tensor, ...], chosen: int, rows: TextRows, 
     by_token = torch.stack([counts / chosen, shares], 1).unflatten(0, (one.shape[0], -1))
     virtual, own = by_token.split([by_token.shape[1] - one.shape[1], one.shape[1]], 1)  # prompt tuning adds tokens
     owners = np.searchsorted(rows.offsets, one.tokens, "right") - 1
-    places, owners_on_device = (upload(x, device) for x in (one.places, owners))
+    places, owners_on_device = (from_host(x, device) for x in (one.places, owners))
     load = own.new_zeros(len(rows.lengths), *own.shape[2:]).index_add(0, owners_on_device, own.flatten(0, 1)[places])
-    return load.index_add(0, upload(np.unique(owners), device), virtual.sum(1)) if virtual.shape[1] else load
+    return load.index_add(0, from_host(np.unique(owners), device), virtual.sum(1)) if virtual.shape[1] else load
 
 
 def balance_loss(load: Tensor, chosen: int) -> Tensor:

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from grpo_torch.integrations.transformers.batch import read_batch
-from grpo_torch.integrations.transformers.forward import score_model
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.packing import Keywords
-from grpo_torch.integrations.transformers.rows import Flags
-from grpo_torch.integrations.transformers.scorers import Scorer
+from grpo_jax.semantics.tree.builder import Flags
 from grpo_torch.integrations.trl.router import balance_loss, router_load
+from grpo_torch.models.batch import read_batch
+from grpo_torch.models.forward import score_model
+from grpo_torch.models.model import Model
+from grpo_torch.models.packing import Keywords
+from grpo_torch.models.scorers import Scorer
 
 IMAGE_INPUTS = (
     "images",  # in TRL 1.21, which has a processor make the model's inputs; 1.20 passes those below
@@ -65,7 +65,7 @@ def experts_per_token(model: Model) -> int:
 
 
 @dataclasses.dataclass
-class StandIn:
+class ModelProxy:
     """TRL's method cuts a batch and its images into parts, and calls this on each for its last `length` tokens."""
 
     model: Model

@@ -12,10 +12,8 @@ import trl
 from torch import Tensor, nn
 
 from grpo_jax.integrations.versions import is_newer
-from grpo_torch.integrations.transformers.batch import read_batch
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.rows import Flags, upload
-from grpo_torch.integrations.transformers.wrappers import Wrapping
+from grpo_jax.semantics.tree.builder import Flags
+from grpo_torch.arrays import from_host
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.dealing import Dealer, Room
 from grpo_torch.integrations.trl.joining import can_join, whole_rows
@@ -23,13 +21,16 @@ from grpo_torch.integrations.trl.objective import Inputs, logged, loss_mask, los
 from grpo_torch.integrations.trl.scoring import (
     IMAGE_INPUTS,
     EntropyUse,
+    ModelProxy,
     Outputs,
     Score,
-    StandIn,
     UnknownToAdapterError,
     token_scores,
 )
 from grpo_torch.integrations.trl.update import Update, in_turn
+from grpo_torch.models.batch import read_batch
+from grpo_torch.models.model import Model
+from grpo_torch.models.wrappers import Wrapping
 
 Scores: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 """Log-probabilities, entropies and a router's auxiliary loss."""
@@ -90,9 +91,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         methods = ((name, getattr(getattr(self, name), "__func__", None)) for name in names)
         return ", ".join(f"your own {name}" for name, method in methods if method is not getattr(GRPOTrainer, name))
 
-    def _stand_in(self, model: Model, length: int, score: Score, *tokens: Any) -> StandIn:
+    def _proxy(self, model: Model, length: int, score: Score, *tokens: Any) -> ModelProxy:
         head = self._head_temperature, self.args.cast_lm_head_to_fp32
-        return StandIn(model, length, score, *head, self._for_the_model, *tokens)
+        return ModelProxy(model, length, score, *head, self._for_the_model, *tokens)
 
     def _get_image_inputs(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Whatever the model's own processor makes is meant for the model."""
@@ -116,10 +117,10 @@ class GRPOTrainer(trl.GRPOTrainer):
             if unknown := _unknown(given, {*_TEXT_ARGUMENTS, *IMAGE_INPUTS}):
                 raise UnknownToAdapterError(unknown)
             score = functools.partial(token_scores, entropy=self._entropy_use(given.get("compute_entropy", False)))
-            stand_in = self._stand_in(Model(model), given["logits_to_keep"], score)
-            if self._deals_scoring(stand_in.model, given):
-                return self._logps_by_prompt(stand_in, given), None, None
-            return trl_method(stand_in, *args, **kwargs)
+            proxy = self._proxy(Model(model), given["logits_to_keep"], score)
+            if self._deals_scoring(proxy.model, given):
+                return self._logps_by_prompt(proxy, given), None, None
+            return trl_method(proxy, *args, **kwargs)
         except UnknownToAdapterError as error:
             self._warn_of_trl_head(str(error))
         return trl_method(model, *args, **kwargs)
@@ -132,30 +133,30 @@ class GRPOTrainer(trl.GRPOTrainer):
         has_images = bool(_unknown(given, _TEXT_ARGUMENTS))
         return not Wrapping(model).greatest([has_images], given["input_ids"].device)[0]
 
-    def _logps_by_prompt(self, stand_in: StandIn, given: dict[str, Any]) -> Tensor:
+    def _logps_by_prompt(self, proxy: ModelProxy, given: dict[str, Any]) -> Tensor:
         ids, mask, length, size = (given[name] for name in (*_FIRST_ARGUMENTS[1:], "batch_size"))
         batch, supports = read_batch(ids, mask, mask[:, -length:]), given.get("sampling_mask")
         with self.accelerator.autocast():
-            passes = Dealer(stand_in.model, batch, Room(size, size * ids.shape[1], size * length)).deal(None).live
+            passes = Dealer(proxy.model, batch, Room(size, size * ids.shape[1], size * length)).deal(None).live
         logps = torch.zeros(len(ids), length, dtype=torch.float32, device=ids.device)
         for rows in passes:
-            index = upload(rows, ids.device) if len(rows) else slice(1)
+            index = from_host(rows, ids.device) if len(rows) else slice(1)
             present = mask[index] * bool(len(rows))  # a pass that only another rank needs is all padding
             more = {} if supports is None else {"sampling_mask": supports[index]}
-            logps[index] += super()._get_per_token_logps_and_entropies(stand_in, ids[index], present, length, **more)[0]
+            logps[index] += super()._get_per_token_logps_and_entropies(proxy, ids[index], present, length, **more)[0]
         return logps
 
     def _run(
         self, model: Model, inputs: Inputs, score: Score, mask: Tensor | None = None, silent: Flags | None = None
     ) -> Outputs:
         """TRL's method prepares the model's inputs. All rows are one part."""
-        stand_in = self._stand_in(model, length := inputs["completion_ids"].shape[1], score, mask, silent)
+        proxy = self._proxy(model, length := inputs["completion_ids"].shape[1], score, mask, silent)
         more = {name: inputs[name] for name in (*IMAGE_INPUTS, "sampling_mask") if inputs.get(name) is not None}
         super()._get_per_token_logps_and_entropies(
-            stand_in, *whole_rows(inputs), length, compute_aux_loss=self.aux_loss_enabled, **more
+            proxy, *whole_rows(inputs), length, compute_aux_loss=self.aux_loss_enabled, **more
         )
-        assert stand_in.outputs is not None
-        return stand_in.outputs
+        assert proxy.outputs is not None
+        return proxy.outputs
 
     def _trl_loss_of_scores(self, model: Model, inputs: Inputs, scores: Scores) -> Tensor:
         self._scores_for_trl = scores

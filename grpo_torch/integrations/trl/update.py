@@ -14,12 +14,9 @@ import torch
 from accelerate.utils import DistributedType
 from torch import Tensor
 
-from grpo_jax.semantics.functions.tree import Ints, offsets_of
 from grpo_jax.semantics.records import present
-from grpo_torch.integrations.transformers.batch import read_batch
-from grpo_torch.integrations.transformers.forward import random_state
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.rows import upload
+from grpo_jax.semantics.tree.builder import Ints, offsets_of
+from grpo_torch.arrays import from_host
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.dealing import Dealer, Room
 from grpo_torch.integrations.trl.joining import join, rows_of, whole_rows
@@ -34,6 +31,9 @@ from grpo_torch.integrations.trl.objective import (
 )
 from grpo_torch.integrations.trl.router import balance_loss
 from grpo_torch.integrations.trl.scoring import experts_per_token, token_scores
+from grpo_torch.models.batch import read_batch
+from grpo_torch.models.forward import random_state
+from grpo_torch.models.model import Model
 
 if TYPE_CHECKING:
     from grpo_torch.integrations.trl.trainer import GRPOTrainer
@@ -119,7 +119,7 @@ class Update:
         return {name: x[: len(rows)] for name in names if (x := getattr(outputs, name)) is not None}
 
     def _index(self, rows: Ints) -> Tensor:
-        return upload(rows, self.batch["completion_ids"].device)
+        return from_host(rows, self.batch["completion_ids"].device)
 
     def _keep(self, rows: Ints, scores: Scores) -> None:
         for name, values in scores.items():
@@ -151,7 +151,9 @@ class Update:
             inputs = rows_of(self.batch, rows)
             run = functools.partial(trainer._run, self.model, inputs, mask=loss_mask(inputs))
             own = (
-                upload(scales[rows], inputs["completion_ids"].device) if len(set(divisors)) > 1 and len(rows) else None
+                from_host(scales[rows], inputs["completion_ids"].device)
+                if len(set(divisors)) > 1 and len(rows)
+                else None
             )
             with self.accumulation.one_pass():
                 result = loss_of_rows(trainer, inputs, run, divisors[0], own).result

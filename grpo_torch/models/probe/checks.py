@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from grpo_jax.semantics.functions.tree import Ints
-from grpo_torch.integrations.transformers.attention import UnfitForTreeError
-from grpo_torch.integrations.transformers.batch import ModelBatch, Setting, read_batch
-from grpo_torch.integrations.transformers.hooks import Hooks
-from grpo_torch.integrations.transformers.layouts import Pass, padded_pass, tree_pass
-from grpo_torch.integrations.transformers.mixing import MixingWatch
-from grpo_torch.integrations.transformers.model import Model, Output
-from grpo_torch.integrations.transformers.rows import upload
+from grpo_jax.semantics.tree.builder import Ints
+from grpo_torch.arrays import from_host
+from grpo_torch.models.batch import ModelBatch, Setting, read_batch
+from grpo_torch.models.layouts import Pass, padded_pass, tree_pass
+from grpo_torch.models.model import Model, Output
+from grpo_torch.models.probe.hooks import Hooks
+from grpo_torch.models.probe.mixing import MixingWatch
+from grpo_torch.tree.attention import UnfitForTreeError
 
 _PRIMES = (31, 37, 41, 43, 47, 53, 59, 61)
 _PROMPT, _BRANCH_LENGTHS, _LONGEST_ROW = 3, (2, 5, 3, 4), 30
@@ -35,8 +35,8 @@ def _rows(model: Model, lengths: Ints, settings: dict[str, Setting], device: tor
     vocabulary = model.vocabulary or 100
     ids = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2 + 1, (len(lengths), lengths.max()))
     ids[:, :_PROMPT], ids[:, _PROMPT] = ids[0, :_PROMPT], (vocabulary // 4 + np.arange(len(lengths))) % vocabulary
-    present = upload(np.arange(lengths.max()) < lengths[:, None], device)
-    return read_batch(upload(ids, device), present, present[:, 1:], settings)
+    present = from_host(np.arange(lengths.max()) < lengths[:, None], device)
+    return read_batch(from_host(ids, device), present, present[:, 1:], settings)
 
 
 def _lengths_of_a_tree(model: Model) -> Ints:
@@ -74,7 +74,7 @@ def _run(model: Model, one: Pass, training: bool = False) -> Output:
 
 def _logits_at(output: Output, one: Pass, tokens: Ints) -> Tensor:
     logits = output.logits[:, -one.shape[1] :].flatten(0, 1)
-    return logits[upload(one.places_of(tokens), logits.device)].float()
+    return logits[from_host(one.places_of(tokens), logits.device)].float()
 
 
 def _agree(found: Tensor, wanted: Tensor, coarse: bool) -> bool:
@@ -90,7 +90,7 @@ def _leaks(model: Model, batch: ModelBatch, tree: Pass) -> bool:
     poisoned = np.isin(np.arange(tree.size), tree.places[odd])
 
     def poison(_: nn.Module, __: object, embeddings: Tensor) -> Tensor:
-        return embeddings.masked_fill(upload(poisoned, embeddings.device)[:, None], torch.nan)
+        return embeddings.masked_fill(from_host(poisoned, embeddings.device)[:, None], torch.nan)
 
     with model.inner.get_input_embeddings().register_forward_hook(poison):  # type: ignore[operator]
         logits = _run(model, tree, training=True).logits

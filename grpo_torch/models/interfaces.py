@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from grpo_torch.integrations.transformers.attention import (
+from grpo_torch.tree.attention import (
     Attention,
     Block,
     Paths,

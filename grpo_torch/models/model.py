@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from grpo_torch.integrations.transformers.layouts import Pass
+from grpo_torch.models.layouts import Pass
 
 _ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from grpo_jax.semantics.functions.tree import Ints, offsets_of, ranges
-from grpo_torch.integrations.transformers.rows import TextRows, read_rows, upload
+from grpo_jax.semantics.tree.builder import Ints, offsets_of, ranges
+from grpo_jax.semantics.tree.rows import TextRows, read_rows
+from grpo_torch.arrays import from_host, xp
 
 _PACKING_ADVICE = "For packed sequences, pass cu_seqlens."
 _TAKEN = {
@@ -50,7 +51,7 @@ class ModelBatch(NamedTuple):
         """These tokens' values at their `places` in an array of this shape, and 0 elsewhere."""
         placed = {}
         for name, values in self.per_token.items():
-            source, target = (upload(x, values.device) for x in (self.rows.columns[tokens], places))
+            source, target = (from_host(x, values.device) for x in (self.rows.columns[tokens], places))
             filled = values.new_zeros(shape[0] * shape[1], *values.shape[1:]).index_copy(0, target, values[source])
             filled = filled.unflatten(0, shape)
             placed[name] = filled.movedim(2, 0) if name == "position_ids" and filled.ndim == 3 else filled
@@ -86,7 +87,7 @@ class ModelBatch(NamedTuple):
         if isinstance(grid := self.others.get(_GRID), Tensor):  # then pixel_values lists patches
             patches = grid.prod(-1).cpu().numpy()
             picks["pixel_values"] = ranges(offsets_of(patches)[images], patches[images])
-        return {name: x[upload(picks[name], x.device)] for name, x in self.others.items() if isinstance(x, Tensor)}
+        return {name: x[from_host(picks[name], x.device)] for name, x in self.others.items() if isinstance(x, Tensor)}
 
 
 def _refuse_taken(name: str, value: object) -> None:
@@ -145,7 +146,7 @@ def read_batch(
     if not isinstance(attention_mask, Tensor | Mapping | None):
         raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}.")
     padding = attention_mask if isinstance(attention_mask, Tensor) and attention_mask.ndim <= 2 else None
-    rows = read_rows(input_ids, padding, completion_mask, cu_seqlens)
+    rows = read_rows(xp, input_ids, padding, completion_mask, cu_seqlens)
     batch = ModelBatch(rows, input_ids, input_ids.device, completion_mask.shape, {}, {}, {})
     for name, value in (model_inputs or {}).items():
         if value is not None:

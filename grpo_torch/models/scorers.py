@@ -13,9 +13,9 @@ import grpo_torch
 from grpo_jax.semantics.arguments.options import checked_softmax
 from grpo_jax.semantics.sources.head.plan import default_chunk_tokens
 from grpo_torch import GRPOLossResult
-from grpo_torch.integrations.transformers.head import HeadOperands
-from grpo_torch.integrations.transformers.packing import Keywords, Packing
-from grpo_torch.integrations.transformers.tail import Tail
+from grpo_torch.models.lm_head.intercept import HeadOperands
+from grpo_torch.models.lm_head.transform import LogitTransform
+from grpo_torch.models.packing import Keywords, Packing
 from grpo_torch.sources.head import LEAST_CHUNK_TOKENS
 
 _ONLY_FOR_A_HEAD = ("logits_dtype", "chunk_tokens", "entropy_bonus")
@@ -24,23 +24,23 @@ _FOR_RANKS = ("dp_group", "preflight", "num_vocab_tiles")
 
 class HeadScorer(NamedTuple):
     operands: HeadOperands
-    tail: Tail
+    transform: LogitTransform
     packing: Packing
 
     @property
     def columns(self) -> int:
-        return self.tail.vocab_size or len(self.operands.weight)
+        return self.transform.vocab_size or len(self.operands.weight)
 
-    def _after_tail(self, keywords: Keywords) -> Tail:
+    def _after_transform(self, keywords: Keywords) -> LogitTransform:
         """The caller's scale, cap and vocabulary size apply to the model's logits, and so after the model's own."""
-        asked = checked_softmax(**{name: keywords[name] for name in Tail._fields if name in keywords})
+        asked = checked_softmax(**{name: keywords[name] for name in LogitTransform._fields if name in keywords})
         scale, cap = asked["logit_scale"], asked["softcap"]
-        if self.tail.softcap is not None:
+        if self.transform.softcap is not None:
             if cap is not None:
-                raise ValueError(f"The model already caps its logits at {self.tail.softcap:g}. Leave softcap out.")
-            cap = scale * self.tail.softcap
-        size = min(filter(None, (asked["vocab_size"], self.tail.vocab_size)), default=None)
-        return Tail(scale * self.tail.logit_scale, cap, size)
+                raise ValueError(f"The model already caps its logits at {self.transform.softcap:g}. Leave softcap out.")
+            cap = scale * self.transform.softcap
+        size = min(filter(None, (asked["vocab_size"], self.transform.vocab_size)), default=None)
+        return LogitTransform(scale * self.transform.logit_scale, cap, size)
 
     def _arguments(self, keywords: Keywords, sequences: bool = False) -> Keywords:
         hidden, weight, logits_dtype = self.operands.for_kernels()
@@ -52,7 +52,11 @@ class HeadScorer(NamedTuple):
         }
         if weight.dtype == torch.float32:  # smaller chunks make up for float32 logits, or for autocast's copy
             head["chunk_tokens"] = default_chunk_tokens(hidden.shape[-1], LEAST_CHUNK_TOKENS) // 2
-        return {**head, **self.packing.pack(keywords, hidden.device, sequences), **self._after_tail(keywords)._asdict()}
+        return {
+            **head,
+            **self.packing.pack(keywords, hidden.device, sequences),
+            **self._after_transform(keywords)._asdict(),
+        }
 
     def with_copied_head(self) -> "HeadScorer":
         _, weight, bias, _ = self.operands
@@ -61,19 +65,21 @@ class HeadScorer(NamedTuple):
 
     def as_second_head(self, keywords: Keywords) -> Keywords:
         """The keywords that make this head the reference of another's loss."""
-        (hidden, weight, bias, _), tail = self.operands, self._after_tail(keywords)
+        (hidden, weight, bias, _), transform = self.operands, self._after_transform(keywords)
         return {
             "ref_hidden": hidden[None],
             "ref_weight": weight.detach()[: self.columns],
             "ref_bias": None if bias is None else bias.detach()[: self.columns],
-            "ref_logit_scale": tail.logit_scale,
-            "ref_softcap": tail.softcap or inf,
+            "ref_logit_scale": transform.logit_scale,
+            "ref_softcap": transform.softcap or inf,
         }
 
     def multiplied_out(self) -> "LogitsScorer":
         hidden, weight, bias, _ = self.operands  # whose dtypes may differ, if its pass had an autocast of its own
         logits = nn.functional.linear(hidden.to(weight.dtype), weight, bias)[:, : self.columns]
-        return LogitsScorer(logits if self.tail == Tail() else self.tail(logits.float()), self.packing)
+        return LogitsScorer(
+            logits if self.transform == LogitTransform() else self.transform(logits.float()), self.packing
+        )
 
     def loss(self, keywords: Keywords) -> GRPOLossResult[Tensor]:
         return self.packing.unpack_result(grpo_torch.linear_grpo_loss(**self._arguments(keywords, True)), keywords)

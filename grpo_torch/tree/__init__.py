@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.functions import tree as shared
+from grpo_jax.semantics.tree import builder as shared
 from grpo_torch.arrays import xp
 from grpo_torch.autodiff import breaks_the_graph
 

@@ -5,13 +5,13 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from grpo_torch.integrations.transformers.batch import ModelBatch
-from grpo_torch.integrations.transformers.examination import Findings, examine
-from grpo_torch.integrations.transformers.hooks import Hooks
-from grpo_torch.integrations.transformers.layouts import LayoutName
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.passes import ChosenLayout
-from grpo_torch.integrations.transformers.tail import Tail
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.layouts import LayoutName
+from grpo_torch.models.lm_head.transform import LogitTransform
+from grpo_torch.models.model import Model
+from grpo_torch.models.passes import ChosenLayout
+from grpo_torch.models.probe.checks import Findings, examine
+from grpo_torch.models.probe.hooks import Hooks
 
 _ADAPTER_STATE = ("active_adapter", "_disable_adapters")
 
@@ -27,7 +27,7 @@ def _structure(model: Model) -> object:
 
 @dataclasses.dataclass
 class Knowledge:
-    tail: Tail | str = dataclasses.field(default_factory=Tail)  # or why the logits are needed
+    transform: LogitTransform | str = dataclasses.field(default_factory=LogitTransform)  # or why the logits are needed
     no_tree: str | None = None  # what a real pass showed, and the examination had not
     reports_router_loss: bool = False  # although its config does not say so
     hooks: Hooks = dataclasses.field(default_factory=Hooks)

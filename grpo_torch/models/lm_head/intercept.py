@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from grpo_torch.integrations.transformers.placeholder import Placeholder, Watch
+from grpo_torch.models.lm_head.placeholder import Placeholder, Watch
 
 R = TypeVar("R")
 
@@ -67,7 +67,7 @@ class HeadOperands(NamedTuple):
         return self.hidden.float(), self.weight, None
 
 
-class Visit(Generic[R]):
+class HeadIntercept(Generic[R]):
     """Hands the operands of a pass of this shape to `take`, or with None lets the layer compute its logits.
 
     With `float32`, the layer is one that TRL has cast, and autocast does not apply to it.
@@ -127,10 +127,10 @@ class Visit(Generic[R]):
 
 @torch.compiler.disable
 def _forward(
-    visit: Visit[R], layer: nn.Module, own_forward: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor
+    intercept: HeadIntercept[R], layer: nn.Module, own_forward: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor
 ) -> Tensor:
     hidden = (*args, *kwargs.values())[0]
     if getattr(own_forward, "__func__", None) is nn.Linear.forward:  # ZeRO-3 replaces the function that it calls
-        return visit.linear(layer, hidden.dtype, hidden, layer.weight, layer.bias)  # type: ignore[arg-type]
-    with _InPlaceOfLinear(functools.partial(visit.linear, layer, hidden.dtype)):
+        return intercept.linear(layer, hidden.dtype, hidden, layer.weight, layer.bias)  # type: ignore[arg-type]
+    with _InPlaceOfLinear(functools.partial(intercept.linear, layer, hidden.dtype)):
         return own_forward(*args, **kwargs)

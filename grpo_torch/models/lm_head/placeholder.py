@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from grpo_torch.integrations.transformers.tail import Tail, fit, known_values
+from grpo_torch.models.lm_head.transform import LogitTransform, fit, known_values
 
 R = TypeVar("R")
 
@@ -63,16 +63,16 @@ class Watch:
             node, index = node.next_functions[index]
         return node is self.source
 
-    def tail(self, logits: Tensor) -> Tail | str:
+    def transform(self, logits: Tensor) -> LogitTransform | str:
         """From the logits that the model returned. A string says why the kernels cannot stand in for it."""
         self.over = True
         if self.objection or not isinstance(logits, Placeholder):
             return self.objection or "it does not return the logits of its output layer"
         if not self._passes_gradient(logits):
             return "it changes the gradient of its logits"
-        if (tail := fit(logits.response)) is None:
+        if (transform := fit(logits.response)) is None:
             return "it does more to its logits than scale them and cap them once"
-        return tail._replace(vocab_size=None if logits.shape[-1] == self.columns else logits.shape[-1])
+        return transform._replace(vocab_size=None if logits.shape[-1] == self.columns else logits.shape[-1])
 
 
 def _leading_columns(index: object, columns: int) -> int | None:
@@ -107,7 +107,7 @@ class Placeholder(Tensor):
     def _followed(
         self, name: str, func: Callable[..., Tensor], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> Tensor | None:
-        """The result of an operation that can be part of a tail."""
+        """The result of an operation that can be part of a transform."""
         others = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x is not self]
         if name.strip("_") in _ARITHMETIC and not kwargs and sum(x is self for x in args) == 1:
             if any(x.numel() != 1 or x.requires_grad for x in others):

@@ -1,4 +1,4 @@
-"""A model's tail, which is what it does to the logits after its output layer, in the form that the kernels apply."""
+"""What a model does to its logits after its output layer, in the form that the kernels apply."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Tail(NamedTuple):
+class LogitTransform(NamedTuple):
     """softcap·tanh(logit_scale·x / softcap), on the first `vocab_size` columns."""
 
     logit_scale: float = 1.0
@@ -24,11 +24,11 @@ def known_values() -> Tensor:
     return torch.stack([sizes, -sizes], dim=1).flatten()
 
 
-def fit(response: Tensor) -> Tail | None:
+def fit(response: Tensor) -> LogitTransform | None:
     """The scale and cap that turn the known values into `response`, if there are any."""
     known = known_values()
     scale, cap = (float(f"{x:.14g}") for x in (response[0] / known[0], response[-2]))  # so that 1 is exactly 1
-    for tail in (Tail(scale), Tail(scale, cap)):
-        if scale > 0 and torch.allclose(response, tail(known), rtol=1e-11, atol=0):
-            return tail
+    for transform in (LogitTransform(scale), LogitTransform(scale, cap)):
+        if scale > 0 and torch.allclose(response, transform(known), rtol=1e-11, atol=0):
+            return transform
     return None

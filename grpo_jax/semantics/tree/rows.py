@@ -3,19 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from grpo_jax.semantics.arguments import checks
-from grpo_jax.semantics.functions.tree import Ints, offsets_of, ranges, read_flags
-from grpo_torch.arrays import xp
-
-Flags = NDArray[np.bool_]
-
-
-def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
+from grpo_jax.semantics.namespace import A, Framework
+from grpo_jax.semantics.tree.builder import Branches, Flags, Ints, offsets_of, ranges, read_flags
 
 
 class TextRows(NamedTuple):
@@ -50,6 +41,10 @@ class TextRows(NamedTuple):
         """The first `lengths` tokens of the chosen rows."""
         return ranges(self.offsets[chosen], lengths)
 
+    def branches(self, chosen: Ints, lengths: Ints) -> Branches:
+        """Of the first `lengths` tokens of the chosen rows. `Branches.rows` index `chosen`."""
+        return Branches.of([self.ids[at : at + n] for at, n in zip(self.offsets[chosen], lengths, strict=True)])
+
     def scored_in(self, chosen: Ints) -> Ints:
         """Indices into `scored`."""
         return ranges(self.scored_offsets[chosen], self.scored_counts[chosen])
@@ -62,9 +57,9 @@ class TextRows(NamedTuple):
         return list(divmod(int(self.columns[token]), width))
 
 
-def _check_shapes(input_ids: Tensor, completion_mask: Tensor, packed: bool) -> None:
+def _check_shapes(xp: Framework[A], input_ids: A, completion_mask: A, packed: bool) -> None:
     for name, value in (("input_ids", input_ids), ("completion_mask", completion_mask)):
-        if not isinstance(value, Tensor):
+        if not xp.is_array(value):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}.")
     if checks.array(xp, "input_ids", input_ids, "integer").ndim != 2:
         raise ValueError(f"input_ids must have shape [B, L], got {list(input_ids.shape)}.")
@@ -82,10 +77,10 @@ def _check_shapes(input_ids: Tensor, completion_mask: Tensor, packed: bool) -> N
 
 
 def read_rows(
-    input_ids: Tensor, attention_mask: Tensor | None, completion_mask: Tensor, cu_seqlens: object
+    xp: Framework[A], input_ids: A, attention_mask: A | None, completion_mask: A, cu_seqlens: object
 ) -> TextRows:
     """`attention_mask` is `[B, L]`, if there is one."""
-    _check_shapes(input_ids, completion_mask, cu_seqlens is not None)
+    _check_shapes(xp, input_ids, completion_mask, cu_seqlens is not None)
     (batch, length), width = input_ids.shape, completion_mask.shape[1]
     present, wanted = np.ones((batch, length), bool), np.zeros((batch, length), bool)
     wanted[:, length - width :] = read_flags(xp, "completion_mask", completion_mask)

@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from grpo_jax.semantics.functions.tree import Branches, Ints, ranges
-from grpo_torch.integrations.transformers.attention import Paths
-from grpo_torch.integrations.transformers.batch import ModelBatch
-from grpo_torch.integrations.transformers.interfaces import masks_on
-from grpo_torch.integrations.transformers.rows import TextRows, upload
+from grpo_jax.semantics.tree.builder import Branches, Ints, ranges
+from grpo_jax.semantics.tree.rows import TextRows
+from grpo_torch.arrays import from_host
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.interfaces import masks_on
+from grpo_torch.tree.attention import Paths
 
 LayoutName: TypeAlias = Literal["tree", "padded"]
 
@@ -63,7 +64,7 @@ def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: st
         mask[:] = np.bincount(places)
     # Even a mask of ones must be given: without one, transformers would look for packed rows in the positions.
     inputs = dict(
-        zip(("input_ids", "position_ids", "attention_mask"), upload(columns[:, None], batch.device), strict=True)
+        zip(("input_ids", "position_ids", "attention_mask"), from_host(columns[:, None], batch.device), strict=True)
     )
     paths = Paths(branches, sorted_paths, batch.device)
     return Pass({**batch.settings, **inputs}, (1, size), tokens, places, lambda: masks_on(paths, implementation))
@@ -77,7 +78,7 @@ def padded_pass(batch: ModelBatch, chosen: Ints, image_offsets: Ints | None = No
     columns = np.zeros((2, *shape), np.int64)
     columns[0].flat[places], columns[1].flat[places] = batch.rows.ids[tokens], 1
     columns[1, :, 0] = 1  # a row with nothing to attend to may give NaN
-    ids, mask = upload(columns, batch.device)
+    ids, mask = from_host(columns, batch.device)
     further = {**batch.per_token_inputs(tokens, shape, places), **batch.others_of(chosen, image_offsets)}
     return Pass({**batch.settings, "input_ids": ids, "attention_mask": mask, **further}, shape, tokens, places)
 
@@ -87,6 +88,6 @@ def idle_pass(batch: ModelBatch) -> Pass:
     backward pass gives each parameter a gradient of zeros.
     """
     nothing = np.zeros(0, np.int64)
-    ids, mask = upload(np.array([[[0, 0]], [[1, 1]]]), batch.device)
+    ids, mask = from_host(np.array([[[0, 0]], [[1, 1]]]), batch.device)
     further = batch.per_token_inputs(nothing, (1, 2), nothing)
     return Pass({**batch.settings, "input_ids": ids, "attention_mask": mask, **further}, (1, 2), nothing, nothing)

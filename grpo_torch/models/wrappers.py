@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from grpo_torch.arrays import is_distributed
-from grpo_torch.integrations.transformers.model import Model
+from grpo_torch.models.model import Model
 
 
 def _is_a(module: nn.Module, name: str) -> bool:

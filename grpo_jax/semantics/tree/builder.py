@@ -17,6 +17,7 @@ from grpo_jax.semantics.namespace import A, Framework
 
 ArrayT = TypeVar("ArrayT")
 Ints: TypeAlias = NDArray[np.int64]
+Flags: TypeAlias = NDArray[np.bool_]
 
 
 class TokenTree(NamedTuple, Generic[ArrayT]):
@@ -73,7 +74,7 @@ class Branches(NamedTuple):
         return paths[1:]
 
 
-def _host_tree(ids: Ints, present: NDArray[np.bool_], size: int | None) -> TokenTree[Ints]:
+def _host_tree(ids: Ints, present: Flags, size: int | None) -> TokenTree[Ints]:
     rows = [row[flags] for row, flags in zip(ids, present, strict=True)]
     branches = Branches.of(rows)
     stops = branches.own.cumsum()
@@ -88,7 +89,7 @@ def _host_tree(ids: Ints, present: NDArray[np.bool_], size: int | None) -> Token
     return tree
 
 
-def read_flags(xp: Framework[A], name: str, mask: A) -> NDArray[np.bool_]:
+def read_flags(xp: Framework[A], name: str, mask: A) -> Flags:
     """A mask on the host, which must hold only 0 and 1."""
     values = xp.to_numpy(mask)
     if len(wrong := np.argwhere((values != 0) & (values != 1))):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from grpo_jax.semantics.functions.tree import Ints
-from grpo_torch.integrations.transformers.batch import ModelBatch
-from grpo_torch.integrations.transformers.layouts import (
+from grpo_jax.semantics.tree.builder import Flags, Ints
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.layouts import (
     LayoutName,
     Pass,
     branches_of,
@@ -16,9 +16,8 @@ from grpo_torch.integrations.transformers.layouts import (
     padded_pass,
     tree_pass,
 )
-from grpo_torch.integrations.transformers.model import Model
-from grpo_torch.integrations.transformers.rows import Flags
-from grpo_torch.integrations.transformers.wrappers import Wrapping
+from grpo_torch.models.model import Model
+from grpo_torch.models.wrappers import Wrapping
 
 NO_ROWS = np.zeros(0, np.int64)
 _FORWARD_SHARE = 0.3  # of a pass with a gradient, on the host and on the device

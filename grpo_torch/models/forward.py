@@ -15,19 +15,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from grpo_torch.integrations.transformers.attention import UnfitForTreeError
-from grpo_torch.integrations.transformers.batch import ModelBatch
-from grpo_torch.integrations.transformers.gather import gather
-from grpo_torch.integrations.transformers.head import HeadOperands, Visit, why_not_plain
-from grpo_torch.integrations.transformers.knowledge import Knowledge, knowledge_of
-from grpo_torch.integrations.transformers.layouts import LayoutName, Pass
-from grpo_torch.integrations.transformers.model import Model, Output
-from grpo_torch.integrations.transformers.packing import Packing
-from grpo_torch.integrations.transformers.passes import ChosenLayout, Planner, Step
-from grpo_torch.integrations.transformers.placeholder import tied_to
-from grpo_torch.integrations.transformers.rows import Flags, upload
-from grpo_torch.integrations.transformers.scorers import HeadScorer, LogitsScorer, Scorer
-from grpo_torch.integrations.transformers.tail import Tail
+from grpo_jax.semantics.tree.builder import Flags
+from grpo_torch.arrays import from_host
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.layouts import LayoutName, Pass
+from grpo_torch.models.lm_head.intercept import HeadIntercept, HeadOperands, why_not_plain
+from grpo_torch.models.lm_head.placeholder import tied_to
+from grpo_torch.models.lm_head.transform import LogitTransform
+from grpo_torch.models.model import Model, Output
+from grpo_torch.models.packing import Packing
+from grpo_torch.models.passes import ChosenLayout, Planner, Step
+from grpo_torch.models.probe.cache import Knowledge, knowledge_of
+from grpo_torch.models.scorers import HeadScorer, LogitsScorer, Scorer
+from grpo_torch.tree.attention import UnfitForTreeError
+from grpo_torch.tree.gather import gather
 
 R = TypeVar("R")
 
@@ -63,13 +64,13 @@ class _Attempt(Generic[R]):
         self.score, self.float32 = score, float32
         self.obstacle = "DataParallel splits the batch" if isinstance(model.outer, nn.DataParallel) else None
         self.obstacle = self.obstacle or why_not_plain(model.head)
-        self.guess = self.obstacle or known.tail
+        self.guess = self.obstacle or known.transform
         self.parts: list[Tensor] = []
         # Uploaded before the first pass, behind which a large copy would wait.
         scored = [batch.rows.scored_in(step.rows) for step in steps]
         self.places = [step.one.places_of(batch.rows.scored[own] - 1) for step, own in zip(steps, scored, strict=True)]
-        self.indices = [upload(places, batch.device) for places in self.places]
-        self.order = upload(np.argsort(np.concatenate(scored)), batch.device) if len(steps) > 1 else None
+        self.indices = [from_host(places, batch.device) for places in self.places]
+        self.order = from_host(np.argsort(np.concatenate(scored)), batch.device) if len(steps) > 1 else None
         self.packing = Packing(batch)
 
     def _joined(self, last: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ class _Attempt(Generic[R]):
             return last
         return torch.cat([*self.parts, last]).index_select(0, self.order.to(last.device))
 
-    def _from_head(self, number: int, guess: Tail) -> tuple[R | Tensor, Output]:
+    def _from_head(self, number: int, guess: LogitTransform) -> tuple[R | Tensor, Output]:
         one, is_last = self.steps[number].one, number == len(self.steps) - 1
 
         def take(operands: HeadOperands) -> R | Tensor:
@@ -88,31 +89,31 @@ class _Attempt(Generic[R]):
                 return states
             return self.score(HeadScorer(operands._replace(hidden=self._joined(states)), guess, self.packing))
 
-        visit = Visit(take, one.shape, self.float32)
-        with visit.at(cast(nn.Module, self.model.head)):
+        intercept = HeadIntercept(take, one.shape, self.float32)
+        with intercept.at(cast(nn.Module, self.model.head)):
             output = self.model.run(one)
-        if visit.watch is None and number == 0:  # so these are the real logits
-            self.guess = visit.why_not
-            return self._score_logits(number, output.logits, self.indices[0], visit.multiplied), output
-        tail = visit.why_not if visit.watch is None else visit.watch.tail(output.logits)
-        if tail != guess:
-            self.known.tail = tail
+        if intercept.watch is None and number == 0:  # so these are the real logits
+            self.guess = intercept.why_not
+            return self._score_logits(number, output.logits, self.indices[0], intercept.multiplied), output
+        transform = intercept.why_not if intercept.watch is None else intercept.watch.transform(output.logits)
+        if transform != guess:
+            self.known.transform = transform
             raise _LearntError
-        if visit.error is not None:  # only now, as a wrong guess may have caused it
-            raise visit.error
+        if intercept.error is not None:  # only now, as a wrong guess may have caused it
+            raise intercept.error
         home = self.batch.input_ids.device if is_last else None
-        return tied_to(output.logits, cast(R | Tensor, visit.taken), home), output
+        return tied_to(output.logits, cast(R | Tensor, intercept.taken), home), output
 
     def _from_logits(self, number: int) -> tuple[R | Tensor, Output]:
-        """A tail that we do not know gets all positions, as it may count them."""
+        """A transform that we do not know gets all positions, as it may count them."""
         one, device, more = self.steps[number].one, self.batch.device, dict[str, object]()
         width, index = one.shape[1], self.indices[number]
         if self.obstacle and "logits_to_keep" in self.model.takes:
             columns, places = one.narrowed_to(self.places[number])
-            width, index = len(columns), upload(places, device)
-            more["logits_to_keep"] = upload(columns, device) if one.is_tree else width
-        visit: Visit[R] = Visit(None, one.shape, self.float32)
-        with visit.at(self.model.head) if self.float32 and self.model.head else contextlib.nullcontext():
+            width, index = len(columns), from_host(places, device)
+            more["logits_to_keep"] = from_host(columns, device) if one.is_tree else width
+        intercept: HeadIntercept[R] = HeadIntercept(None, one.shape, self.float32)
+        with intercept.at(self.model.head) if self.float32 and self.model.head else contextlib.nullcontext():
             output = self.model.run(one, **more)
         return self._score_logits(number, output.logits, index, True, width), output
 
@@ -172,9 +173,9 @@ def _learning(model: Model, known: Knowledge, layout: LayoutName) -> Iterator[No
         raise _LearntError from error
     except RuntimeError as error:
         unsupported = type(error).__name__ == "Unsupported"  # which torch.compile raises, and does not export
-        if not unsupported or (layout == "padded" and isinstance(known.tail, str)):
+        if not unsupported or (layout == "padded" and isinstance(known.transform, str)):
             raise
-        known.no_tree, known.tail = _NO_GRAPH_BREAK, f"{_NO_GRAPH_BREAK} at the output layer"
+        known.no_tree, known.transform = _NO_GRAPH_BREAK, f"{_NO_GRAPH_BREAK} at the output layer"
         raise _LearntError from error
     if model.implementation and known.hooks.acting(model.modules) - hooks:
         raise _LearntError
@@ -212,14 +213,14 @@ def score_model(
     The passes guess that the model is as it last was, and check the guess. If it was wrong they are repeated, so
     `score` must have no side effects. With `float32`, the output layer is one that TRL has cast.
     """
-    known, restore, tails = knowledge_of(model), random_state(torch.empty(0, device=batch.device)), set()
+    known, restore, transforms = knowledge_of(model), random_state(torch.empty(0, device=batch.device)), set()
     for _ in range(_MOST_ATTEMPTS):
         chosen = known.layout(model, batch, layout)
         routes = known.reports_router_loss or model.reports_router_loss(batch.settings)
         steps = Planner(model, batch, chosen, routes).steps(silent)
-        tails.add(known.tail)
-        if len(tails) > 2 and isinstance(known.tail, Tail):
-            known.tail = "what it does to its logits changes from call to call"
+        transforms.add(known.transform)
+        if len(transforms) > 2 and isinstance(known.transform, LogitTransform):
+            known.transform = "what it does to its logits changes from call to call"
         with contextlib.suppress(_LearntError):
             with _learning(model, known, chosen.name):
                 scores, output = _Attempt(model, known, batch, steps, score, float32).run()

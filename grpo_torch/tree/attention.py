@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from grpo_jax.semantics.functions.tree import Branches, Ints, offsets_of, ranges
-from grpo_torch.integrations.transformers.gather import gather
-from grpo_torch.integrations.transformers.rows import upload
+from grpo_jax.semantics.tree.builder import Branches, Ints, offsets_of, ranges
+from grpo_torch.arrays import from_host
+from grpo_torch.tree.gather import gather
 
 Attention: TypeAlias = Callable[..., tuple[Tensor, object]]
 """Transformers' interface: `(module, query, key, value, mask, **options)` with operands of `[B, heads, L, D]`."""
@@ -73,9 +73,9 @@ class Paths:
         self.size, self.most_keys = int(own.sum()), int(self._lengths.max())
         self.most_queries = max(int(own.max()), 2)  # at 1, the kernel would split its sums as it does for decoding
         self.query_offsets, self.key_offsets = (
-            upload(offsets_of(x).astype(np.int32), device) for x in (own, self._lengths)
+            from_host(offsets_of(x).astype(np.int32), device) for x in (own, self._lengths)
         )
-        self.keys = upload(np.concatenate(self._paths), device) if self._shared.any() else None
+        self.keys = from_host(np.concatenate(self._paths), device) if self._shared.any() else None
 
     @functools.cached_property
     def blocks(self) -> AttentionBlocks:
@@ -92,7 +92,7 @@ class Paths:
             starts[rows] = start + np.arange(len(rows)) * (length - first) + shared[rows] - first
             start += len(queries[-1])
         indices = np.concatenate(queries), np.concatenate(keys), ranges(starts, lengths - shared)
-        return AttentionBlocks(shapes, *(upload(x, self._device) for x in indices))
+        return AttentionBlocks(shapes, *(from_host(x, self._device) for x in indices))
 
 
 class TreeMask:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.functions.tree import offsets_of, ranges
+from grpo_jax.semantics.tree.builder import offsets_of, ranges
 from grpo_torch import GRPOLossResult
-from grpo_torch.integrations.transformers.batch import ModelBatch
-from grpo_torch.integrations.transformers.rows import upload
+from grpo_torch.arrays import from_host
+from grpo_torch.models.batch import ModelBatch
 
 Keywords: TypeAlias = Mapping[str, Any]  # each function that gets them checks them
 
@@ -35,8 +35,8 @@ class Packing:
     def __init__(self, batch: ModelBatch) -> None:
         self._rows, self._shape = rows, _ = batch.rows, batch.mask_shape
         columns = rows.slots, rows.ids[rows.scored], np.repeat(np.arange(len(rows.lengths)), rows.scored_counts)
-        self._slots, self._ids, self._sequences = upload(np.stack(columns), batch.device)
-        self._offsets = upload(rows.scored_offsets, batch.device)
+        self._slots, self._ids, self._sequences = from_host(np.stack(columns), batch.device)
+        self._offsets = from_host(rows.scored_offsets, batch.device)
 
     def _is_per_token(self, value: object) -> bool:
         """Beside `cu_seqlens` a flat array may be too, unless it has one value for each sequence."""
@@ -71,7 +71,7 @@ class Packing:
             raise ValueError(
                 f"support_offsets must never fall, and lie between 0 and the {len(ids)} ids in support_ids."
             )
-        kept, offsets = (upload(x, ids.device) for x in (ranges(bounds[self._rows.slots], sizes), offsets_of(sizes)))
+        kept, offsets = (from_host(x, ids.device) for x in (ranges(bounds[self._rows.slots], sizes), offsets_of(sizes)))
         return {"support_ids": ids[kept], "support_offsets": offsets}
 
     def pack(self, keywords: Keywords, device: torch.device, sequences: bool) -> dict[str, Any]:

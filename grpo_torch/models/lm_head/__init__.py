@@ -1,0 +1,1 @@
+"""Stopping a model before its logits."""
