@@ -1,4 +1,8 @@
-"""What a call hands to the model, checked and sorted by how each input follows the rows."""
+"""What a call hands to the model, checked and sorted by how each input follows the rows.
+
+Only the inputs to which transformers gives a meaning are known to follow. Any other may refer to a column of
+`input_ids`, whatever its name or shape, and so holds the padding in place.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from grpo_jax.semantics.tree.builder import Ints, offsets_of, ranges
+from grpo_jax.semantics.tree.builder import Ints
 from grpo_jax.semantics.tree.rows import TextRows, read_rows
 from grpo_torch.arrays import from_host, xp
+from grpo_torch.models.images import AT_PLACEHOLDERS
+from grpo_torch.models.model import Model
 
 _PACKING_ADVICE = "For packed sequences, pass cu_seqlens."
 _TAKEN = {
@@ -19,9 +25,8 @@ _TAKEN = {
     **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"), _PACKING_ADVICE),
 }
 _CACHES = ("past_key_values", "cache", "cache_params")
-_IMAGES = ("pixel_", "image_", "spatial_shapes")  # how the names of a picture's inputs begin
-_GRID = "image_grid_thw"
-Setting = bool | int | float | str
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+Setting = bool | float | str  # not an integer, which may be a column
 
 
 class ModelBatch(NamedTuple):
@@ -30,19 +35,20 @@ class ModelBatch(NamedTuple):
     device: torch.device  # of the passes' inputs
     mask_shape: torch.Size  # that of `completion_mask`
     settings: dict[str, Setting]
-    per_token: dict[str, Tensor]  # flattened like `input_ids`
+    per_token: dict[str, Tensor]  # positions and token types, flattened like `input_ids`
     others: dict[str, object]  # such as images, or the caller's own 4-D mask
-    own_positions: bool = False  # `per_token` has position_ids, and they are not those that the tree would give
+    unknown: tuple[str, ...] = ()  # those of the others that may refer to columns
+    beyond_text: tuple[str, ...] = ()  # the inputs that a tree has no place for
+    reaches: Ints | None = None  # with the caller's own positions: each row's greatest, plus 1
 
     @property
-    def further_inputs(self) -> list[str]:
-        """Those that a tree has no place for."""
-        return [*(name for name in self.per_token if name != "position_ids" or self.own_positions), *self.others]
+    def token_types(self) -> tuple[str, ...]:
+        return tuple(name for name in TOKEN_TYPES if name in self.per_token)
 
     @property
     def changeable_inputs(self) -> list[str]:
         """Those that may keep state from one pass to the next."""
-        plain = Tensor | np.ndarray | np.generic | Setting | None
+        plain = Tensor | np.ndarray | np.generic | Setting | int | None
         return [
             name for name, value in self.others.items() if not all(isinstance(x, plain) for x in tree_leaves(value))
         ]
@@ -57,38 +63,6 @@ class ModelBatch(NamedTuple):
             placed[name] = filled.movedim(2, 0) if name == "position_ids" and filled.ndim == 3 else filled
         return placed
 
-    def image_offsets(self, image_token: int | None) -> Ints | None:
-        """Of each row in the batch's list of images, if that is certain, and nothing else follows the rows.
-
-        Every row must have an image, so that every pass reaches the vision tower.
-        """
-        others, rows = {name: x for name, x in self.others.items() if isinstance(x, Tensor) and x.ndim}, self.rows
-        tokens = offsets_of(rows.ids == image_token)[rows.offsets]
-        if len(others) < len(self.others) or not all(name.startswith(_IMAGES) for name in others):
-            return None
-        counts = {len(x) for name, x in others.items() if name != "pixel_values" or _GRID not in others}
-        if len(counts) != 1 or not np.diff(tokens).all():
-            return None
-        if (count := counts.pop()) == len(rows.lengths):
-            return np.arange(count + 1)
-        if others.keys() - {_GRID} != {"pixel_values"}:
-            return None
-        # An image's tokens are then in proportion to its patches, or the same for all.
-        patches = offsets_of(others[_GRID].prod(-1).tolist() if _GRID in others else [1] * count)
-        found = np.searchsorted(patches * tokens[-1], tokens * patches[-1])
-        return found if (patches[found] * tokens[-1] == tokens * patches[-1]).all() else None
-
-    def others_of(self, chosen: Ints, image_offsets: Ints | None) -> dict[str, object]:
-        """Without `image_offsets`, all rows must be chosen."""
-        if image_offsets is None:
-            return self.others
-        images = ranges(image_offsets[chosen], np.diff(image_offsets)[chosen])
-        picks = dict.fromkeys(self.others, images)
-        if isinstance(grid := self.others.get(_GRID), Tensor):  # then pixel_values lists patches
-            patches = grid.prod(-1).cpu().numpy()
-            picks["pixel_values"] = ranges(offsets_of(patches)[images], patches[images])
-        return {name: x[from_host(picks[name], x.device)] for name, x in self.others.items() if isinstance(x, Tensor)}
-
 
 def _refuse_taken(name: str, value: object) -> None:
     if name in _TAKEN:
@@ -98,17 +72,17 @@ def _refuse_taken(name: str, value: object) -> None:
 
 
 def _by_token(name: str, value: object, shape: torch.Size) -> Tensor | None:
-    if not isinstance(value, Tensor) or name.startswith(_IMAGES):
+    if not isinstance(value, Tensor):
         return None
     if name != "position_ids":
-        return value.flatten(0, 1) if value.shape[:2] == shape else None
+        return value.flatten() if name in TOKEN_TYPES and value.shape == shape else None
     if value.ndim > 3 or value.shape[-1:] != shape[1:] or value.shape[-2:-1] not in ((), (1,), shape[:1]):
         raise ValueError(f"position_ids must have shape {list(shape)} (like input_ids), got {list(value.shape)}.")
     return value.expand(*value.shape[:-2], *shape).flatten(-2).movedim(-1, 0)
 
 
-def _has_own_positions(rows: TextRows, position_ids: Tensor, width: int) -> bool:
-    """Whether they differ from the default. With several kinds of position, a text token's are all alike."""
+def _reaches(rows: TextRows, position_ids: Tensor, width: int) -> Ints | None:
+    """None if the positions are the default ones. With several kinds of position, a text token's are all alike."""
     given = position_ids.cpu().numpy()[rows.columns].reshape(len(rows.ids), position_ids.shape[1:].numel())
     falls = np.append(False, (given[1:] < given[:-1]).all(1) & ((given[1:] == 0).all(1) | (given.shape[1] == 1)))
     needed = rows.tokens(np.arange(len(rows.lengths)), np.minimum(rows.needed_lengths + 1, rows.lengths))
@@ -117,12 +91,31 @@ def _has_own_positions(rows: TextRows, position_ids: Tensor, width: int) -> bool
             f"position_ids start again at input_ids{rows.place_of(restarts[0], width)}, so that row holds several "
             f"sequences. {_PACKING_ADVICE}"
         )
-    return position_ids.ndim > 1 or bool((given[:, 0] != rows.positions).any())
+    if position_ids.ndim == 1 and (given[:, 0] == rows.positions).all():
+        return None
+    return np.array([part.max(initial=-1) + 1 for part in np.split(given, rows.offsets[1:-1])], np.int64)
+
+
+def _check_ids(rows: TextRows, model: Model, width: int, has_others: bool) -> None:
+    """A placeholder is replaced before it is embedded, and some models mark their images with negative ids."""
+    if (count := model.embedded_ids) is None:
+        return
+    outside = np.flatnonzero((rows.ids >= count) | ((rows.ids < 0) & (not has_others)))
+    if len(outside) and len(wrong := outside[~np.isin(rows.ids[outside], model.special_ids)]):
+        raise ValueError(
+            f"input_ids{rows.place_of(wrong[0], width)} is {rows.ids[wrong[0]]}, which is outside the vocabulary "
+            f"[0, {count}). Use the model's own tokenizer, and set attention_mask to 0 at padding."
+        )
 
 
 def _check_own_mask(rows: TextRows, mask: Tensor, shape: torch.Size) -> None:
     """Padding cannot be moved out of a 4-D mask, so each scored token must follow a token that it sees."""
-    if mask.ndim != 4 or mask.shape[2:] != (shape[1], shape[1]):
+    if mask.ndim != 4:
+        raise ValueError(
+            f"attention_mask must have shape {list(shape)} (like input_ids), got {list(mask.shape)}. A mask over "
+            "pairs of tokens needs an axis for the heads: [B, 1, L, L]."
+        )
+    if mask.shape[2:] != (shape[1], shape[1]):
         return
     before = mask[:, 0].diagonal(-1, 1, 2).expand(shape[0], -1)
     seen = torch.nn.functional.pad(before > -1e4 if mask.is_floating_point() else before != 0, (1, 0))
@@ -134,6 +127,7 @@ def _check_own_mask(rows: TextRows, mask: Tensor, shape: torch.Size) -> None:
 
 
 def read_batch(
+    model: Model,
     input_ids: Tensor,
     attention_mask: object,
     completion_mask: Tensor,
@@ -147,7 +141,7 @@ def read_batch(
         raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}.")
     padding = attention_mask if isinstance(attention_mask, Tensor) and attention_mask.ndim <= 2 else None
     rows = read_rows(xp, input_ids, padding, completion_mask, cu_seqlens)
-    batch = ModelBatch(rows, input_ids, input_ids.device, completion_mask.shape, {}, {}, {})
+    batch = ModelBatch(rows, input_ids, model.device_for(input_ids), completion_mask.shape, {}, {}, {})
     for name, value in (model_inputs or {}).items():
         if value is not None:
             _refuse_taken(name, value)
@@ -163,7 +157,15 @@ def read_batch(
         if isinstance(attention_mask, Tensor):
             _check_own_mask(rows, attention_mask, input_ids.shape)
         batch.others["attention_mask"] = attention_mask
+    _check_ids(rows, model, input_ids.shape[1], bool(batch.others))
+    unknown = tuple(name for name in batch.others if name not in AT_PLACEHOLDERS or model.image_token is None)
+    if unknown and len(rows.lengths) != len(input_ids):
+        raise ValueError(
+            f"With cu_seqlens, model_inputs cannot hold {unknown[0]}, as it is not known which part of it belongs to "
+            "each sequence. Pass the sequences as padded rows."
+        )
     positions = batch.per_token.get("position_ids")
-    return batch._replace(
-        own_positions=positions is not None and _has_own_positions(rows, positions, input_ids.shape[1])
-    )
+    reaches = None if positions is None else _reaches(rows, positions, input_ids.shape[1])
+    marking = [name for name in batch.token_types if xp.to_numpy(batch.per_token[name])[rows.columns].any()]
+    beyond_text = (*unknown, *batch.others, *marking, *["position_ids"] * (reaches is not None))
+    return batch._replace(unknown=unknown, beyond_text=beyond_text, reaches=reaches)

@@ -8,69 +8,78 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar, cast
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import get_device_states, set_device_states
 
 from grpo_jax.semantics.tree.builder import Flags
+from grpo_jax.semantics.tree.scheduler import Budget, Schedule
 from grpo_torch.arrays import from_host
+from grpo_torch.models import rotary
 from grpo_torch.models.batch import ModelBatch
-from grpo_torch.models.layouts import LayoutName, Pass
-from grpo_torch.models.lm_head.intercept import HeadIntercept, HeadOperands, why_not_plain
+from grpo_torch.models.layouts import Pass, idle_pass
+from grpo_torch.models.lm_head.intercept import HeadIntercept, HeadOperands, InPlaceOf, why_not_plain
 from grpo_torch.models.lm_head.placeholder import tied_to
 from grpo_torch.models.lm_head.transform import LogitTransform
 from grpo_torch.models.model import Model, Output
 from grpo_torch.models.packing import Packing
-from grpo_torch.models.passes import ChosenLayout, Planner, Step
-from grpo_torch.models.probe.cache import Knowledge, knowledge_of
+from grpo_torch.models.passes import Layout, LayoutName, Passes, choose_layout
+from grpo_torch.models.probe.cache import ProbeCache, Probed, ProbeResult, cache_of, probed
+from grpo_torch.models.randomness import RandomState
 from grpo_torch.models.scorers import HeadScorer, LogitsScorer, Scorer
+from grpo_torch.models.snapshot import restoring
 from grpo_torch.tree.attention import UnfitForTreeError
 from grpo_torch.tree.gather import gather
 
 R = TypeVar("R")
 
 _NO_GRAPH_BREAK = "torch.compile may not break its graph"
-_MOST_ATTEMPTS = 6  # one for each thing that a pass can teach, and one more
-_WARNED: WeakSet[nn.Module] = WeakSet()
+_MOST_ATTEMPTS = 7  # one for each thing that a pass can teach, and one more
+_NOTHING = contextlib.nullcontext()
+_SAID: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 class Scored(NamedTuple, Generic[R]):
     scores: R
-    provenance: dict[str, object]
+    layout: Layout
+    probe: ProbeResult
+    tokens: int  # that the model computed, with any padding
+    backward_tokens: int
     output: Output  # of the last pass, though its logits need not be the model's
     last: Pass  # which holds all rows if the model's routers report
 
 
 class _LearntError(Exception):
-    """A pass showed that it rested on a wrong guess. `Knowledge` has the better one."""
+    """A pass showed that it rested on a wrong guess. The probe's cache has the better one."""
+
+
+def _say_once(model: Model, message: str) -> None:
+    if message not in (said := _SAID.setdefault(model.inner, set())):
+        said.add(message)
+        warnings.warn(message, stacklevel=1)
+
+
+def _head_obstacle(model: Model) -> str | None:
+    return "DataParallel splits the batch" if isinstance(model.outer, nn.DataParallel) else why_not_plain(model.head)
 
 
 class _Attempt(Generic[R]):
     """All passes, on what is known of the model now."""
 
-    def __init__(
-        self,
-        model: Model,
-        known: Knowledge,
-        batch: ModelBatch,
-        steps: list[Step],
-        score: Callable[[Scorer], R],
-        float32: bool,
-    ) -> None:
-        self.model, self.known, self.batch, self.steps = model, known, batch, steps
-        self.score, self.float32 = score, float32
-        self.obstacle = "DataParallel splits the batch" if isinstance(model.outer, nn.DataParallel) else None
-        self.obstacle = self.obstacle or why_not_plain(model.head)
-        self.guess = self.obstacle or known.transform
+    def __init__(self, plan: Passes, passes: list[Pass], score: Callable[[Scorer], R], float32: bool) -> None:
+        self.model, self.batch, self.passes, self.score, self.float32 = plan.model, plan.batch, passes, score, float32
+        batch, self.known = self.batch, cache_of(self.model)
+        self.obstacle = _head_obstacle(self.model)
+        self.guess = self.obstacle or self.known.transform
+        self.reset = idle_pass(batch) if plan.needs_rotary_resets() else None
         self.parts: list[Tensor] = []
         # Uploaded before the first pass, behind which a large copy would wait.
-        scored = [batch.rows.scored_in(step.rows) for step in steps]
-        self.places = [step.one.places_of(batch.rows.scored[own] - 1) for step, own in zip(steps, scored, strict=True)]
+        scored = [batch.rows.scored_in(each.scored_rows) for each in passes]
+        self.places = [each.places_of(batch.rows.scored[own] - 1) for each, own in zip(passes, scored, strict=True)]
         self.indices = [from_host(places, batch.device) for places in self.places]
-        self.order = from_host(np.argsort(np.concatenate(scored)), batch.device) if len(steps) > 1 else None
+        self.order = from_host(np.argsort(np.concatenate(scored)), batch.device) if len(passes) > 1 else None
         self.packing = Packing(batch)
 
     def _joined(self, last: Tensor) -> Tensor:
@@ -79,19 +88,23 @@ class _Attempt(Generic[R]):
         return torch.cat([*self.parts, last]).index_select(0, self.order.to(last.device))
 
     def _from_head(self, number: int, guess: LogitTransform) -> tuple[R | Tensor, Output]:
-        one, is_last = self.steps[number].one, number == len(self.steps) - 1
+        current, is_last = self.passes[number], number == len(self.passes) - 1
 
         def take(operands: HeadOperands) -> R | Tensor:
             hidden = operands.hidden  # which prompt tuning makes longer
-            hidden = hidden if hidden.shape[1] == one.shape[1] else hidden[:, -one.shape[1] :]
+            hidden = hidden if hidden.shape[1] == current.shape[1] else hidden[:, -current.shape[1] :]
             (states,) = gather(self.indices[number], hidden.flatten(0, 1))
             if not is_last:
                 return states
             return self.score(HeadScorer(operands._replace(hidden=self._joined(states)), guess, self.packing))
 
-        intercept = HeadIntercept(take, one.shape, self.float32)
-        with intercept.at(cast(nn.Module, self.model.head)):
-            output = self.model.run(one)
+        intercept = HeadIntercept(take, current.shape, self.float32)
+        # A compiled graph does not notice new hooks, but it does notice a mode.
+        with intercept.at(cast(nn.Module, self.model.head)), InPlaceOf() if self.known.may_skip_hooks else _NOTHING:
+            output = current.run(self.model)
+        if not intercept.reached and not self.known.may_skip_hooks:
+            self.known.may_skip_hooks = True
+            raise _LearntError
         if intercept.watch is None and number == 0:  # so these are the real logits
             self.guess = intercept.why_not
             return self._score_logits(number, output.logits, self.indices[0], intercept.multiplied), output
@@ -106,21 +119,21 @@ class _Attempt(Generic[R]):
 
     def _from_logits(self, number: int) -> tuple[R | Tensor, Output]:
         """A transform that we do not know gets all positions, as it may count them."""
-        one, device, more = self.steps[number].one, self.batch.device, dict[str, object]()
-        width, index = one.shape[1], self.indices[number]
+        current, device, more = self.passes[number], self.batch.device, dict[str, object]()
+        width, index = current.shape[1], self.indices[number]
         if self.obstacle and "logits_to_keep" in self.model.takes:
-            columns, places = one.narrowed_to(self.places[number])
+            columns, places = current.narrowed_to(self.places[number])
             width, index = len(columns), from_host(places, device)
-            more["logits_to_keep"] = from_host(columns, device) if one.is_tree else width
-        intercept: HeadIntercept[R] = HeadIntercept(None, one.shape, self.float32)
-        with intercept.at(self.model.head) if self.float32 and self.model.head else contextlib.nullcontext():
-            output = self.model.run(one, **more)
+            more["logits_to_keep"] = from_host(columns, device) if current.paths else width
+        intercept: HeadIntercept[R] = HeadIntercept(None, current.shape, self.float32)
+        with intercept.at(self.model.head) if self.float32 and self.model.head else _NOTHING:
+            output = current.run(self.model, False, **more)
         return self._score_logits(number, output.logits, index, True, width), output
 
     def _score_logits(
         self, number: int, logits: Tensor, index: Tensor, multiplied: bool, width: int | None = None
     ) -> R | Tensor:
-        model, columns, width = self.model, logits.shape[-1], width or self.steps[number].one.shape[1]
+        model, columns, width = self.model, logits.shape[-1], width or self.passes[number].shape[1]
         if model.vocabulary not in (None, columns) and (columns == model.width or not multiplied):
             raise ValueError(
                 f"model returns logits of width {columns}, but its vocabulary has {model.vocabulary} ids. If its "
@@ -128,66 +141,68 @@ class _Attempt(Generic[R]):
             )
         logits = logits if logits.shape[1] == width else logits[:, -width:]
         part = logits.flatten(0, 1).index_select(0, index.to(logits.device))
-        if number < len(self.steps) - 1:
+        if number < len(self.passes) - 1:
             return part
         scores = self.score(LogitsScorer(self._joined(part), self.packing))
-        if model.inner not in _WARNED:
-            _WARNED.add(model.inner)
-            warnings.warn(
-                f"{model.name} is scored from its full logits, because {self.guess}. The result is right, "
-                "but it takes more time and memory, and logits_dtype and chunk_tokens have no effect.",
-                stacklevel=1,
-            )
+        _say_once(
+            model,
+            f"{model.name} is scored from its full logits, because {self.guess}. The result is right, "
+            "but it takes more time and memory, and logits_dtype and chunk_tokens have no effect.",
+        )
         return scores
 
     def _run(self, number: int) -> tuple[R | Tensor, Output]:
-        with torch.no_grad() if self.steps[number].silent else contextlib.nullcontext():
+        if self.reset is not None:
+            with torch.no_grad():
+                self.reset.run(self.model, unseen=True)
+        with torch.no_grad() if self.passes[number].silent else _NOTHING:
             return self._from_logits(number) if isinstance(self.guess, str) else self._from_head(number, self.guess)
 
     def run(self) -> tuple[R, Output]:
-        self.parts += (cast(Tensor, self._run(number)[0]) for number in range(len(self.steps) - 1))
-        return cast(tuple[R, Output], self._run(len(self.steps) - 1))
-
-
-def random_state(like: Tensor) -> Callable[[], None]:
-    """A function that restores it, so that a repeated pass drops out what the first did."""
-    on_host, on_devices = torch.get_rng_state(), get_device_states(like)
-
-    def restore() -> None:
-        torch.set_rng_state(on_host)
-        if on_devices[0]:
-            set_device_states(*on_devices, device_type=like.device.type)
-
-    return restore
+        self.parts += (cast(Tensor, self._run(number)[0]) for number in range(len(self.passes) - 1))
+        return cast(tuple[R, Output], self._run(len(self.passes) - 1))
 
 
 @contextlib.contextmanager
-def _learning(model: Model, known: Knowledge, layout: LayoutName) -> Iterator[None]:
+def _learning(model: Model, known: ProbeCache, found: Probed, layout: Layout) -> Iterator[None]:
     """Turns whatever else a pass can teach into a `_LearntError`."""
-    hooks = known.hooks.acting(model.modules)
     try:
-        with known.hooks.watching(model.modules, only_new=True):
+        with found.hooks.watching(model.modules):
             yield
     except UnfitForTreeError as error:
-        known.no_tree = str(error)
+        found.result = found.result._replace(obstacle=str(error))
         raise _LearntError from error
     except RuntimeError as error:
         unsupported = type(error).__name__ == "Unsupported"  # which torch.compile raises, and does not export
-        if not unsupported or (layout == "padded" and isinstance(known.transform, str)):
+        if not unsupported or (layout.name == "padded" and isinstance(known.transform, str)):
             raise
-        known.no_tree, known.transform = _NO_GRAPH_BREAK, f"{_NO_GRAPH_BREAK} at the output layer"
+        found.result = found.result._replace(obstacle=found.result.obstacle or _NO_GRAPH_BREAK)
+        known.transform = f"{_NO_GRAPH_BREAK} at the output layer"
         raise _LearntError from error
-    if model.implementation and known.hooks.acting(model.modules) - hooks:
+    if not found.holds(model):
         raise _LearntError
 
 
-def _provenance(layout: ChosenLayout, steps: list[Step]) -> dict[str, object]:
-    return {
-        "layout": layout.name,
-        "layout_reason": layout.reason,
-        "model_tokens": sum(step.one.size for step in steps),
-        "backward_tokens": sum(step.one.size for step in steps if torch.is_grad_enabled() and not step.silent),
-    }
+def _keeping_the_model(model: Model, probe: ProbeResult) -> contextlib.AbstractContextManager[None]:
+    if probe.harmed_without_gradient and not torch.is_grad_enabled():
+        return restoring(model.modules)
+    return _NOTHING if model.rotary_limit is None else restoring(rotary.caching(model.modules))
+
+
+def _tell_of_lost_savings(plan: Passes, layout: Layout, asked: LayoutName | None, silent: Flags | None) -> None:
+    model = plan.model
+    if layout.name == "padded" and asked is None:
+        cause = layout.reason.removeprefix(f"{model.name}: ")
+        _say_once(
+            model,
+            f"{model.name} runs on padded rows, and not on the tree, because {cause}. The result is right, but a "
+            "prompt is computed once for each of its samples.",
+        )
+    if silent is not None and silent.any() and plan.probe.harmed_without_gradient:
+        _say_once(
+            model,
+            f"{model.name} gets a backward pass for its silent rows too, because a pass without gradients changes it.",
+        )
 
 
 def _refuse_to_repeat(batch: ModelBatch) -> None:
@@ -198,6 +213,31 @@ def _refuse_to_repeat(batch: ModelBatch) -> None:
         )
 
 
+def _wants_tree(layout: LayoutName | None) -> bool:
+    if layout not in (None, "tree", "padded"):
+        raise ValueError(f"layout must be 'tree', 'padded' or None, got {layout!r}.")
+    return layout != "padded"
+
+
+def _plan(model: Model, batch: ModelBatch, probe: ProbeResult, layout: Layout, budget: Budget) -> Passes:
+    routes = cache_of(model).reports_router_loss or model.reports_router_loss(batch.settings)
+    return Passes(model, batch, probe, layout, routes, budget)
+
+
+def probe_model(model: Model, batch: ModelBatch, layout: LayoutName | None = None) -> ProbeResult:
+    """All ranks of a sharded model must call this together."""
+    with probed(model, batch, _wants_tree(layout)) as found:
+        return found.result
+
+
+def schedule_rows(model: Model, batch: ModelBatch, budget: Budget, silent: Flags | None = None) -> Schedule:
+    """Cuts a batch that is too large for one call of `score_model` into several, as many on every rank."""
+    probe = probe_model(model, batch)
+    if _head_obstacle(model) is None and not isinstance(cache_of(model).transform, str):
+        budget = budget._replace(scored_tokens=Budget().scored_tokens)
+    return _plan(model, batch, probe, choose_layout(model, batch, probe, None), budget).for_calls(silent)
+
+
 @torch.compiler.disable
 def score_model(
     model: Model,
@@ -206,27 +246,38 @@ def score_model(
     *,
     layout: LayoutName | None = None,
     silent: Flags | None = None,
+    budget: Budget | None = None,
+    scheduled: bool = False,
     float32: bool = False,
 ) -> Scored[R]:
-    """Runs the model on the batch, and `score` on what gives the scored tokens' logits. `silent` rows need no gradient.
+    """Runs the model on the batch, and `score` on what gives the scored tokens' logits.
 
     The passes guess that the model is as it last was, and check the guess. If it was wrong they are repeated, so
-    `score` must have no side effects. With `float32`, the output layer is one that TRL has cast.
+    `score` must have no side effects.
+
+    Args:
+        silent: The rows that need no gradient.
+        budget: Gives the widths of padded passes.
+        scheduled: The rows come from `schedule_rows`, and so stay together.
+        float32: The output layer is one that TRL has cast.
     """
-    known, restore, transforms = knowledge_of(model), random_state(torch.empty(0, device=batch.device)), set()
+    known, random_state, transforms = cache_of(model), RandomState(batch.device), set()
     for _ in range(_MOST_ATTEMPTS):
-        chosen = known.layout(model, batch, layout)
-        routes = known.reports_router_loss or model.reports_router_loss(batch.settings)
-        steps = Planner(model, batch, chosen, routes).steps(silent)
-        transforms.add(known.transform)
-        if len(transforms) > 2 and isinstance(known.transform, LogitTransform):
-            known.transform = "what it does to its logits changes from call to call"
-        with contextlib.suppress(_LearntError):
-            with _learning(model, known, chosen.name):
-                scores, output = _Attempt(model, known, batch, steps, score, float32).run()
-            if routes or output.aux_loss is None:
-                return Scored(scores, _provenance(chosen, steps), output, steps[-1].one)
+        with probed(model, batch, _wants_tree(layout)) as found, contextlib.suppress(_LearntError):
+            chosen = choose_layout(model, batch, found.result, layout)
+            plan = _plan(model, batch, found.result, chosen, budget or Budget())
+            passes = plan.for_one_call(silent, scheduled)
+            transforms.add(known.transform)
+            if len(transforms) > 2 and isinstance(known.transform, LogitTransform):
+                known.transform = "what it does to its logits changes from call to call"
+            with _learning(model, known, found, chosen), _keeping_the_model(model, found.result):
+                scores, output = _Attempt(plan, passes, score, float32).run()
+            if plan.routes or output.aux_loss is None:
+                found.has_run = True
+                _tell_of_lost_savings(plan, chosen, layout, silent)
+                backward = sum(each.size for each in passes if torch.is_grad_enabled() and not each.silent)
+                return Scored(scores, chosen, found.result, sum(x.size for x in passes), backward, output, passes[-1])
             known.reports_router_loss = True
         _refuse_to_repeat(batch)
-        restore()
+        random_state.restore()
     raise RuntimeError("model changes at every forward pass, so no layout holds. Call grpo_loss on its logits.")

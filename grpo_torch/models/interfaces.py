@@ -3,23 +3,24 @@
 import contextlib
 import functools
 import inspect
+import math
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from grpo_torch.models.batch import TOKEN_TYPES
+from grpo_torch.models.masks import pattern_of
 from grpo_torch.tree.attention import (
     Attention,
-    Block,
-    Paths,
     TreeMask,
     UnfitForTreeError,
     attend_on_tree,
 )
+from grpo_torch.tree.paths import Block, Paths
 
 _TABLE_IN_USE = threading.RLock()
 
@@ -29,6 +30,8 @@ def attend(own: Attention, *args: Any, **options: Any) -> object:
     mask = args[4] if len(args) > 4 else options.get("attention_mask")
     if not isinstance(mask, TreeMask):
         return own(*args, **options)
+    for name in TOKEN_TYPES:  # a model without a use for them hands them on, and on a tree they are all 0
+        options.pop(name, None)
     if has_torch_function_variadic(args[1]):  # so that a watcher sees one operation
         return handle_torch_function(attend, args[1:2], own, *args, **options)
     options.pop("attention_mask", None)
@@ -40,26 +43,17 @@ def attend(own: Attention, *args: Any, **options: Any) -> object:
 @functools.cache
 def _route_attention() -> None:
     """For good, because a checkpointed layer looks its function up again in the backward pass."""
+    from transformers.masking_utils import sdpa_mask
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as table
 
-    if not hasattr(table, "get_interface"):
-        raise UnfitForTreeError("the tree needs transformers 5.17 or newer")
+    if "q_offset" not in inspect.signature(sdpa_mask).parameters:
+        raise UnfitForTreeError("the tree needs transformers 5.4 or newer")
     look_up = table.get_interface
 
     def get_interface(attn_implementation: str, default: Attention) -> Callable[..., object]:
         return functools.partial(attend, look_up(attn_implementation, default))
 
     table.get_interface = get_interface  # type: ignore[method-assign,assignment]
-
-
-def _same_closure(a: object, b: object) -> bool:
-    """Transformers composes a mask from small closures. Equal code on equal numbers is the same mask at any length."""
-    if isinstance(a, FunctionType) and isinstance(b, FunctionType):
-        cells = (tuple(cell.cell_contents for cell in each.__closure__ or ()) for each in (a, b))
-        return a.__code__ is b.__code__ and _same_closure(*cells)
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_same_closure, a, b))
-    return isinstance(a, int) and isinstance(b, int) and a == b
 
 
 def _is_checkpointed() -> bool:
@@ -80,30 +74,35 @@ def _tree_mask(own: Callable[..., object], paths: Paths, thread: int, standard: 
         return own(**given)
     if _is_checkpointed():
         raise UnfitForTreeError("it builds its attention mask inside a checkpoint")
-    window = given.get("local_size")
-    known = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
-    if not _same_closure(given.get("mask_function"), known):
+    if (pattern := pattern_of(given["mask_function"])) is None or not pattern.causal:
 
         def refuse(_: Block) -> object:  # only when it is used, as a model may build masks that no layer takes
             raise UnfitForTreeError("its attention mask is neither causal nor a sliding window")
 
         return TreeMask(paths, None, refuse, standard=False)
 
+    window = None if pattern.window == math.inf else int(pattern.window)
+    function = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
+    plain = {**given, "mask_function": function, "local_size": window, "batch_size": 1, "attention_mask": None}
+
     @functools.cache
     def of_block(block: Block) -> object:
-        sizes = {"q_length": block.length - block.first, "q_offset": block.first, "kv_length": block.length}
-        return own(**{**given, **sizes, "batch_size": 1, "attention_mask": None})
+        # Without a mask, older releases would align the causal one at the last key.
+        may_skip = given.get("allow_is_causal_skip", True) and block.queries == block.keys
+        sizes = {"q_length": block.queries, "q_offset": block.first, "kv_length": block.keys}
+        return own(**{**plain, **sizes, "use_vmap": False, "allow_is_causal_skip": may_skip})
 
     return TreeMask(paths, window, torch.compiler.disable(of_block), standard)
 
 
 @contextlib.contextmanager
-def masks_on(paths: Paths, implementation: str) -> Iterator[None]:
+def masks_on(paths: Paths) -> Iterator[None]:
     """Meanwhile, each mask that a model builds in this thread is a `TreeMask`."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as table
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     _route_attention()
+    implementation = paths.implementation
     if implementation not in table:
         raise UnfitForTreeError(f"its attention, {implementation!r}, takes no mask from transformers")
     home = getattr(ALL_ATTENTION_FUNCTIONS.get(implementation), "__module__", "")

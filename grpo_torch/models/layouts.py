@@ -1,19 +1,22 @@
-"""The two ways to lay some of a batch's rows out for one forward pass."""
+"""The ways to lay some of a batch's rows out for one forward pass."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from grpo_jax.semantics.tree.builder import Branches, Ints, ranges
-from grpo_jax.semantics.tree.rows import TextRows
+from grpo_jax.semantics.tree.builder import Ints, ranges
+from grpo_jax.semantics.tree.scheduler import NO_ROWS
 from grpo_torch.arrays import from_host
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.interfaces import masks_on
-from grpo_torch.tree.attention import Paths
+from grpo_torch.models.model import Model, Output
+from grpo_torch.tree.paths import Paths
 
-LayoutName: TypeAlias = Literal["tree", "padded"]
+_TREE_INPUTS = ("input_ids", "position_ids", "attention_mask")
 
 
 class Pass(NamedTuple):
@@ -23,15 +26,17 @@ class Pass(NamedTuple):
     shape: tuple[int, int]
     tokens: Ints  # those of the batch that it holds
     places: Ints  # of each of them
-    context: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    paths: Paths | None = None  # if it is a tree
+    scored_rows: Ints = NO_ROWS
+    silent: bool = False
+
+    def run(self, model: Model, unseen: bool = False, **more: object) -> Output:
+        with contextlib.nullcontext() if self.paths is None else masks_on(self.paths):
+            return model.run({**self.inputs, **more}, unseen)
 
     @property
     def size(self) -> int:
         return self.shape[0] * self.shape[1] if len(self.tokens) else 0
-
-    @property
-    def is_tree(self) -> bool:
-        return self.context is not contextlib.nullcontext
 
     def places_of(self, tokens: Ints) -> Ints:
         return self.places[np.searchsorted(self.tokens, tokens)]
@@ -39,13 +44,8 @@ class Pass(NamedTuple):
     def narrowed_to(self, places: Ints) -> tuple[Ints, Ints]:
         """Fewer columns that still hold these places, and the places among those. Padded rows keep their last ones."""
         rows, wanted = np.divmod(places, width := self.shape[1])
-        columns = np.unique(wanted) if self.is_tree else np.arange(wanted.min(initial=width - 1), width)
+        columns = np.unique(wanted) if self.paths else np.arange(wanted.min(initial=width - 1), width)
         return columns, rows * len(columns) + np.searchsorted(columns, wanted)
-
-
-def branches_of(rows: TextRows, chosen: Ints, lengths: Ints) -> Branches:
-    """`Branches.rows` index `chosen`."""
-    return Branches.of([rows.ids[start : start + n] for start, n in zip(rows.offsets[chosen], lengths, strict=True)])
 
 
 def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: str, counts_copies: bool) -> Pass:
@@ -54,7 +54,7 @@ def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: st
     A router's loss weighs tokens by the attention mask. With `counts_copies`, that mask holds how many rows share each
     token, so the model's own formula gives the padded batch's loss.
     """
-    branches = branches_of(batch.rows, chosen, lengths)
+    branches = batch.rows.branches(chosen, lengths)
     sorted_paths, size = branches.paths(), int(branches.own.sum())
     tokens = batch.rows.tokens(chosen, lengths)
     places = np.concatenate([sorted_paths[rank] for rank in np.argsort(branches.rows)])
@@ -63,31 +63,50 @@ def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: st
     if counts_copies:
         mask[:] = np.bincount(places)
     # Even a mask of ones must be given: without one, transformers would look for packed rows in the positions.
-    inputs = dict(
-        zip(("input_ids", "position_ids", "attention_mask"), from_host(columns[:, None], batch.device), strict=True)
-    )
-    paths = Paths(branches, sorted_paths, batch.device)
-    return Pass({**batch.settings, **inputs}, (1, size), tokens, places, lambda: masks_on(paths, implementation))
+    inputs = dict(zip(_TREE_INPUTS, from_host(columns[:, None], batch.device), strict=True))
+    inputs |= {name: batch.per_token[name].new_zeros(1, size, device=batch.device) for name in batch.token_types}
+    paths = Paths(branches, sorted_paths, batch.device, implementation)
+    return Pass({**batch.settings, **inputs}, (1, size), tokens, places, paths)
 
 
-def padded_pass(batch: ModelBatch, chosen: Ints, image_offsets: Ints | None = None) -> Pass:
+def _rectangle(batch: ModelBatch, tokens: Ints, places: Ints, ids: Ints, others: Mapping[str, object]) -> Pass:
+    """`ids` give the shape, and what stands at padding."""
+    (count, width), columns = ids.shape, np.stack([ids, np.zeros_like(ids)])
+    columns[0].flat[places], columns[1].flat[places] = batch.rows.ids[tokens], 1
+    columns[1, :, 0] |= ~columns[1].any(1)  # a row with nothing to attend to may give NaN
+    inputs = dict(zip(("input_ids", "attention_mask"), from_host(columns, batch.device), strict=True))
+    per_token = batch.per_token_inputs(tokens, (count, width), places)
+    return Pass({**batch.settings, **inputs, **per_token, **others}, (count, width), tokens, places)
+
+
+def padded_pass(batch: ModelBatch, chosen: Ints, width: int, others: Mapping[str, object]) -> Pass:
     """The chosen rows, which ascend, padded on the right. There a causal model needs no positions to be told."""
     lengths = batch.rows.lengths[chosen]
-    shape, tokens = (len(chosen), max(int(lengths.max()), 1)), batch.rows.tokens(chosen, lengths)
-    places = ranges(np.arange(len(chosen)) * shape[1], lengths)
-    columns = np.zeros((2, *shape), np.int64)
-    columns[0].flat[places], columns[1].flat[places] = batch.rows.ids[tokens], 1
-    columns[1, :, 0] = 1  # a row with nothing to attend to may give NaN
-    ids, mask = from_host(columns, batch.device)
-    further = {**batch.per_token_inputs(tokens, shape, places), **batch.others_of(chosen, image_offsets)}
-    return Pass({**batch.settings, "input_ids": ids, "attention_mask": mask, **further}, shape, tokens, places)
+    tokens, places = batch.rows.tokens(chosen, lengths), ranges(np.arange(len(chosen)) * width, lengths)
+    return _rectangle(batch, tokens, places, np.zeros((len(chosen), width), np.int64), others)
+
+
+def pass_in_place(batch: ModelBatch, embedded_ids: int | None) -> Pass:
+    """All rows, with their padding where the caller put it. A model may find its padding by its id."""
+    ids = batch.input_ids.cpu().numpy().astype(np.int64)
+    ids[(ids < 0) | (ids >= (embedded_ids or np.inf))] = 0
+    return _rectangle(batch, np.arange(len(batch.rows.ids)), batch.rows.columns, ids, batch.others)
+
+
+def with_positions(padded: Pass, batch: ModelBatch, reach: int | None = None) -> Pass:
+    """Tells the model each token's position in its row, but none from `reach` on."""
+    if not isinstance(positions := padded.inputs.get("position_ids"), Tensor):
+        counted = np.zeros(padded.shape, np.int64)
+        counted.flat[padded.places] = batch.rows.positions[padded.tokens]
+        positions = from_host(counted, batch.device)
+    told = positions if reach is None else torch.clamp(positions, max=reach - 1)
+    return padded._replace(inputs={**padded.inputs, "position_ids": told})
 
 
 def idle_pass(batch: ModelBatch) -> Pass:
     """Two made-up tokens, for a pass that has no rows but must take place: ranks exchange parameters during it, and its
     backward pass gives each parameter a gradient of zeros.
     """
-    nothing = np.zeros(0, np.int64)
     ids, mask = from_host(np.array([[[0, 0]], [[1, 1]]]), batch.device)
-    further = batch.per_token_inputs(nothing, (1, 2), nothing)
-    return Pass({**batch.settings, "input_ids": ids, "attention_mask": mask, **further}, (1, 2), nothing, nothing)
+    further = batch.per_token_inputs(NO_ROWS, (1, 2), NO_ROWS)
+    return Pass({**batch.settings, "input_ids": ids, "attention_mask": mask, **further}, (1, 2), NO_ROWS, NO_ROWS)

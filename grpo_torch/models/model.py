@@ -1,18 +1,21 @@
 """A causal language model inside its wrappers: what it says of itself, and one call of it."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from grpo_torch.models.layouts import Pass
+from grpo_torch.models.lm_head.intercept import features_of
+from grpo_torch.models.rotary import RotaryLimit
 
 _ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+_SPECIAL, _TEXT = ("_token_id", "_token_index"), ("pad_", "bos_", "eos_")
 
 
 class Output(NamedTuple):
@@ -52,14 +55,37 @@ class Model:
         self.config: object = whole.get_text_config() if hasattr(whole, "get_text_config") else whole  # type: ignore[union-attr]
         self.implementation: str = getattr(self.config, "_attn_implementation", None) or ""
         self.image_token: int | None = getattr(whole, "image_token_id", None)
+        self.rotary_limit = RotaryLimit.of(self.config)
+        outputs, inputs = features_of(self.head)
+        self.vocabulary: int | None = outputs or getattr(self.config, "vocab_size", None)
+        self.width: int | None = inputs or getattr(self.config, "hidden_size", None)
 
     @property
-    def vocabulary(self) -> int | None:
-        return getattr(self.head, "out_features", None) or getattr(self.config, "vocab_size", None)
+    def embedding(self) -> nn.Module | None:
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            return self.inner.get_input_embeddings()  # type: ignore[operator]
+        return None
 
     @property
-    def width(self) -> int | None:
-        return getattr(self.head, "in_features", None) or getattr(self.config, "hidden_size", None)
+    def embedded_ids(self) -> int | None:
+        """Some models take more ids than they predict."""
+        rows = sum(getattr(self.embedding, name, 0) for name in ("num_embeddings", "num_additional_embeddings"))
+        return max(rows, self.vocabulary or 0) or None
+
+    @property
+    def special_ids(self) -> list[int]:
+        """Those that stand for an image, a video or a sound."""
+        given = getattr(getattr(self.inner, "config", None), "__dict__", {}).items()
+        return [x for name, x in given if type(x) is int and name.endswith(_SPECIAL) and not name.startswith(_TEXT)]
+
+    @property
+    def is_trained(self) -> bool:
+        return any(x.requires_grad and not x.is_inference() for x in self.outer.parameters())
+
+    @functools.cached_property
+    def places_images(self) -> bool:
+        """Whether it computes its own positions, in which an image's tokens do not count one each."""
+        return any(hasattr(type(module), "get_rope_index") for module in self.modules)
 
     def device_for(self, input_ids: Tensor) -> torch.device:
         """DDP and `device_map` take ids from the host."""
@@ -81,40 +107,18 @@ class Model:
                     return float(coefficient)
         raise ValueError(f"model reports an aux_loss, but no coefficient for it. Set {_ROUTER_COEFFICIENTS[0]} on it.")
 
-    def rotary_limit(self) -> tuple[int, bool] | None:
-        """The length past which rotary frequencies follow a pass's longest row, and whether they keep changing."""
-        given = getattr(self.config, "rope_parameters", None) or getattr(self.config, "rope_scaling", None) or {}
-        for rope in (given, *(x for x in given.values() if isinstance(x, dict))):
-            kind = rope.get("rope_type", rope.get("type"))
-            if kind == "longrope":
-                name = "original_max_position_embeddings"
-                return rope.get(name) or getattr(self.config, name), False
-            if kind == "dynamic" and (limit := getattr(self.config, "max_position_embeddings", None)):
-                return limit, True
-        return None
-
-    def set_mode(self, training: bool) -> None:
-        for module in self.modules:
-            module.training = training  # `train()` may do more, such as merge adapters
-
-    @contextlib.contextmanager
-    def keeping_modes(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.modules]
-        try:
-            yield
-        finally:
-            for module, training in modes:
-                module.training = training
-
-    def run(self, one: Pass, **more: object) -> Output:
+    def run(self, inputs: Mapping[str, object], unseen: bool = False) -> Output:
+        """A pass that is `unseen` goes around DDP, which would send rank 0's buffers and expect a backward pass."""
+        uncompiled = getattr(self.outer, "_orig_mod", self.outer)
+        is_ddp = isinstance(uncompiled, nn.parallel.DistributedDataParallel)
+        entry = cast(nn.Module, uncompiled.module) if unseen and is_ddp else self.outer
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.takes.values())
         defaults = {"use_cache": False} if takes_any or "use_cache" in self.takes else {}
-        inputs = tree_map(lambda x: x, one.inputs)  # a wrapper that fills a list must not fill the caller's
+        given = tree_map(lambda x: x, inputs)  # a wrapper that fills a list must not fill the caller's
         if not takes_any and "attention_mask" not in self.takes:
-            del inputs["attention_mask"]
+            del given["attention_mask"]
         try:
-            with one.context():
-                output = self.outer(**{**defaults, **inputs, **more})
+            output = entry(**{**defaults, **given})
         finally:
             if not torch.is_grad_enabled():  # or a later pass would find weights that were cast without a gradient
                 torch.clear_autocast_cache()

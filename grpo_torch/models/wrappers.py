@@ -1,6 +1,7 @@
 """The ranks that DDP, FSDP or DeepSpeed tie to this one."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -9,10 +10,23 @@ from torch import nn
 from grpo_torch.arrays import is_distributed
 from grpo_torch.models.model import Model
 
+_FSDP2_GROUPS: WeakKeyDictionary[nn.Module, list["dist.ProcessGroup"]] = WeakKeyDictionary()
+
 
 def _is_a(module: nn.Module, name: str) -> bool:
     """By name, as DeepSpeed may be missing, and FSDP is slow to import."""
     return any(kind.__name__ == name for kind in type(module).__mro__)
+
+
+def _fsdp2_groups(wrapper: nn.Module) -> list["dist.ProcessGroup"]:
+    """Only a sharded parameter shows its mesh, and a forward pass may leave all of them gathered."""
+    if wrapper not in _FSDP2_GROUPS:
+        for module in wrapper.modules():
+            if _is_a(module, "FSDPModule"):
+                module.reshard()  # type: ignore[operator]
+        meshes = [x.device_mesh for x in wrapper.parameters() if is_distributed(x)]  # type: ignore[attr-defined]
+        _FSDP2_GROUPS[wrapper] = max(meshes, key=lambda mesh: mesh.size()).get_all_groups() if meshes else []
+    return _FSDP2_GROUPS[wrapper]
 
 
 def _groups_of(wrapper: nn.Module) -> list["dist.ProcessGroup"] | None:
@@ -24,14 +38,13 @@ def _groups_of(wrapper: nn.Module) -> list["dist.ProcessGroup"] | None:
     if _is_a(wrapper, "FullyShardedDataParallel"):
         replicas = getattr(wrapper, "_inter_node_pg", None)  # of hybrid sharding, which has no public name
         return [wrapper.process_group, *filter(None, [replicas])]  # type: ignore[list-item]
-    if _is_a(wrapper, "FSDPModule"):
-        meshes = (x.device_mesh for x in wrapper.parameters() if is_distributed(x))  # type: ignore[attr-defined]
-        return next((mesh.get_all_groups() for mesh in meshes), [])
-    return None
+    return _fsdp2_groups(wrapper) if _is_a(wrapper, "FSDPModule") else None
 
 
 def is_sharded(model: Model) -> bool:
     """Whether FSDP or ZeRO-3 may hold a layer's weight only while that layer runs."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
     by_fsdp = any(_is_a(x, "FSDPModule") or _is_a(x, "FullyShardedDataParallel") for x in model.modules)
     return by_fsdp or any(hasattr(parameter, "ds_id") for parameter in model.inner.parameters())
 
@@ -39,9 +52,7 @@ def is_sharded(model: Model) -> bool:
 class Wrapping:
     def __init__(self, model: Model) -> None:
         modules = model.modules if dist.is_available() and dist.is_initialized() else []
-        # Empty if FSDP has all parameters gathered, and so no exchange to make in a forward pass.
-        self.groups = next((groups for module in modules if (groups := _groups_of(module)) is not None), None)
-        self.peers = self.groups or []
+        self.peers = self.groups = next(filter(None, map(_groups_of, modules)), [])
         if modules and not self.peers:  # ZeRO-3 gathers parameters also for a model that is called without its engine
             self.peers = [*filter(None, [getattr(next(model.inner.parameters(), None), "ds_process_group", None)])]
 
@@ -56,8 +67,6 @@ class Wrapping:
 
     def averaged_ranks(self, dp_group: "dist.ProcessGroup") -> int:
         """Of how many of these ranks the wrapper takes the mean gradient, where the loss needs their sum."""
-        if not self.groups:
-            return 1 if self.groups is None else dp_group.size()
         ranks, count = set(dist.get_process_group_ranks(dp_group)), 1
         for group in self.groups:
             count *= len(ranks.intersection(dist.get_process_group_ranks(group)))

@@ -4,19 +4,16 @@ A branch's tokens are queries, and the keys are those of its whole row, gathered
 a row with its shared prefix in a cache, so it takes no mask over the tree, and never more keys than the rows have.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from grpo_jax.semantics.tree.builder import Branches, Ints, offsets_of, ranges
-from grpo_torch.arrays import from_host
 from grpo_torch.tree.gather import gather
+from grpo_torch.tree.paths import Block, Paths
 
 Attention: TypeAlias = Callable[..., tuple[Tensor, object]]
 """Transformers' interface: `(module, query, key, value, mask, **options)` with operands of `[B, heads, L, D]`."""
@@ -24,75 +21,10 @@ Attention: TypeAlias = Callable[..., tuple[Tensor, object]]
 # Later versions of PyTorch want to be told that heads share keys.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _PLAIN_OPTIONS = ("scaling", "sliding_window", "position_ids")
-_ALIGNMENT = 32  # libraries round the keys past their last full vector differently, which would tie bits to the batch
-_WASTE = 1.5  # how much padding may enlarge a block's scores
-_CALL_IN_SCORES = {"cpu": 1 << 12, "other": 1 << 20}  # for each head, the scores that take as long as one more call
 
 
 class UnfitForTreeError(Exception):
     """The model does something that the tree cannot follow. The argument says what."""
-
-
-class Block(NamedTuple):
-    """Rows that attend in one call: their positions from `first` on to all their positions, padded on the right."""
-
-    rows: int
-    first: int
-    length: int
-
-
-class AttentionBlocks(NamedTuple):
-    shapes: list[Block]
-    queries: Tensor  # where each block's are in the tree, end to end
-    keys: Tensor
-    outputs: Tensor  # where the tree's tokens are among the queries
-
-
-def _group_into_blocks(shared: Ints, lengths: Ints, call_in_scores: int) -> list[list[int]]:
-    """Samples of one prompt begin at nearly the same position, and so end up together."""
-    blocks: list[list[int]] = []
-    first = length = useful = 0
-    for row in np.lexsort((lengths, shared // 64)).tolist():
-        scores = (lengths[row] - shared[row]) * lengths[row]
-        first, length, useful = min(first, shared[row]), max(length, lengths[row]), useful + scores
-        if not blocks or (len(blocks[-1]) + 1) * (length - first) * length > _WASTE * useful + call_in_scores:
-            blocks.append([])
-            first, length, useful = shared[row], lengths[row], scores
-        blocks[-1].append(row)
-    return blocks
-
-
-class Paths:
-    """A tree's rows as indices into it. Not a tuple or a dataclass, which wrappers would take apart."""
-
-    def __init__(self, branches: Branches, paths: list[Ints], device: torch.device) -> None:
-        grows = branches.own > 0
-        self._shared, self._lengths = branches.shared[grows], branches.lengths[grows]
-        self._paths, self._device = [path for path, kept in zip(paths, grows, strict=True) if kept], device
-        own = branches.own[grows]
-        self.size, self.most_keys = int(own.sum()), int(self._lengths.max())
-        self.most_queries = max(int(own.max()), 2)  # at 1, the kernel would split its sums as it does for decoding
-        self.query_offsets, self.key_offsets = (
-            from_host(offsets_of(x).astype(np.int32), device) for x in (own, self._lengths)
-        )
-        self.keys = from_host(np.concatenate(self._paths), device) if self._shared.any() else None
-
-    @functools.cached_property
-    def blocks(self) -> AttentionBlocks:
-        shared, lengths, aligned = self._shared, self._lengths, -(-self._lengths // _ALIGNMENT) * _ALIGNMENT
-        call_in_scores = _CALL_IN_SCORES["cpu" if self._device.type == "cpu" else "other"]
-        shapes, queries, keys, starts, start = [], [], [], np.zeros_like(shared), 0
-        for rows in _group_into_blocks(shared, aligned, call_in_scores):
-            first, length = int(shared[rows].min()), int(aligned[rows].max())
-            # Padding repeats the row's own last token, so that not even a NaN can pass between rows.
-            padded = np.stack([self._paths[row].take(np.arange(length), mode="clip") for row in rows])
-            shapes.append(Block(len(rows), first, length))
-            queries.append(padded[:, first:].ravel())
-            keys.append(padded.ravel())
-            starts[rows] = start + np.arange(len(rows)) * (length - first) + shared[rows] - first
-            start += len(queries[-1])
-        indices = np.concatenate(queries), np.concatenate(keys), ranges(starts, lengths - shared)
-        return AttentionBlocks(shapes, *(from_host(x, self._device) for x in indices))
 
 
 class TreeMask:
@@ -107,14 +39,21 @@ class TreeMask:
         self.of_block = of_block  # the model's own mask
         self.standard = standard  # its attention function is one of transformers', and so known to be plain
 
+    def __getitem__(self, index: object) -> "TreeMask":
+        """A model that can drop its leading queries slices its mask even when it keeps them all."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(part is not ... and part not in (slice(None), slice(0, None)) for part in parts):
+            raise UnfitForTreeError("it takes a part of its attention mask")
+        return self
 
-def _fused_dtype(query: Tensor, key: Tensor, value: Tensor) -> torch.dtype | None:
+
+def _fused_dtype(query: Tensor, value: Tensor) -> torch.dtype | None:
     """What PyTorch's kernel for rows of many lengths would compute in, if it can run."""
     if not (query.is_cuda and torch.version.cuda and torch.cuda.get_device_capability(query.device)[0] >= 8):
         return None
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
     width = query.shape[-1]
-    return dtype if dtype.itemsize == 2 and width == value.shape[-1] and width <= 256 and width % 8 == 0 else None
+    return dtype if dtype.itemsize == 2 and value.shape[-1] <= width <= 256 and width % 8 == 0 else None
 
 
 def _is_plain(mask: TreeMask, options: dict[str, object]) -> bool:
@@ -129,7 +68,10 @@ def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, sc
     """The kernel aligns its causal mask at the last query and key. It sums a row's keys in an order that depends only
     on their positions, so a row's bits do not depend on how much of it is shared.
     """
-    paths, device = mask.paths, query.device
+    paths, device, width = mask.paths, query.device, value.shape[-1]
+    if width < query.shape[-1]:  # as in latent attention
+        wide = nn.functional.pad(value, (0, query.shape[-1] - width))
+        return _in_one_kernel(query, key, wide, mask, scale)[..., :width].contiguous()
     if paths.keys is None:
         key, value = key.to(query.dtype), value.to(query.dtype)
     else:
@@ -154,13 +96,13 @@ def _in_blocks(
     """By the model's own function, on rows as it knows them."""
     shapes, queries, keys, outputs = mask.paths.blocks
     parts = [
-        _gather_eagerly(queries, query)[0].split([rows * (length - first) for rows, first, length in shapes]),
-        *(x.split([rows * length for rows, _, length in shapes]) for x in _gather_eagerly(keys, key, value)),
+        _gather_eagerly(queries, query)[0].split([block.rows * block.queries for block in shapes]),
+        *(x.split([block.rows * block.keys for block in shapes]) for x in _gather_eagerly(keys, key, value)),
     ]
     results, device = [], query.device
     for block, *flat in zip(shapes, *parts, strict=True):
         if options.get("position_ids") is not None:
-            positions = torch.arange(block.first, block.length, device=device)
+            positions = torch.arange(block.first, block.first + block.queries, device=device)
             options = {**options, "position_ids": positions.expand(block.rows, -1)}
         by_row = (x.unflatten(0, (block.rows, -1)).transpose(1, 2) for x in flat)
         own_mask = mask.of_block(block)
@@ -179,7 +121,7 @@ def attend_on_tree(
     if any(x.ndim != 4 or x.shape[0] != 1 or x.shape[2] != mask.paths.size for x in (query, key, value)):
         raise UnfitForTreeError("its attention covers more than the input's tokens")
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    if _is_plain(mask, options) and (dtype := _fused_dtype(query, key, value)) is not None:
+    if mask.paths.may_use_flash and _is_plain(mask, options) and (dtype := _fused_dtype(query, value)) is not None:
         scale: float | None = options.get("scaling")  # type: ignore[assignment]
         return _in_one_kernel(query.to(dtype), key, value, mask, scale).unsqueeze(0), None
     return _in_blocks(own, module, query, key, value, mask, options).unsqueeze(0), None

@@ -44,10 +44,15 @@ def forbid(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail(f"TRL's {name} ran"))
 
 
+def forbid_trls_objective(monkeypatch):
+    """By a function that it calls, as the adapter would run a patch of the objective itself."""
+    forbid(monkeypatch, sys.modules[trl.GRPOTrainer.__module__], "nanmin")
+
+
 def assert_same_logs(ours, stock, rel=2e-3, abs=2e-6):
     assert len(ours) == len(stock) == 2
     for mine, theirs in zip(ours, stock, strict=True):
-        assert mine.keys() == theirs.keys()
+        assert mine.keys() == {*theirs, "computed_tokens/forward", "computed_tokens/backward"}
         assert theirs["grad_norm"] > 1e-3
         for name in theirs.keys() - {"step_time"}:
             assert mine[name] == pytest.approx(theirs[name], rel=rel, abs=abs), name
@@ -76,7 +81,7 @@ def test_two_steps_with_real_sampling(tmp_path, monkeypatch, settings, lora):
         return train(cls, MODEL, reward, config(tmp_path, **settings), PROMPTS, peft_config=peft_config)
 
     stock = run(trl.GRPOTrainer)
-    forbid(monkeypatch, trl.GRPOTrainer, "_compute_loss")
+    forbid_trls_objective(monkeypatch)
     forbid(monkeypatch, trl_utils._ChunkedLogProbFunction, "apply")
     logs, gradients = run(GRPOTrainer)
     assert_same_logs(logs, stock[0])
@@ -281,7 +286,7 @@ def test_heads(pair, monkeypatch, kind, settings):
     stock, ours = pair(tiny_model(kind, **settings), **({"router_aux_loss_coef": 0.1} if kind == "afmoe" else {}))
     inputs = micro_batch(stock)
     assert_same_step(stock, ours, inputs)
-    forbid(monkeypatch, trl.GRPOTrainer, "_compute_loss")
+    forbid_trls_objective(monkeypatch)
     assert ours.compute_loss(ours.model, inputs).requires_grad
 
 

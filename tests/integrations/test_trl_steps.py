@@ -9,10 +9,10 @@ from own_logits import DEVICE, V
 from peft import LoraConfig
 from tiny_models import needs_the_tree, tiny_llava, tiny_model
 from transformers import TrainerCallback
-from trl_runs import assert_same_run, images_in_a_batch, run, stack_images
+from trl_runs import Clearing, assert_same_run, images_in_a_batch, run, stack_images
 
+from grpo_jax.semantics.tree.packers import _cuts
 from grpo_torch.integrations.trl import GRPOTrainer
-from grpo_torch.integrations.trl.dealing import _cuts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*TRL's own objective", "error:.*TRL's own head")
 
@@ -135,12 +135,8 @@ def passes_of(base, **keywords):
     """The tokens of each pass of the last step, and whether it had a gradient."""
     passes = []
 
-    class Clearing(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            passes.clear()
-
     def watch(trainer):
-        trainer.add_callback(Clearing())
+        trainer.add_callback(Clearing(passes))
         trainer.model.model.norm.register_forward_hook(
             lambda _, __, x: passes.append((x.shape[:2].numel(), x.requires_grad))
         )
@@ -172,8 +168,9 @@ def test_a_repeated_pass_drops_out_the_same():
 
     def watch(trainer):
         trainer.model.model.norm.register_forward_hook(lambda _, __, x: seen.append((x.requires_grad, x.detach())))
+        trainer.add_callback(Clearing(seen))  # of the probe's passes
 
-    small = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 1}
+    small = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 2}
     run(GRPOTrainer, lambda: tiny_model(attention_dropout=0.5), lambda _: False, watch, loss_type="vespo", **small)
     again = [x for has_gradient, x in seen if has_gradient][1:]
     assert again

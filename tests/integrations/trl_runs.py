@@ -53,6 +53,16 @@ class Gradients(TrainerCallback):
         )
 
 
+class Clearing(TrainerCallback):
+    """So that a list holds only what the last step added."""
+
+    def __init__(self, seen):
+        self.seen = seen
+
+    def on_step_begin(self, *_, **__):
+        self.seen.clear()
+
+
 def run(base, make_model=tiny_model, silent=every_other_group, prepare=None, edit=None, peft_config=None, **settings):
     """Each step's gradient and log, and the trainer. `edit` changes each generation, as a subclass might."""
     rng, gradients = np.random.default_rng(0), Gradients()
@@ -107,6 +117,8 @@ def assert_same_run(ours, stock, tolerance=5e-4):
         assert wanted.norm() > 1e-3
         assert (gradient - wanted).norm() < tolerance * wanted.norm()
     for mine, theirs in zip(ours[1], stock[1], strict=True):
-        assert {**mine, "step_time": 0} == pytest.approx(
+        own = {name: x for name, x in mine.items() if not name.startswith("computed_tokens/")}
+        assert len(own) == len(mine) - 2
+        assert {**own, "step_time": 0} == pytest.approx(
             {**theirs, "step_time": 0}, rel=tolerance, abs=2e-6, nan_ok=True
         )

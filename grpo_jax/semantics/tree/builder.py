@@ -66,6 +66,12 @@ class Branches(NamedTuple):
     def own(self) -> Ints:
         return self.lengths - self.shared
 
+    def only(self, rows: Ints) -> "Branches":
+        """Those of a tree of fewer rows. Two rows share the least of what all rows between them share."""
+        kept = np.flatnonzero(np.isin(self.rows, rows))
+        shared = np.minimum.reduceat(np.append(self.shared, 0), np.append(0, kept + 1))[:-1]
+        return Branches(self.rows[kept], shared, self.lengths[kept])
+
     def paths(self) -> list[Ints]:
         """Where each row's tokens are in the tree."""
         paths, starts = [np.zeros(0, np.int64)], offsets_of(self.own)

@@ -90,8 +90,8 @@ def read_rows(
     bounds = np.arange(batch + 1) * length
     if cu_seqlens is not None:
         given = checks.offsets(xp, "cu_seqlens", cu_seqlens, input_ids, read=True)
-        checks.check_offsets("cu_seqlens", list(given), length, partition=False)
         bounds = np.array(given)
+        checks.check_offsets("cu_seqlens", bounds.tolist(), length, partition=False)
         if len(bounds) < 2:
             raise ValueError("cu_seqlens must hold at least one sequence: [0, end of the first, ...].")
         present[:, bounds[-1] :] = wanted[:, bounds[-1] :] = False

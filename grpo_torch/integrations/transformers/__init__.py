@@ -18,13 +18,19 @@ from grpo_torch.integrations.transformers.objective import check_loss, check_sco
 from grpo_torch.integrations.transformers.reference import RefModel, check_ref_model, loss_against, run_reference
 from grpo_torch.integrations.transformers.router import with_router_loss
 from grpo_torch.keywords import HeadLossKeywords, LinearScoringKeywords
-from grpo_torch.models.batch import ModelBatch, read_batch
-from grpo_torch.models.forward import score_model
-from grpo_torch.models.layouts import LayoutName
-from grpo_torch.models.model import Model
-from grpo_torch.models.packing import Keywords, moved
-from grpo_torch.models.scorers import Scorer
-from grpo_torch.models.wrappers import Wrapping
+from grpo_torch.models import (
+    Keywords,
+    LayoutName,
+    Model,
+    ModelBatch,
+    RandomState,
+    Scorer,
+    Wrapping,
+    active_rates,
+    moved,
+    read_batch,
+    score_model,
+)
 
 __all__ = ["model_grpo_loss", "model_token_logps"]
 
@@ -56,10 +62,21 @@ def _read(
     model_inputs: Mapping[str, object] | None,
     given: Keywords,
 ) -> tuple[Model, ModelBatch, Keywords]:
-    batch = read_batch(input_ids, attention_mask, given["completion_mask"], model_inputs, given.get("cu_seqlens"))
-    held = Model(model)
-    device = held.device_for(input_ids)
-    return held, batch._replace(device=device), moved(given, device)
+    policy, mask = Model(model), given["completion_mask"]
+    batch = read_batch(policy, input_ids, attention_mask, mask, model_inputs, given.get("cu_seqlens"))
+    return policy, batch, moved(given, batch.device)
+
+
+def _refuse_noise(model: Model, function: str | None, compared: str) -> None:
+    """The pass drew random numbers. If nothing names their use, another thread did, or they changed nothing."""
+    names = {module: name for name, module in model.outer.named_modules()}
+    rates = [f"{names[module]}.{name} is {getattr(module, name):g}" for module, name in active_rates(model.modules)]
+    if cause := next(iter(rates), function and f"it calls {function}"):
+        raise ValueError(
+            f"model has active dropout or noise ({cause}), so it would differ from {compared} even with the same "
+            "weights, and on-policy tokens would be clipped or penalised. Set its dropout rates to 0, those of LoRA "
+            "too, or call model.eval()."
+        )
 
 
 def _whole_batch(reports: Iterable[Report], rank: int, device: torch.device) -> tuple[Tensor, int]:
@@ -88,8 +105,8 @@ def model_grpo_loss(
     """`grpo_loss` of the logits that `model` gives each row alone, wherever that row's padding lies.
 
     Padding is not computed, a prefix that rows share is computed once, and a row that can have no gradient gets no
-    backward pass. The logits are never built, unless the model does more to them than scale and cap them; one warning
-    then says so. `provenance` tells the layout, the reason for it, and how many tokens the model computed.
+    backward pass. The logits are never built, unless the model does more to them than scale and cap them. One warning
+    tells of each saving that is lost. `provenance` has the layout, its reason, and how many tokens were computed.
 
     Args:
         model: A causal language model, bare or wrapped in PEFT, DDP, FSDP, DeepSpeed or `torch.compile`.
@@ -112,34 +129,46 @@ def model_grpo_loss(
     def read() -> tuple[tuple[Model, ModelBatch, Keywords, Request[Tensor]], Report]:
         _check_keywords(keywords, KNOWN_TO_LOSS["head"])
         everything = {**named, **keywords, "dp_group": dp_group, "preflight": preflight}
-        held, batch, given = _read(model, input_ids, attention_mask, model_inputs, everything)
+        policy, batch, given = _read(model, input_ids, attention_mask, model_inputs, everything)
+        request = check_loss(policy, batch, given, ref_model is not None)
         if ref_model is not None:
-            check_ref_model(ref_model, held, batch)
-        request = check_loss(held, batch, given, ref_model is not None)
-        return (held, batch, given, request), {"rewards": [] if rewards is None or ranks.alone else rewards.tolist()}
+            check_ref_model(ref_model, policy, batch)
+        return (policy, batch, given, request), {"rewards": [] if rewards is None or ranks.alone else rewards.tolist()}
 
     if ranks.alone:
-        (held, batch, given, request), _ = read()
+        (policy, batch, given, request), _ = read()
         all_rewards, first = given["rewards"], 0
     else:  # so that all ranks raise if one would, and know the rewards of a group that spans them
-        (held, batch, given, request), reports = run_and_exchange(
+        (policy, batch, given, request), reports = run_and_exchange(
             read, lambda report: {f"DP rank {rank}": x for rank, x in enumerate(ranks.gather_objects(report))}
         )
         all_rewards, first = (None, 0) if rewards is None else _whole_batch(reports.values(), ranks.rank, batch.device)
 
     silent = silent_rows(request, batch, given, all_rewards, first) if torch.is_grad_enabled() else None
-    averaged = 1 if ranks.handle is None else Wrapping(held).averaged_ranks(ranks.handle)
+    averaged = 1 if ranks.handle is None else Wrapping(policy).averaged_ranks(ranks.handle)
     exact = request.objective.kl_is_exact
-    reference = None if ref_model is None else run_reference(ref_model, held, batch, given, layout, exact)
+    reference = None if ref_model is None else run_reference(ref_model, policy, batch, given, layout, exact)
 
-    def loss(policy: Scorer) -> GRPOLossResult[Tensor]:
-        return policy.loss(given) if reference is None else loss_against(reference, policy, given)
+    def loss(scorer: Scorer) -> GRPOLossResult[Tensor]:
+        return scorer.loss(given) if reference is None else loss_against(reference, scorer, given)
 
-    scored = score_model(held, batch, loss, layout=layout, silent=silent)
-    provenance = {**scored.scores.provenance, **scored.provenance, **(reference.provenance if reference else {})}
+    compared = [name for name in ("old_logps", "ref_logps") if given.get(name) is not None]
+    compared += [] if ref_model is None else ["ref_model"]
+    random_state = RandomState(batch.device) if compared else None
+    scored = score_model(policy, batch, loss, layout=layout, silent=silent)
+    if random_state is not None and random_state.has_advanced():
+        _refuse_noise(policy, scored.probe.noise, compared[0])
+    provenance = {
+        **scored.scores.provenance,
+        "layout": scored.layout.name,
+        "layout_reason": scored.layout.reason,
+        "model_tokens": scored.tokens,
+        "backward_tokens": scored.backward_tokens,
+        **(reference.provenance if reference else {}),
+    }
     result = dataclasses.replace(scored.scores, provenance=provenance)
     if (aux_loss := scored.output.aux_loss) is not None:
-        result = with_router_loss(result, aux_loss, held.router_coefficient(), request, batch.rows, ranks.handle)
+        result = with_router_loss(result, aux_loss, policy.router_coefficient(), request, batch.rows, ranks.handle)
     if averaged > 1 and result.loss.requires_grad:
         result.loss.register_hook(lambda gradient: gradient * averaged)
     return result
@@ -164,6 +193,6 @@ def model_token_logps(
     """
     _check_keywords(keywords, KNOWN_TO_SCORING["head"])
     named = {"completion_mask": completion_mask, "cu_seqlens": cu_seqlens}
-    held, batch, given = _read(model, input_ids, attention_mask, model_inputs, {**keywords, **named})
-    check_scoring(held, batch, given)
-    return score_model(held, batch, lambda scorer: scorer.logps(given), layout=layout).scores
+    policy, batch, given = _read(model, input_ids, attention_mask, model_inputs, {**keywords, **named})
+    check_scoring(policy, batch, given)
+    return score_model(policy, batch, lambda scorer: scorer.logps(given), layout=layout).scores

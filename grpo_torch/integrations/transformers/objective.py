@@ -12,12 +12,9 @@ from grpo_jax.semantics.arguments.options import OPTION_NAMES, Objective
 from grpo_jax.semantics.arguments.requests import Request, parse_loss, parse_scoring
 from grpo_jax.semantics.objective import Plan
 from grpo_jax.semantics.records import Inputs
-from grpo_jax.semantics.tree.builder import Flags
 from grpo_torch.arrays import xp
 from grpo_torch.kernels.native import NativeKernels
-from grpo_torch.models.batch import ModelBatch
-from grpo_torch.models.model import Model
-from grpo_torch.models.packing import Keywords
+from grpo_torch.models import Flags, Keywords, Model, ModelBatch
 
 _GROUPINGS = ("samples_per_prompt", "group_boundaries")
 _FOR_THE_HEAD = ("dp_group", "preflight", "logits_dtype")  # which it checks itself

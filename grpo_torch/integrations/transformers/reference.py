@@ -13,14 +13,22 @@ from torch import Tensor, nn
 
 from grpo_jax.semantics.arguments.keywords import KNOWN_TO_SCORING
 from grpo_torch import GRPOLossResult
-from grpo_torch.integrations.transformers.adapters import adapters_off, peft_model_in
-from grpo_torch.models.batch import ModelBatch
-from grpo_torch.models.forward import score_model
-from grpo_torch.models.layouts import LayoutName
-from grpo_torch.models.model import Model
-from grpo_torch.models.packing import Keywords, moved
-from grpo_torch.models.scorers import HeadScorer, Scorer
-from grpo_torch.models.wrappers import is_sharded
+from grpo_torch.integrations.transformers.adapters import adapters_off, check_base
+from grpo_torch.models import (
+    HeadScorer,
+    Keywords,
+    LayoutName,
+    Model,
+    ModelBatch,
+    Scorer,
+    active_rates,
+    is_sharded,
+    moved,
+    probe_model,
+    restoring,
+    score_model,
+    turn,
+)
 
 RefModel: TypeAlias = nn.Module | Literal["base"]
 
@@ -51,6 +59,18 @@ def _naming_the_argument() -> Iterator[None]:
         raise
 
 
+def _check_apart(ref_model: nn.Module, policy: Model) -> None:
+    """Frozen weights may be shared."""
+    theirs = {id(parameter) for parameter in ref_model.parameters()}
+    shared = [(id(x) in theirs, x.requires_grad) for x in policy.outer.parameters()]
+    if all(is_shared for is_shared, _ in shared) or any(map(all, shared)):
+        raise ValueError(
+            "ref_model shares the weights that model trains, so it would follow the policy. get_peft_model causes "
+            "that, as it edits a model in place. Pass ref_model='base' for a PEFT model with its adapters off, or a "
+            "copy.deepcopy of the model from before training."
+        )
+
+
 def check_ref_model(ref_model: RefModel, policy: Model, batch: ModelBatch) -> None:
     if changeable := batch.changeable_inputs:
         raise ValueError(
@@ -62,38 +82,58 @@ def check_ref_model(ref_model: RefModel, policy: Model, batch: ModelBatch) -> No
             theirs, own, ids = Model(ref_model).vocabulary, policy.vocabulary, batch.rows.ids
         if theirs and own and ((theirs <= ids) & (ids < own)).any():  # on which its embedding would fail
             raise _vocabulary_error(theirs, own)
+        _check_apart(ref_model, policy)
     elif not isinstance(ref_model, str):
         raise TypeError(f"ref_model must be a causal language model, 'base' or None, got {type(ref_model).__name__}.")
     elif ref_model != "base":
         raise ValueError(f"ref_model must be a model or 'base', got {ref_model!r}. Load it with from_pretrained.")
     else:
-        peft_model_in(policy)
+        check_base(policy)
 
 
-@contextlib.contextmanager
-def _frozen(ref_model: RefModel, policy: Model) -> Iterator[Model]:
-    """Without gradients or dropout."""
-    with torch.no_grad(), contextlib.nullcontext() if isinstance(ref_model, nn.Module) else adapters_off(policy):
-        model = Model(ref_model if isinstance(ref_model, nn.Module) else policy.outer)
-        with model.keeping_modes():
-            model.set_mode(training=False)
-            yield model
-
-
-def _on_its_device(model: Model, policy: Model, batch: ModelBatch) -> ModelBatch:
+def _on_its_device(model: Model, batch: ModelBatch) -> ModelBatch:
     """Parameters that are sharded or offloaded do not show where a model computes."""
     first = next(model.inner.parameters(), None)
-    if model.outer is policy.outer or first is None or first.is_meta or is_sharded(model):
+    if first is None or first.is_meta or is_sharded(model):
         return batch
     device = first.device
     return batch._replace(device=device, per_token=moved(batch.per_token, device), others=moved(batch.others, device))
 
 
+def _needs_evaluation_mode(model: Model, batch: ModelBatch, layout: LayoutName | None) -> bool:
+    """To turn its noise off, or to keep its running statistics."""
+    training = [module for module in model.modules if module.training]
+    if active_rates(training) or any(vars(module).get("track_running_stats") for module in training):
+        return True
+    return bool(training) and probe_model(model, batch, layout).noise is not None
+
+
+@contextlib.contextmanager
+def _frozen(
+    ref_model: RefModel, policy: Model, batch: ModelBatch, layout: LayoutName | None
+) -> Iterator[tuple[Model, ModelBatch]]:
+    """Without gradients or dropout. The base keeps the policy's mode, as a policy with dropout is refused."""
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        if isinstance(ref_model, nn.Module):
+            batch = _on_its_device(model := Model(ref_model), batch)
+            with turn(model.inner, alone=False):
+                changes_mode = _needs_evaluation_mode(model, batch, layout)
+            if changes_mode:
+                stack.enter_context(turn(model.inner, alone=True))
+                stack.enter_context(restoring(list(model.inner.modules()), is_sharded(model)))
+                for module in model.inner.modules():
+                    module.training = False  # `eval()` may do more, such as merge adapters
+        else:
+            stack.enter_context(turn(policy.inner, alone=True))
+            stack.enter_context(adapters_off(policy))
+            model = Model(policy.outer)
+        yield model, batch
+
+
 def run_reference(
     ref_model: RefModel, policy: Model, batch: ModelBatch, keywords: Keywords, layout: LayoutName | None, exact: bool
 ) -> Reference:
-    with _naming_the_argument(), _frozen(ref_model, policy) as model:
-        own = _on_its_device(model, policy, batch)
+    with _naming_the_argument(), _frozen(ref_model, policy, batch, layout) as (model, own):
 
         def keep(scorer: Scorer) -> Reference:
             if not exact:
@@ -104,7 +144,7 @@ def run_reference(
             return Reference(scorer, scorer.columns)
 
         scored = score_model(model, own, keep, layout=layout)
-    provenance = {f"ref_{key}": scored.provenance[key] for key in ("layout", "layout_reason")}
+    provenance: dict[str, object] = {"ref_layout": scored.layout.name, "ref_layout_reason": scored.layout.reason}
     return dataclasses.replace(scored.scores, provenance=provenance)
 
 

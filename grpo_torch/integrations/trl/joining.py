@@ -1,15 +1,18 @@
 """An optimizer step's micro-batches as one batch, from which any rows can be taken."""
 
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from grpo_jax.semantics.tree.builder import Ints
 from grpo_torch.arrays import from_host
-from grpo_torch.integrations.trl.objective import Inputs
-from grpo_torch.integrations.trl.scoring import IMAGE_INPUTS
+from grpo_torch.integrations.trl.proxy import IMAGE_INPUTS
+from grpo_torch.models import Ints
+
+Inputs: TypeAlias = dict[str, Any]
+"""A batch as TRL holds it."""
 
 
 def _given(inputs: Inputs) -> set[str]:

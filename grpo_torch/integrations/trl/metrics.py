@@ -8,6 +8,7 @@ from grpo_jax.semantics.formulas.terms import log_ratio_of
 from grpo_jax.semantics.records import present
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import xp
+from grpo_torch.integrations.trl.proxy import TokenCounts
 from grpo_torch.integrations.trl.settings import CLIPPED_LOSSES
 
 
@@ -48,3 +49,13 @@ def loss_metrics(
         metrics["clip_ratio/low_min"] = min((low / ratios)[ratios > 0].tolist(), default=torch.nan)
         metrics["clip_ratio/high_max"] = max((high / ratios)[ratios > 0].tolist(), default=torch.nan)
     return metrics
+
+
+def log_token_shares(trainer: Any, counts: TokenCounts) -> None:
+    """Of the tokens that TRL would have computed on all ranks, since the last call. Uncounted passes saved nothing."""
+    own = torch.tensor(counts.take(), device=trainer.accelerator.device)
+    forward, backward, trls_forward, trls_backward = trainer.accelerator.reduce(own, "sum").tolist()
+    metrics = trainer._metrics["train" if trainer.model.training else "eval"]
+    metrics["computed_tokens/forward"].append(forward / trls_forward if trls_forward else 1.0)
+    if trainer.model.training:
+        metrics["computed_tokens/backward"].append(backward / trls_backward if trls_backward else 1.0)

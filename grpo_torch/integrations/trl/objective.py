@@ -3,23 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from grpo_jax.semantics.records import present
-from grpo_jax.semantics.tree.builder import Flags
 from grpo_torch import GRPOLossResult, grpo_loss_from_logps
 from grpo_torch.integrations.trl import settings
+from grpo_torch.integrations.trl.joining import Inputs
 from grpo_torch.integrations.trl.metrics import loss_metrics
+from grpo_torch.integrations.trl.proxy import Outputs, Score, token_scores
 from grpo_torch.integrations.trl.sampler import correction, correction_metrics
-from grpo_torch.integrations.trl.scoring import Outputs, Score, token_scores
-from grpo_torch.models.packing import Keywords
-from grpo_torch.models.scorers import Scorer
-
-Inputs: TypeAlias = dict[str, Any]
-"""A batch as TRL holds it."""
+from grpo_torch.models import Flags, Keywords, Scorer
 
 
 class RowsLoss(NamedTuple):

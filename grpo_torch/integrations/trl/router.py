@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.tree.rows import TextRows
 from grpo_torch.arrays import from_host
-from grpo_torch.models.layouts import Pass
+from grpo_torch.models import Pass, TextRows
 
 
 def router_load(router_logits: tuple[Tensor, ...], chosen: int, rows: TextRows, one: Pass) -> Tensor:

@@ -1,103 +1,164 @@
-"""What TRL's scoring method calls in place of the model, and what it must leave to TRL."""
+"""TRL's scoring method, run on a proxy of the model, with a count of the tokens that this spares."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from grpo_jax.semantics.tree.builder import Flags
-from grpo_torch.integrations.trl.router import balance_loss, router_load
-from grpo_torch.models.batch import read_batch
-from grpo_torch.models.forward import score_model
-from grpo_torch.models.model import Model
-from grpo_torch.models.packing import Keywords
-from grpo_torch.models.scorers import Scorer
-
-IMAGE_INPUTS = (
-    "images",  # in TRL 1.21, which has a processor make the model's inputs; 1.20 passes those below
-    "pixel_values",
-    "image_grid_thw",
-    "num_images",
-    "pixel_attention_mask",
-    "spatial_shapes",
-    "num_tiles",
-    "image_sizes",
-    "token_type_ids",
-    "mm_token_type_ids",
-    "image_position_ids",
+from grpo_jax.integrations.versions import is_newer
+from grpo_torch.arrays import from_host
+from grpo_torch.integrations.trl import settings
+from grpo_torch.integrations.trl.joining import Inputs, whole_rows
+from grpo_torch.integrations.trl.overrides import is_trls_own
+from grpo_torch.integrations.trl.proxy import (
+    IMAGE_INPUTS,
+    EntropyUse,
+    ModelProxy,
+    Outputs,
+    Score,
+    TokenCounts,
+    UnknownToAdapterError,
+    model_settings,
+    token_scores,
 )
-_KNOWN = {"input_ids", "attention_mask", "labels", "fused_lm_head", "support_ids"}
-_IGNORED = -100
+from grpo_torch.models import Budget, Flags, Model, Wrapping, probe_model, read_batch, schedule_rows
 
-EntropyUse = Literal["none", "logged", "perhaps trained", "trained"]
+Scores: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
+"""Log-probabilities, entropies and a router's auxiliary loss."""
 
-Score = Callable[[Scorer, Keywords], Mapping[str, Any]]
-"""From a scorer and the keywords that describe the sampling, to the fields that TRL reads."""
-
-
-class UnknownToAdapterError(Exception):
-    """TRL passed, or asked for, something that the adapter does not know. The argument is its name."""
+_FIRST_ARGUMENTS = ("model", "input_ids", "attention_mask", "logits_to_keep")
+_TEXT_ARGUMENTS = {*_FIRST_ARGUMENTS, "batch_size", "compute_entropy", "compute_aux_loss", "sampling_mask"}
 
 
-class Outputs:
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        vars(self).update(fields)
-
-    def __getattr__(self, name: str) -> Any:
-        raise UnknownToAdapterError(f"the output {name}")
+def _by_name(method: Callable[..., object], args: Sequence[object]) -> dict[str, Any]:
+    """A newer TRL may have more positional arguments, or another order after the first few."""
+    later = list(inspect.signature(method).parameters)[len(_FIRST_ARGUMENTS) :]
+    return dict(zip(chain(_FIRST_ARGUMENTS, later, repeat("more arguments")), args, strict=False))
 
 
-def token_scores(scorer: Scorer, sampling: Keywords, *, entropy: EntropyUse) -> dict[str, Tensor]:
-    """TRL's entropy is the whole vocabulary's, also where its log-probabilities are a support's."""
-    if entropy == "none":
-        return {"log_probs": scorer.logps(sampling)}
-    truncated, whole = sampling["support_ids"] is not None, {"support_ids": None, "entropy_bonus": entropy == "trained"}
-    with torch.no_grad() if truncated and entropy == "logged" else contextlib.nullcontext():
-        logps, entropies = scorer.logps_and_entropy({**sampling, **whole})
-    return {"log_probs": scorer.logps(sampling) if truncated else logps, "entropy": entropies}
+def unknown_among(given: Mapping[str, object], known: set[str]) -> str:
+    return ", ".join(name for name, value in given.items() if name not in known and value is not None)
 
 
-def experts_per_token(model: Model) -> int:
-    return getattr(model.config, "num_experts_per_tok", 1)
+class Scoring:
+    """`stock` is the trainer as the classes beneath the adapter see it, so that no call comes back to the adapter."""
 
+    def __init__(self, trainer: settings.Trainer, stock: settings.Trainer) -> None:
+        self.trainer, self.stock, self.is_newer = trainer, stock, is_newer("trl")
+        self.temperature: float = trainer.temperature  # TRL's head keeps this one, whatever is set later
+        self.for_the_model = {"output_router_logits", *IMAGE_INPUTS}
+        self.counts = {True: TokenCounts(), False: TokenCounts()}  # in training, and in evaluation
+        self._said: set[str] = set()
+        self._ready: Scores | None = None
 
-@dataclasses.dataclass
-class ModelProxy:
-    """TRL's method cuts a batch and its images into parts, and calls this on each for its last `length` tokens."""
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=1)
 
-    model: Model
-    length: int
-    score: Score
-    temperature: float
-    float32: bool
-    for_the_model: Collection[str]  # the names of further inputs that it gets as they are
-    mask: Tensor | None = None  # if there is one part: fewer tokens than TRL would score
-    silent: Flags | None = None
-    outputs: Outputs | None = None  # of the last part
+    @property
+    def count(self) -> TokenCounts:
+        return self.counts[self.trainer.model.training]
 
-    def __call__(self, *positional: object, **inputs: Any) -> Outputs:
-        unknown = [name for name in inputs.keys() - {*_KNOWN, *self.for_the_model} if inputs[name] is not None]
-        if unknown or positional or not inputs.get("fused_lm_head") or "labels" not in inputs:
-            raise UnknownToAdapterError(", ".join(sorted(unknown)) or "this way of calling the model")
-        last, supports = slice(inputs["labels"].shape[1] - self.length, None), inputs.get("support_ids")
-        sampling = {"support_ids": None if supports is None else supports[:, last], "temperature": self.temperature}
-        own = {"output_router_logits": False} if self.model.reports_router_loss({}) else {}
-        own |= {name: value for name, value in inputs.items() if name in self.for_the_model}
-        labelled = (inputs["labels"][:, last] != _IGNORED) & inputs["attention_mask"][:, last].bool()
-        mask = labelled if self.mask is None else self.mask
-        batch = read_batch(inputs["input_ids"], inputs["attention_mask"], mask, own)
-        scored = score_model(
-            self.model, batch, lambda scorer: self.score(scorer, sampling), silent=self.silent, float32=self.float32
+    def budget(self, shapes: Sequence[tuple[int, int, int]]) -> Budget:
+        """What the largest of TRL's micro-batches holds. Each shape is its rows, prompt columns and other columns."""
+        rows, prompts, completions = np.array(shapes).T
+        sizes = rows * (prompts + completions), rows * completions, rows, prompts.max() + completions
+        tokens, scored_tokens, most_rows, width = (int(x.max()) for x in sizes)
+        return Budget(tokens, scored_tokens, most_rows, width, self.trainer.pad_to_multiple_of or 1)
+
+    def entropy_use(self, computed: bool) -> EntropyUse:
+        """A subclass, or a newer TRL, may train on the entropy without saying so."""
+        if not computed:
+            return "none"
+        return "trained" if not self.is_newer and settings.has_entropy_bonus(self.trainer) else "perhaps trained"
+
+    def needs_trls_shapes(self, model: Model, ids: Tensor) -> bool:
+        """Whether the model has noise whose scale follows the shape of a pass."""
+        with self.trainer.accelerator.autocast():
+            routers = {"output_router_logits": True} if self.trainer.aux_loss_enabled else {}
+            empty = read_batch(model, ids[:0], None, ids[:0, :0], model_settings(model, routers))
+            return probe_model(model, empty).padding.scales_noise
+
+    def _proxy(self, model: Model, length: int, score: Score, **more: Any) -> ModelProxy:
+        trainer, head = self.trainer, (self.temperature, self.trainer.args.cast_lm_head_to_fp32)
+        multiple = trainer.pad_to_multiple_of or 1
+        return ModelProxy(model, length, score, *head, self.for_the_model, multiple, self.count, **more)
+
+    def scores(self, model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> Scores:
+        """The old, the reference and the current log-probabilities all come from the same layout and kernels."""
+        if self._ready is not None:
+            return self._ready
+        method = self.stock._get_per_token_logps_and_entropies
+        given: dict[str, Any] = {**_by_name(method, (model, *args)), **kwargs}
+        tokens = given["input_ids"].numel() if "input_ids" in given else 0
+        self.count.add_trls(tokens)
+        try:
+            if unknown := unknown_among(given, {*_TEXT_ARGUMENTS, *IMAGE_INPUTS}):
+                raise UnknownToAdapterError(unknown)
+            score = functools.partial(token_scores, entropy=self.entropy_use(given.get("compute_entropy", False)))
+            proxy = self._proxy(Model(model), given["logits_to_keep"], score, checks_noise=True)
+            if is_trls_own(method) and self._can_schedule(proxy.model, given):
+                return self._scheduled_logps(proxy, given), None, None
+            return method(proxy, *args, **kwargs)
+        except UnknownToAdapterError as error:
+            self.say_once(f"With {error}, TRL's own head and loss run, not grpo_torch.")
+        self.count.add_ours(tokens, tokens * torch.is_grad_enabled())
+        return method(model, *args, **kwargs)
+
+    def _can_schedule(self, model: Model, given: dict[str, Any]) -> bool:
+        """As TRL asks for the old and reference log-probabilities of a whole generation, if no rank has images."""
+        more = given.get("compute_entropy") or given.get("compute_aux_loss") or torch.is_grad_enabled()
+        if more or not given.get("batch_size"):
+            return False
+        has_images = bool(unknown_among(given, _TEXT_ARGUMENTS))
+        return not Wrapping(model).greatest([has_images], given["input_ids"].device)[0]
+
+    def _scheduled_logps(self, proxy: ModelProxy, given: dict[str, Any]) -> Tensor:
+        ids, mask, length, size = (given[name] for name in (*_FIRST_ARGUMENTS[1:], "batch_size"))
+        model, supports, proxy.scheduled = proxy.model, given.get("sampling_mask"), True
+        batch = read_batch(model, ids, mask, mask[:, -length:], model_settings(model, {}))
+        with self.trainer.accelerator.autocast():
+            passes = schedule_rows(model, batch, self.budget([(size, ids.shape[1] - length, length)])).live
+        logps = torch.zeros(len(ids), length, dtype=torch.float32, device=ids.device)
+        for rows in passes:
+            index = from_host(rows, ids.device) if len(rows) else slice(1)
+            present = mask[index] * bool(len(rows))  # a pass that only another rank needs is all padding
+            more = {} if supports is None else {"sampling_mask": supports[index]}
+            logps[index] += self.stock._get_per_token_logps_and_entropies(proxy, ids[index], present, length, **more)[0]
+        return logps
+
+    def run(
+        self,
+        model: Model,
+        inputs: Inputs,
+        score: Score,
+        mask: Tensor | None = None,
+        silent: Flags | None = None,
+        scheduled: bool = False,
+    ) -> Outputs:
+        """TRL's method prepares the model's inputs. All rows are one part."""
+        length = inputs["completion_ids"].shape[1]
+        proxy = self._proxy(model, length, score, mask=mask, silent=silent, scheduled=scheduled)
+        more = {name: inputs[name] for name in (*IMAGE_INPUTS, "sampling_mask") if inputs.get(name) is not None}
+        self.stock._get_per_token_logps_and_entropies(
+            proxy, *whole_rows(inputs), length, compute_aux_loss=self.trainer.aux_loss_enabled, **more
         )
-        load = aux_loss = None
-        if own.get("output_router_logits"):
-            if (logits := scored.output.router_logits) is None:
-                raise ValueError(f"{self.model.name} returns no router_logits. Set router_aux_loss_coef=0.")
-            chosen, load = experts_per_token(self.model), torch.zeros(len(mask), 2, 0, device=mask.device)
-            load = router_load(logits, chosen, batch.rows, scored.last).to(mask.device) if logits else load
-            aux_loss = balance_loss(load, chosen)
-        self.outputs = Outputs({**scored.scores, "aux_loss": aux_loss, "router_load": load})
-        return self.outputs
+        assert proxy.outputs is not None
+        return proxy.outputs
+
+    @contextlib.contextmanager
+    def answering(self, scores: Scores) -> Iterator[None]:
+        """Meanwhile, TRL's objective gets these when it asks for a micro-batch's scores."""
+        self._ready = scores
+        try:
+            yield
+        finally:
+            self._ready = None

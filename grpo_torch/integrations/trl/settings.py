@@ -1,10 +1,13 @@
 """A TRL trainer's settings as keywords of the loss, and the ones that stay with TRL's own code."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
+from grpo_torch import Objective
 from grpo_torch.integrations.trl.sampler import MODES
+
+Trainer: TypeAlias = Any
 
 CLIPPED_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
@@ -18,7 +21,8 @@ def has_sequence_ratio_in_kl(trainer: Any) -> bool:
 
 
 def has_entropy_bonus(trainer: Any) -> bool:
-    return bool(trainer.entropy_coef or trainer.use_adaptive_entropy)
+    """TRL decides this once, whatever `entropy_coef` is later."""
+    return bool(trainer._entropy_bonus_enabled)
 
 
 def needs_trl_objective(trainer: Any) -> list[str]:
@@ -31,13 +35,17 @@ def needs_trl_objective(trainer: Any) -> list[str]:
         "top_entropy_quantile": trainer.top_entropy_quantile < 1,
         "off_policy_mask_threshold": trainer.off_policy_mask_threshold is not None,
         # TRL's bonus is a token mean whatever the loss type, and its controller keeps state.
-        "entropy_coef": trainer.entropy_coef != 0,
-        "use_adaptive_entropy": trainer.use_adaptive_entropy,
+        "use_adaptive_entropy" if trainer.use_adaptive_entropy else "entropy_coef": has_entropy_bonus(trainer),
         "delta <= 1 + epsilon_high": loss in CLIPPED_LOSSES and delta is not None and delta <= 1 + high,
         "cispo with epsilon_high < 1": loss == "cispo" and high < 1,
         "vllm_importance_sampling_mode": vllm and trainer.vllm_importance_sampling_mode not in MODES,
     }
-    return [name for name, used in settings.items() if used]
+    names = [name for name, used in settings.items() if used]
+    try:
+        Objective(beta=trainer.beta, **({} if names else _surrogate(trainer)))
+    except (TypeError, ValueError) as error:  # TRL checks few ranges
+        names.append(f"a setting that grpo_torch refuses ({str(error).rstrip('.')})")
+    return names
 
 
 def _surrogate(trainer: Any) -> dict[str, Any]:

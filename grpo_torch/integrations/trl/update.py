@@ -4,117 +4,49 @@ Those cuts still count: each micro-batch has its own metrics, and may have its o
 router's loss. So the passes only fill a table of scores, and each micro-batch is then judged on its rows of that table.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from accelerate.utils import DistributedType
 from torch import Tensor
 
 from grpo_jax.semantics.records import present
-from grpo_jax.semantics.tree.builder import Ints, offsets_of
 from grpo_torch.arrays import from_host
 from grpo_torch.integrations.trl import settings
-from grpo_torch.integrations.trl.dealing import Dealer, Room
-from grpo_torch.integrations.trl.joining import join, rows_of, whole_rows
-from grpo_torch.integrations.trl.objective import (
-    Inputs,
-    RowsLoss,
-    logged,
-    loss_mask,
-    loss_of_rows,
-    loss_of_scores,
-    silent_rows,
-)
+from grpo_torch.integrations.trl.accumulation import Accumulation, before_the_last
+from grpo_torch.integrations.trl.joining import Inputs, join, rows_of, whole_rows
+from grpo_torch.integrations.trl.micro_batch import MicroBatchLoss
+from grpo_torch.integrations.trl.objective import RowsLoss, logged, loss_mask, loss_of_rows, loss_of_scores, silent_rows
+from grpo_torch.integrations.trl.proxy import EntropyUse, experts_per_token, model_settings, token_scores
 from grpo_torch.integrations.trl.router import balance_loss
-from grpo_torch.integrations.trl.scoring import experts_per_token, token_scores
-from grpo_torch.models.batch import read_batch
-from grpo_torch.models.forward import random_state
-from grpo_torch.models.model import Model
-
-if TYPE_CHECKING:
-    from grpo_torch.integrations.trl.trainer import GRPOTrainer
+from grpo_torch.models import Ints, Model, RandomState, read_batch, schedule_rows
 
 Scores = dict[str, Tensor]
 """`log_probs`, `entropy` and perhaps `router_load`, by row."""
 
 
-@contextlib.contextmanager
-def _before_the_last(trainer: "GRPOTrainer", is_last: bool) -> Iterator[None]:
-    """As in a micro-batch that does not end its step. At the end, DeepSpeed steps and TRL adapts its entropy bonus."""
-    syncs = trainer.accelerator.sync_gradients
-    trainer.accelerator.sync_gradients = syncs and is_last
-    try:
-        yield
-    finally:
-        trainer.accelerator.sync_gradients = syncs
-
-
-class Accumulation:
-    """The backward passes of a step. The last one is left to the trainer, whose wrappers then exchange gradients."""
-
-    def __init__(self, trainer: "GRPOTrainer", model: Model, passes: int) -> None:
-        self.trainer, self.model, self.left = trainer, model, passes
-        self.last: Tensor | None = None
-
-    @contextlib.contextmanager
-    def one_pass(self) -> Iterator[None]:
-        """Around a forward pass and its `add`."""
-        self.left -= 1
-        accelerator = self.trainer.accelerator
-        always_syncs = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-        defers = self.left and not always_syncs and accelerator.distributed_type != DistributedType.DEEPSPEED
-        with accelerator.no_sync(self.model.outer) if defers else contextlib.nullcontext():
-            yield
-
-    def add(self, loss: Tensor) -> None:
-        if not self.left:
-            self.last = loss
-            return
-        accelerator = self.trainer.accelerator
-        unscaled = {"scale_wrt_gas": False} if accelerator.distributed_type == DistributedType.DEEPSPEED else {}
-        with _before_the_last(self.trainer, False):
-            accelerator.backward(loss, **unscaled)
-
-    def finish(self, value: Tensor) -> Tensor:
-        """The whole step's loss, with the gradient that is still missing."""
-        last = present(self.last)
-        return value.detach() + (last - last.detach())
-
-
-def in_turn(trainer: "GRPOTrainer", model: Model, micro_batches: Sequence[Inputs]) -> Tensor:
-    """A pass for each of TRL's own micro-batches."""
-    accumulation, values = Accumulation(trainer, model, len(micro_batches)), []
-    for inputs in micro_batches:
-        with accumulation.one_pass(), _before_the_last(trainer, not accumulation.left):
-            loss = trainer._loss_of_micro_batch(model, inputs)
-            accumulation.add(loss)
-        values.append(loss.detach())
-    return accumulation.finish(torch.stack(values).sum())
-
-
 class Update:
-    def __init__(self, trainer: "GRPOTrainer", model: Model, micro_batches: Sequence[Inputs]) -> None:
-        self.trainer, self.model, self.micro_batches = trainer, model, micro_batches
-        self.batch, self.table = join(micro_batches), Scores()
-        self.bounds = offsets_of([len(inputs["completion_ids"]) for inputs in micro_batches])
-        self.own_objective = not settings.needs_trl_objective(trainer)
-        self.trains_entropy = settings.has_entropy_bonus(trainer)
-        sizes = [(*x["completion_ids"].shape, x["prompt_ids"].shape[1]) for x in micro_batches]
-        room = Room(*np.max([(rows, rows * (prompt + width), rows * width) for rows, width, prompt in sizes], 0))
-        routers = {"output_router_logits": True} if trainer.aux_loss_enabled else {}
-        read = read_batch(*whole_rows(self.batch), self.batch["completion_mask"], routers)
+    def __init__(self, loss: MicroBatchLoss, model: Model, micro_batches: Sequence[Inputs]) -> None:
+        self.loss, self.trainer, self.model, self.micro_batches = loss, loss.trainer, model, micro_batches
+        trainer, self.batch, self.table = loss.trainer, join(micro_batches), Scores()
+        self.bounds = np.cumsum([0, *(len(inputs["completion_ids"]) for inputs in micro_batches)])
+        self.own_objective, self.trains_entropy = loss.uses_our_objective(), settings.has_entropy_bonus(trainer)
+        for inputs in micro_batches:
+            loss.count(inputs)
+        routers = model_settings(model, {"output_router_logits": True} if trainer.aux_loss_enabled else {})
+        rows = read_batch(model, *whole_rows(self.batch), self.batch["completion_mask"], routers)
+        budget = loss.scoring.budget([(*x["prompt_ids"].shape, x["completion_ids"].shape[1]) for x in micro_batches])
         with trainer.accelerator.autocast():
-            self.deal = Dealer(model, read, room).deal(silent_rows(trainer, self.batch))
-        self.accumulation = Accumulation(trainer, model, len(self.deal.live))
+            self.schedule = schedule_rows(model, rows, budget, silent_rows(trainer, self.batch))
+        self.accumulation = Accumulation(trainer, len(self.schedule.live))
+        self.run_pass = functools.partial(loss.scoring.run, model, scheduled=True)
 
     def _score(self, rows: Ints) -> Scores:
-        inputs, use = rows_of(self.batch, rows), "trained" if self.trains_entropy else "logged"
+        inputs = rows_of(self.batch, rows)
+        use: EntropyUse = "trained" if self.trains_entropy else "logged"
         mask = loss_mask(inputs) if self.own_objective else None
-        outputs = self.trainer._run(self.model, inputs, functools.partial(token_scores, entropy=use), mask)  # type: ignore[arg-type]
+        outputs = self.run_pass(inputs, functools.partial(token_scores, entropy=use), mask)
         names = ("log_probs", "entropy", "router_load")
         return {name: x[: len(rows)] for name in names if (x := getattr(outputs, name)) is not None}
 
@@ -134,12 +66,12 @@ class Update:
             width, load = inputs["completion_ids"].shape[1], self.table.get("router_load")
             logps, entropy = (self.table[name][start:stop, :width] for name in ("log_probs", "entropy"))
             aux_loss = None if load is None else balance_loss(load[start:stop], experts_per_token(self.model))
-            with _before_the_last(trainer, len(losses) == len(self.micro_batches) - 1):
+            with before_the_last(trainer, len(losses) == len(self.micro_batches) - 1):
                 if self.own_objective:
                     found = RowsLoss(loss_of_scores(trainer, inputs, logps, entropy), aux_loss)
                     losses.append(logged(trainer, inputs, found))
                 else:
-                    losses.append(trainer._trl_loss_of_scores(self.model, inputs, (logps, entropy, aux_loss)))
+                    losses.append(self.loss.by_trl(self.model, inputs, (logps, entropy, aux_loss)))
         return torch.stack(losses).sum()
 
     def _row_by_row(self) -> Tensor:
@@ -147,15 +79,15 @@ class Update:
         trainer = self.trainer
         divisors = [float(settings.normalization(trainer, x, loss_mask(x))["denominator"]) for x in self.micro_batches]
         scales = np.repeat(divisors[0] / np.array(divisors, np.float32), np.diff(self.bounds))
-        for rows in self.deal.live:
+        for rows in self.schedule.live:
             inputs = rows_of(self.batch, rows)
-            run = functools.partial(trainer._run, self.model, inputs, mask=loss_mask(inputs))
+            run = functools.partial(self.run_pass, inputs, mask=loss_mask(inputs))
             own = (
                 from_host(scales[rows], inputs["completion_ids"].device)
                 if len(set(divisors)) > 1 and len(rows)
                 else None
             )
-            with self.accumulation.one_pass():
+            with self.accumulation.next_pass():
                 result = loss_of_rows(trainer, inputs, run, divisors[0], own).result
                 # The metrics take the entropy only as each row's sum, so its first active token may hold it all.
                 mask = loss_mask(inputs)
@@ -170,9 +102,9 @@ class Update:
 
         One pass keeps its graph meanwhile. The others run again, with the same dropout.
         """
-        (*repeated, held), like, states = self.deal.live, self.batch["completion_ids"], []
+        (*repeated, kept), device, states = self.schedule.live, self.batch["completion_ids"].device, []
         for rows in repeated:
-            states.append(random_state(like))
+            states.append(RandomState(device))
             with torch.no_grad():
                 self._keep(rows, self._score(rows))
 
@@ -180,24 +112,24 @@ class Update:
             terms = [(scores[name] * slope[self._index(rows)]).sum() for name, slope in slopes.items()]
             self.accumulation.add(torch.stack(terms).sum())
 
-        with self.accumulation.one_pass():
-            self._keep(held, scores := self._score(held))
+        with self.accumulation.next_pass():
+            self._keep(kept, scores := self._score(kept))
             names = [name for name in self.table if name != "entropy" or self.trains_entropy]
             leaves = [self.table[name].requires_grad_() for name in names]
             value = self._judge()
             slopes = dict(zip(names, torch.autograd.grad(value, leaves, materialize_grads=True), strict=True))
-            add(held, scores)
-        restore = random_state(like)
-        for rows, replay in zip(repeated, states, strict=True):
-            replay()
-            with self.accumulation.one_pass():
+            add(kept, scores)
+        after = RandomState(device)
+        for rows, state in zip(repeated, states, strict=True):
+            state.restore()
+            with self.accumulation.next_pass():
                 add(rows, self._score(rows))
-        restore()
+        after.restore()
         return value
 
     def run(self) -> Tensor:
         """The step's loss. Its backward pass completes the gradient."""
-        for rows in self.deal.silent:
+        for rows in self.schedule.silent:
             with torch.no_grad():
                 self._keep(rows, self._score(rows))
         separable = self.own_objective and not self.trainer.aux_loss_enabled

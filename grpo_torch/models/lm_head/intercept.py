@@ -1,6 +1,7 @@
 """Stepping in at a model's output layer for one forward pass.
 
-The tokens are scored inside the layer's forward, because FSDP holds the weight only while that runs.
+The tokens are scored inside the layer's forward, because FSDP holds the weight only while that runs. Two hooks mark
+that time, and act only in the thread of the call.
 """
 
 import contextlib
@@ -13,8 +14,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from grpo_torch.models.lm_head.placeholder import Placeholder, Watch
+from grpo_torch.models.turns import for_this_thread
 
 R = TypeVar("R")
+
+
+def features_of(head: nn.Module | None) -> tuple[int | None, int | None]:
+    """Its outputs and inputs. PEFT swaps the two in its copy of a tied layer, and a weight may be packed or sharded."""
+    sizes = getattr(head, "out_features", None), getattr(head, "in_features", None)
+    weight = getattr(head, "weight", None)
+    is_swapped = tuple(getattr(weight, "ds_shape", getattr(weight, "shape", ()))) == sizes[::-1]
+    return sizes[::-1] if is_swapped else sizes
 
 
 def why_not_plain(head: nn.Module | None) -> str | None:
@@ -29,12 +39,12 @@ def why_not_plain(head: nn.Module | None) -> str | None:
     return f"its output layer is a {kind.__module__}.{kind.__name__}"
 
 
-class _InPlaceOfLinear(TorchFunctionMode):
-    """Leaves alone whatever else the layer's forward does, such as Accelerate's moves between devices."""
+class InPlaceOf(TorchFunctionMode):
+    """Replaces functions by name. It leaves alone whatever else runs, such as Accelerate's moves between devices."""
 
-    def __init__(self, replacement: Callable[..., Tensor]) -> None:
+    def __init__(self, **replacements: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.replacement = replacement
+        self.replacements = replacements
 
     def __torch_function__(
         self,
@@ -43,7 +53,8 @@ class _InPlaceOfLinear(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        return (self.replacement if func is nn.functional.linear else func)(*args, **(kwargs or {}))
+        chosen = self.replacements.get(getattr(func, "__name__", ""), func) if self.replacements else func
+        return chosen(*args, **(kwargs or {}))
 
 
 class HeadOperands(NamedTuple):
@@ -78,31 +89,49 @@ class HeadIntercept(Generic[R]):
         self.taken: R | None = None
         self.watch: Watch | None = None
         self.error: Exception | None = None
-        self.multiplied = False
+        self.reached = self.multiplied = self._skipped = False
+        self._inside = contextlib.ExitStack()
         self.why_not = "its forward does not multiply by its output layer"
 
     @contextlib.contextmanager
     def at(self, layer: nn.Module) -> Iterator[None]:
-        before = vars(layer).get("forward")
-        layer.forward = functools.partial(_forward, self, layer, layer.forward)
-        try:
+        """Within the layer's other hooks, so that those see its real input and can change it."""
+        enter, leave = for_this_thread(self._enter), for_this_thread(self._leave)
+        with (
+            layer.register_forward_pre_hook(enter, with_kwargs=True),  # type: ignore[arg-type]
+            layer.register_forward_hook(leave, with_kwargs=True, prepend=True),
+            self._inside,
+        ):
             yield
-        finally:
-            del layer.forward
-            if before is not None:
-                layer.forward = before
+
+    def _enter(self, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        self.reached, hidden = True, (*args, *kwargs.values())[0]
+        replacements = {"linear": functools.partial(self.linear, layer, hidden.dtype)}
+        if getattr(layer.forward, "__func__", None) is nn.Linear.forward:  # whose function ZeRO-3 replaces
+            replacements |= dict.fromkeys(("matmul", "addmm"), functools.partial(self._skip, layer))
+        self._inside.enter_context(InPlaceOf(**replacements))
+
+    def _skip(self, layer: nn.Module, operand: Tensor, *_: Tensor) -> Tensor:
+        self._skipped = True
+        return operand.new_empty(0, features_of(layer)[0] or 0)
+
+    def _leave(self, layer: nn.Linear, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], _: Tensor) -> Tensor | None:
+        self._inside.close()
+        skipped, self._skipped, hidden = self._skipped, False, (*args, *kwargs.values())[0]
+        return self.linear(layer, hidden.dtype, hidden, layer.weight, layer.bias) if skipped else None
 
     def _can_take(self, layer: nn.Module, hidden: Tensor, weight: Tensor) -> bool:
         if not all(type(x) in (Tensor, nn.Parameter) for x in (hidden, weight)):
             self.why_not = f"its output layer multiplies by a {type(weight).__name__}"
         elif hidden.ndim != 3 or len(hidden) != self.shape[0] or hidden.shape[1] < self.shape[1]:
             self.why_not = f"its output layer gets hidden states of shape {list(hidden.shape)}"
-        elif weight.shape != layer.weight.shape or len(weight) < layer.out_features:  # type: ignore[operator]
+        elif weight.shape != layer.weight.shape or len(weight) < (features_of(layer)[0] or 0):  # type: ignore[operator]
             self.why_not = "its output layer multiplies by only a part of its weight"
         else:
             return True
         return False
 
+    @torch.compiler.disable
     def linear(
         self, layer: nn.Module, dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
@@ -123,14 +152,3 @@ class HeadIntercept(Generic[R]):
                 like = nn.functional.linear(input[:0, 0], weight[:0])
         placeholder, self.watch = Placeholder.after(self.taken, (*input.shape[:-1], len(weight)), like)
         return placeholder
-
-
-@torch.compiler.disable
-def _forward(
-    intercept: HeadIntercept[R], layer: nn.Module, own_forward: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor
-) -> Tensor:
-    hidden = (*args, *kwargs.values())[0]
-    if getattr(own_forward, "__func__", None) is nn.Linear.forward:  # ZeRO-3 replaces the function that it calls
-        return intercept.linear(layer, hidden.dtype, hidden, layer.weight, layer.bias)  # type: ignore[arg-type]
-    with _InPlaceOfLinear(functools.partial(intercept.linear, layer, hidden.dtype)):
-        return own_forward(*args, **kwargs)

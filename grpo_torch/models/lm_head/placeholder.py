@@ -32,7 +32,7 @@ class _Blank(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
         ctx.gradient = source.new_zeros(()).expand(source.shape)
-        return like.new_zeros(()).expand(shape)
+        return like.new_zeros(()).expand(shape).detach()  # FSDP warns of an output that is a view
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
@@ -91,8 +91,8 @@ class Placeholder(Tensor):
 
     @classmethod
     def following(cls, source: Tensor, shape: Sequence[int], like: Tensor, watch: Watch, response: Tensor) -> Tensor:
-        made = _Blank.apply(source.as_subclass(Tensor), shape, like.as_subclass(Tensor).detach()).as_subclass(cls)
-        made.watch, made.response = watch, response
+        made = _Blank.apply(source.as_subclass(Tensor), shape, like.as_subclass(Tensor).detach())
+        made.__class__, made.watch, made.response = cls, watch, response  # `as_subclass` would make a view
         return made
 
     @classmethod

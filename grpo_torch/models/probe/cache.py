@@ -1,70 +1,163 @@
-"""What has been learnt about each model. It lies beside the model, and holds nothing of any batch."""
+"""Probing a model, and what is remembered of it. That lies beside the model, and holds nothing of any batch."""
 
+import contextlib
 import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+import torch
 from torch import nn
 
-from grpo_torch.models.batch import ModelBatch
-from grpo_torch.models.layouts import LayoutName
+from grpo_torch.models.batch import TOKEN_TYPES, ModelBatch
+from grpo_torch.models.layouts import padded_pass
 from grpo_torch.models.lm_head.transform import LogitTransform
 from grpo_torch.models.model import Model
-from grpo_torch.models.passes import ChosenLayout
-from grpo_torch.models.probe.checks import Findings, examine
 from grpo_torch.models.probe.hooks import Hooks
+from grpo_torch.models.probe.padding import Padding, check_padding
+from grpo_torch.models.probe.passes import PROMPT, Conditions, Prober, probing
+from grpo_torch.models.probe.tree import tree_obstacle
+from grpo_torch.models.turns import turn
+from grpo_torch.models.wrappers import Wrapping, is_sharded
+from grpo_torch.tree.attention import UnfitForTreeError
 
 _ADAPTER_STATE = ("active_adapter", "_disable_adapters")
+_SETS_OF_TYPES = [names for count in range(3) for names in itertools.combinations(TOKEN_TYPES, count)]
+
+
+class ProbeResult(NamedTuple):
+    obstacle: str | None = None  # to the tree
+    padding: Padding = Padding()
+    noise: str | None = None  # a function by which the model is random
+    harmed_without_gradient: bool = False  # such a pass leaves a change, as by repacking weights for inference
+    raised: bool = False
+
+
+def _is_harmed_without_gradient(prober: Prober) -> bool:
+    if not prober.model.is_trained or is_sharded(prober.model):
+        return False
+    row = padded_pass(prober.rows(np.array([PROMPT + 1])), np.arange(1), PROMPT + 1, {})
+    usual = prober.changed if prober.conditions.with_gradient else frozenset()
+    prober.run(row, gradient=False)
+    return bool(prober.changed - usual)
+
+
+def _failure(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    if isinstance(error, UnfitForTreeError):
+        return str(error)
+    if "TreeMask" in str(error):
+        return "it computes with its attention mask"
+    return f"on made-up rows, it raises {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+
+
+def _probe(model: Model, conditions: Conditions, hooks: Hooks) -> ProbeResult:
+    """A few passes of some 30 tokens, which all ranks of a sharded model make alike."""
+    if isinstance(model.outer, nn.DataParallel):
+        return ProbeResult("DataParallel splits the batch")
+    if not model.implementation:
+        return ProbeResult("it does not attend through transformers' attention interface")
+    result = ProbeResult()
+    with hooks.watching(model.modules), probing(model, conditions) as prober:
+        try:
+            result = ProbeResult(None, check_padding(prober), prober.noise, _is_harmed_without_gradient(prober))
+            if result.padding.scales_noise:
+                return result._replace(obstacle="the scale of its noise depends on the shape of a pass")
+            if result.padding.matters:
+                return result._replace(obstacle="padding or other rows change a row's logits")
+            if model.rotary_limit is not None:
+                return result._replace(obstacle="its rotary frequencies depend on the longest row of a pass")
+            return result._replace(obstacle=tree_obstacle(prober, hooks.is_running)) if conditions.for_tree else result
+        except Exception as error:  # whatever the model raises on a real batch still reaches the caller
+            return result._replace(obstacle=_failure(error), raised=True)
+
+
+@dataclasses.dataclass
+class Probed:
+    """A result, which holds as long as the same hooks act."""
+
+    result: ProbeResult
+    hooks: Hooks
+    acting: frozenset[int]
+    has_run: bool = False  # a real batch
+
+    def holds(self, model: Model) -> bool:
+        return not model.implementation or self.hooks.acting(model.modules) == self.acting
 
 
 def _structure(model: Model) -> object:
-    """Changes when a layer, its forward or the active adapter does, or the adapters are turned off."""
+    """Changes when a layer, its mode, its forward or the active adapter does, or the adapters are turned off."""
     layers = (
-        (type(x), getattr(x.forward, "__code__", None), *(str(vars(x).get(name)) for name in _ADAPTER_STATE))
+        (type(x), x.training, getattr(x.forward, "__code__", None), *(str(vars(x).get(n)) for n in _ADAPTER_STATE))
         for x in model.modules
     )
     return model.implementation, tuple(layers)
 
 
 @dataclasses.dataclass
-class Knowledge:
-    transform: LogitTransform | str = dataclasses.field(default_factory=LogitTransform)  # or why the logits are needed
-    no_tree: str | None = None  # what a real pass showed, and the examination had not
+class ProbeCache:
+    """The first three fields are what real passes have shown."""
+
+    transform: LogitTransform | str = dataclasses.field(default_factory=LogitTransform)  # or why logits are needed
     reports_router_loss: bool = False  # although its config does not say so
-    hooks: Hooks = dataclasses.field(default_factory=Hooks)
-    findings: dict[object, Findings] = dataclasses.field(default_factory=dict)
-
-    def _examined(self, model: Model, batch: ModelBatch, for_tree: bool) -> Findings:
-        if isinstance(model.outer, nn.DataParallel):
-            return Findings("DataParallel splits the batch")
-        if not model.implementation:
-            return Findings("it does not attend through transformers' attention interface")
-        subject = _structure(model), frozenset(batch.settings.items()), batch.device.type, for_tree
-        if (subject, self.hooks.acting(model.modules)) not in self.findings:
-            found = examine(model, batch.settings, batch.device, self.hooks, for_tree)
-            self.findings[subject, self.hooks.acting(model.modules)] = found
-        return self.findings[subject, self.hooks.acting(model.modules)]
-
-    def layout(self, model: Model, batch: ModelBatch, asked: LayoutName | None) -> ChosenLayout:
-        """The model is examined whatever the batch holds, as another rank's batch may hold something else."""
-        if asked not in (None, "tree", "padded"):
-            raise ValueError(f"layout must be 'tree', 'padded' or None, got {asked!r}.")
-        obstacle, padding_matters = self._examined(model, batch, for_tree=asked != "padded")
-        if asked == "padded":
-            return ChosenLayout("padded", "layout='padded' asks for it", padding_matters)
-        if model.rotary_limit() is not None:
-            obstacle = "its rotary frequencies depend on the longest row of a pass"
-        obstacle = obstacle or self.no_tree
-        if obstacle is None and not batch.further_inputs:
-            return ChosenLayout("tree", "only attention mixes this model's tokens")
-        reason = f"{model.name}: {obstacle}" if obstacle else f"the call gives the model {batch.further_inputs[0]}"
-        if asked == "tree":
-            raise ValueError(f"layout='tree' cannot run ({reason}). Leave layout out to get the padded layout.")
-        return ChosenLayout("padded", reason, padding_matters)
+    may_skip_hooks: bool = False  # `torch.compile` has a graph from a call that was not ours
+    probed: dict[object, dict[Conditions, Probed]] = dataclasses.field(default_factory=dict)
 
 
-_BY_MODEL: WeakKeyDictionary[nn.Module, Knowledge] = WeakKeyDictionary()
+_BY_MODEL: WeakKeyDictionary[nn.Module, ProbeCache] = WeakKeyDictionary()
 
 
-def knowledge_of(model: Model) -> Knowledge:
+def cache_of(model: Model) -> ProbeCache:
     """By the outermost wrapper, whose calls all ranks make together."""
-    return _BY_MODEL.setdefault(model.outer, Knowledge())
+    return _BY_MODEL.setdefault(model.outer, ProbeCache())
+
+
+def _conditions(model: Model, batch: ModelBatch, for_tree: bool, known: dict[Conditions, Probed]) -> Conditions:
+    """A model that is only scored with gets no pass with a gradient. One that is trained is probed once for both."""
+    both = Conditions(frozenset(batch.settings.items()), batch.token_types, batch.device, for_tree, True)
+    trains = both in known or ((torch.is_grad_enabled() or model.inner.training) and model.is_trained)
+    return both._replace(with_gradient=trains)
+
+
+def _of_all_ranks(model: Model, own: Conditions) -> list[Conditions]:
+    """A probe gathers a sharded model's weights, and another rank's batch may have other token types."""
+    if not is_sharded(model):
+        return [own]
+    wanted = Wrapping(model).greatest([names == own.token_types for names in _SETS_OF_TYPES], own.device)
+    return [own._replace(token_types=names) for names in itertools.compress(_SETS_OF_TYPES, wanted)]
+
+
+def _only_reads(model: Model, found: Probed) -> bool:
+    """Whether a call would neither probe the model nor change it."""
+    changes = model.rotary_limit is not None or found.result.harmed_without_gradient or is_sharded(model)
+    return not changes and found.has_run and found.hooks.knows(model.modules) and found.holds(model)
+
+
+@contextlib.contextmanager
+def probed(model: Model, batch: ModelBatch, for_tree: bool = True) -> Iterator[Probed]:
+    """Meanwhile, no other thread's call changes the model."""
+
+    def look_up() -> tuple[dict[Conditions, Probed], Conditions]:
+        known = cache_of(model).probed.setdefault(_structure(model), {})
+        return known, _conditions(model, batch, for_tree, known)
+
+    with turn(model.inner, alone=False):
+        known, own = look_up()
+        if own in known and _only_reads(model, known[own]):
+            yield known[own]
+            return
+    with turn(model.inner, alone=True):
+        known, own = look_up()
+        for conditions in _of_all_ranks(model, own):
+            if conditions not in known or not known[conditions].holds(model):
+                result = _probe(model, conditions, hooks := Hooks())
+                known[conditions] = Probed(result, hooks, hooks.acting(model.modules))
+        try:
+            yield (found := known[own])
+        except Exception:
+            if found.result.raised and not found.has_run:  # perhaps for the same cause, which the caller will mend
+                del known[own]
+            raise

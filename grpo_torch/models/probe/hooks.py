@@ -1,6 +1,6 @@
 """Which of a model's forward hooks change what it computes.
 
-Hooks come and go: TRL adds one at every generation. One that only looks is no reason to examine the model again.
+Hooks come and go: TRL adds one at every generation. One that only looks is no reason to probe the model again.
 """
 
 import contextlib
@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from grpo_torch.models.turns import is_our_hook
+
 Hook = Callable[..., object]
 
 
-def _tables(modules: Sequence[nn.Module]) -> list[dict[int, Hook]]:
-    """PyTorch has no public way to list hooks."""
-    return [table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks) if table]
+def _hooks(modules: Sequence[nn.Module]) -> list[tuple[dict[int, Hook], int, Hook]]:
+    """Each with its table and its id. PyTorch has no public way to list them."""
+    tables = (table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks) if table)
+    return [(table, key, hook) for table in tables for key, hook in list(table.items()) if not is_our_hook(hook)]
 
 
 def _writes(values: object) -> list[object]:
@@ -31,7 +34,10 @@ class Hooks:
         return self._running > 0
 
     def acting(self, modules: Sequence[nn.Module]) -> frozenset[int]:
-        return frozenset(key for table in _tables(modules) for key in table if self._acts.get(key))
+        return frozenset(key for _, key, _ in _hooks(modules) if self._acts.get(key))
+
+    def knows(self, modules: Sequence[nn.Module]) -> bool:
+        return all(key in self._acts for _, key, _ in _hooks(modules))
 
     def _watched(self, key: int, hook: Hook) -> Hook:
         def call(module: nn.Module, *values: object) -> object:
@@ -46,9 +52,10 @@ class Hooks:
         return call
 
     @contextlib.contextmanager
-    def watching(self, modules: Sequence[nn.Module], only_new: bool) -> Iterator[None]:
-        found = [(table, key, hook) for table in _tables(modules) for key, hook in table.items()]
-        watched = [(table, key, hook) for table, key, hook in found if not (only_new and key in self._acts)]
+    def watching(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        """Learns which of the new hooks act."""
+        found = _hooks(modules)
+        watched = [(table, key, hook) for table, key, hook in found if key not in self._acts]
         self._acts = {key: self._acts.get(key, False) for _, key, _ in found}
         for table, key, hook in watched:
             table[key] = self._watched(key, hook)

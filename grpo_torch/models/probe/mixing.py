@@ -1,16 +1,19 @@
 """Watching one forward pass for any step, outside attention, that cares where a token lies in its sequence.
 
-Values cannot show all such steps: a weight may still be 0, or the step may begin past the length of a trial. So this
+Values cannot show all such steps: a weight may still be 0, or the step may begin past the length of a probe. So this
 follows the operations. The pass has a prime number of tokens, which tells the token axis from all others.
 """
 
 import enum
+import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -41,12 +44,11 @@ class Mark(NamedTuple):
 class _Length(int):
     """The number of tokens, which tells when it is compared with a larger one."""
 
-    tell: Callable[[int], None]
+    answer: Callable[[int], int]  # the number to compare in its place
 
     def _compared(self, other: int, compare: Callable[[int, int], bool]) -> bool:
-        if isinstance(other, int) and int(other) > int(self):
-            self.tell(other)
-        return compare(int(self), other)
+        is_larger = isinstance(other, int) and int(other) > int(self)
+        return compare(self.answer(other) if is_larger else int(self), other)
 
     def __lt__(self, other: int) -> bool:
         return self._compared(other, operator.lt)
@@ -65,17 +67,36 @@ def _tensors(*values: object) -> list[Tensor]:
     return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
-class MixingWatch(TorchFunctionMode):
-    """`in_hook` says whether a hook is running, which may read what it likes."""
+def _is_in_a_launcher() -> bool:
+    """Whether the running code belongs to an autograd function, and not to a module inside one."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((x for x in callers if x in (Function.__module__, nn.Module.__module__)), None) == Function.__module__
 
-    def __init__(self, tokens: int, ids: Iterable[Tensor], mask: Tensor, in_hook: Callable[[], bool]) -> None:
+
+class MixingWatch(TorchFunctionMode):
+    """`in_hook` says whether a hook is running, which may read what it likes.
+
+    A launcher may choose its kernel by the number of tokens. It is told that there are `pretended` of them.
+    """
+
+    def __init__(
+        self, tokens: int, inputs: Mapping[str, object], in_hook: Callable[[], bool], pretended: int | None = None
+    ) -> None:
         super().__init__()
-        self.tokens, self.in_hook = tokens, in_hook
-        self.marks = WeakTensorKeyDictionary({mask: Mark(), **dict.fromkeys(ids, Mark(Origin.IDS))})
-        self.attends, self.rounds_to_16_bits = False, False
+        self.tokens, self.in_hook, self.pretended = tokens, in_hook, pretended or tokens
+        self.marks = WeakTensorKeyDictionary(dict.fromkeys(_tensors(inputs), Mark()))
+        self.marks.update({inputs[name]: Mark(Origin.IDS) for name in ("input_ids", "position_ids")})
+        self.attends, self.kernel_limits = False, set[int]()
         self._objection: str | None = None
         self._length = _Length(tokens)
-        self._length.tell = lambda other: self._object(f"it compares the number of tokens with {other}")
+        self._length.answer = self._answer
+
+    def _answer(self, limit: int) -> int:
+        if _is_in_a_launcher():
+            self.kernel_limits.add(int(limit))
+            return self.pretended
+        self._object(f"it compares the number of tokens with {limit}")
+        return self.tokens
 
     def objection(self, logits: Tensor) -> str | None:
         if not self.attends:
@@ -146,5 +167,4 @@ class MixingWatch(TorchFunctionMode):
         for output in _tensors(args[0] if name == "setitem" else result):
             own = Origin.STATES if name == "embedding" and source is Origin.IDS else source
             self.marks[output] = Mark(own, inherited or self._objection_to(name, args, kwargs, operands, output))
-            self.rounds_to_16_bits |= own is Origin.STATES and output.is_floating_point() and output.itemsize < 4
         return result

@@ -1,0 +1,106 @@
+"""Filling passes: trees by the prefixes that rows share, and padded rows by their lengths."""
+
+import functools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+
+import numpy as np
+
+from grpo_jax.semantics.tree.builder import Branches, Ints, offsets_of
+from grpo_jax.semantics.tree.rows import TextRows
+from grpo_jax.semantics.tree.scheduler import NO_ROWS, Budget, Cost
+
+_KEYS_PER_TOKEN = 16  # this many gathered keys and values take at most the memory of one token's activations
+_IMBALANCE = 0.25  # what a token of imbalance between passes is worth, beside a token that is computed twice
+
+
+def round_up(sizes: Ints, per_doubling: int, least_step: int = 1, greatest_step: float = math.inf) -> Ints:
+    """To one of `per_doubling` sizes from each power of two to the next. Libraries plan each shape that is new."""
+    steps = np.clip(2 ** (np.frexp(sizes)[1] - 1.0) / per_doubling, least_step, greatest_step).astype(np.int64)
+    return -(-sizes // steps) * steps
+
+
+def _filled(passes: list[Ints], least: int) -> list[Ints]:
+    return [NO_ROWS] * (least - len(passes)) + [np.sort(rows) for rows in passes]
+
+
+def _cuts(size: Callable[[int, int], float], shared: Ints, room: float, least: int) -> list[int]:
+    """Into the fewest runs that fit, but at least `least`: evenly, and where little is shared across the cut."""
+    count = len(shared)
+    earliest = [count]  # the first row of an end that fits in so many passes
+    while (stop := earliest[-1]) > 0:
+        earliest.append(bisect_left(range(stop - 1), True, key=lambda start: size(start, stop) <= room))
+    cuts = [0]
+    for later in range(max(len(earliest) - 1, least) - 1, 0, -1):
+        if (start := cuts[-1]) == count:
+            break
+        first = max(earliest[min(later, len(earliest) - 1)], start + 1)
+        last = first + bisect_right(range(first + 1, count + 1), room, key=lambda stop: size(start, stop))
+        even = size(start, count) / (later + 1)
+        costs = [shared[stop % count] + _IMBALANCE * abs(size(start, stop) - even) for stop in range(first, last + 1)]
+        cuts.append(first + int(np.argmin(costs)))
+    return cuts[1:]
+
+
+class TreePacker:
+    """In sorted order, a prompt's samples are neighbours, and so are prompts that begin alike."""
+
+    def __init__(self, rows: TextRows, lengths: Ints, budget: Budget) -> None:
+        self.rows, self.lengths, self.budget = rows, lengths, budget
+
+    @functools.cached_property
+    def _sorted(self) -> Branches:
+        return self.rows.branches(np.arange(len(self.lengths)), self.lengths)
+
+    def size(self, rows: Ints) -> int:
+        return int(self._sorted.only(rows).own.sum())
+
+    def passes(self, chosen: Ints, least: int) -> list[Ints]:
+        budget = self.budget
+        if not len(chosen) or (budget.tokens == math.inf and least <= 1):
+            return _filled([chosen] if len(chosen) else [], least)
+        branches = self._sorted.only(chosen)
+        taken = offsets_of(branches.own + branches.shared // _KEYS_PER_TOKEN)
+        scored = offsets_of(self.rows.scored_counts[branches.rows])
+        tokens_per_logit = 0 if budget.scored_tokens == math.inf else budget.tokens / max(budget.scored_tokens, 1)
+
+        def size(start: int, stop: int) -> float:
+            tokens = branches.lengths[start] + taken[stop] - taken[start + 1]
+            return max(tokens, tokens_per_logit * (scored[stop] - scored[start]))
+
+        return _filled(np.split(branches.rows, _cuts(size, branches.shared, budget.tokens, least)), least)
+
+
+class PaddedPacker:
+    """A pass is as wide as the greatest of its rows' `widths`, and only rows of one kind share it.
+
+    With a `cost`, each kind is cut by length, wherever that takes least time. Without, each kind is one pass.
+    """
+
+    def __init__(self, widths: Ints, kinds: Ints, budget: Budget, cost: Cost | None) -> None:
+        self.widths, self.kinds, self.budget, self.cost = widths, kinds, budget, cost
+
+    def size(self, rows: Ints) -> int:
+        return len(rows) * int(self.widths[rows].max(initial=0))
+
+    def _by_length(self, chosen: Ints, cost: Cost) -> list[Ints]:
+        rows = chosen[np.argsort(-self.widths[chosen], kind="stable")]
+        counts, powers = np.arange(1, len(rows) + 1), 1 << np.arange(len(rows).bit_length())
+        # An unusual number of rows makes a shape that will seldom come again, which counts as one more pass.
+        planning = np.where(np.isin(counts, [powers, powers * self.budget.rows]), 0, cost.of(0))
+        times, taken = np.zeros(len(rows) + 1), np.zeros(len(rows), np.int64)  # for the rows from each one on
+        for start in reversed(range(len(rows))):
+            sizes = counts[: len(rows) - start] * self.widths[rows[start]]
+            fitting = max(int(np.searchsorted(sizes, self.budget.tokens, "right")), 1)
+            options = (cost.of(sizes) + times[start + 1 :])[:fitting] + planning[:fitting]
+            taken[start], times[start] = options.argmin() + 1, options.min()
+        passes, start = [], 0
+        while start < len(rows):
+            passes.append(rows[start : (start := start + int(taken[start]))])
+        return passes
+
+    def passes(self, chosen: Ints, least: int) -> list[Ints]:
+        kinds, cost = self.kinds[chosen], self.cost
+        groups = [chosen[kinds == kind] for kind in np.unique(kinds)]
+        return _filled(groups if cost is None else [rows for x in groups for rows in self._by_length(x, cost)], least)
