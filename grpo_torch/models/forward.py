@@ -70,7 +70,7 @@ class _Attempt(Generic[R]):
 
     def __init__(self, plan: Passes, passes: list[Pass], score: Callable[[Scorer], R], float32: bool) -> None:
         self.model, self.batch, self.passes, self.score, self.float32 = plan.model, plan.batch, passes, score, float32
-        batch, self.known = self.batch, cache_of(self.model)
+        batch, self.known, self.probe = self.batch, cache_of(self.model), plan.probe
         self.obstacle = _head_obstacle(self.model)
         self.guess = self.obstacle or self.known.transform
         self.reset = idle_pass(batch) if plan.needs_rotary_resets() else None
@@ -151,12 +151,18 @@ class _Attempt(Generic[R]):
         )
         return scores
 
+    def _keeping_the_model(self) -> contextlib.AbstractContextManager[None]:
+        if self.probe.harmed_without_gradient and not torch.is_grad_enabled():
+            return restoring(self.model.modules)
+        return _NOTHING if self.model.rotary_limit is None else restoring(rotary.caching(self.model.modules))
+
     def _run(self, number: int) -> tuple[R | Tensor, Output]:
-        if self.reset is not None:
-            with torch.no_grad():
-                self.reset.run(self.model, unseen=True)
-        with torch.no_grad() if self.passes[number].silent else _NOTHING:
-            return self._from_logits(number) if isinstance(self.guess, str) else self._from_head(number, self.guess)
+        with self._keeping_the_model():
+            if self.reset is not None:
+                with torch.no_grad():
+                    self.reset.run(self.model, unseen=True)
+            with torch.no_grad() if self.passes[number].silent else _NOTHING:
+                return self._from_logits(number) if isinstance(self.guess, str) else self._from_head(number, self.guess)
 
     def run(self) -> tuple[R, Output]:
         self.parts += (cast(Tensor, self._run(number)[0]) for number in range(len(self.passes) - 1))
@@ -181,12 +187,6 @@ def _learning(model: Model, known: ProbeCache, found: Probed, layout: Layout) ->
         raise _LearntError from error
     if not found.holds(model):
         raise _LearntError
-
-
-def _keeping_the_model(model: Model, probe: ProbeResult) -> contextlib.AbstractContextManager[None]:
-    if probe.harmed_without_gradient and not torch.is_grad_enabled():
-        return restoring(model.modules)
-    return _NOTHING if model.rotary_limit is None else restoring(rotary.caching(model.modules))
 
 
 def _tell_of_lost_savings(plan: Passes, layout: Layout, asked: LayoutName | None, silent: Flags | None) -> None:
@@ -270,7 +270,7 @@ def score_model(
             transforms.add(known.transform)
             if len(transforms) > 2 and isinstance(known.transform, LogitTransform):
                 known.transform = "what it does to its logits changes from call to call"
-            with _learning(model, known, found, chosen), _keeping_the_model(model, found.result):
+            with _learning(model, known, found, chosen):
                 scores, output = _Attempt(plan, passes, score, float32).run()
             if plan.routes or output.aux_loss is None:
                 found.has_run = True

@@ -120,11 +120,11 @@ class Passes:
         return [*passes, self._pass(self.needed)] if self.routes and len(passes) > 1 else passes
 
     def needs_rotary_resets(self) -> bool:
-        """Whether some rank has a pass that would keep frequencies that have grown."""
+        """Whether frequencies have grown, and a pass would keep them. DDP hands rank 0's to all."""
         if (limit := self.model.rotary_limit) is None or not limit.grows:
             return False
-        is_stale = bool(self.wrapping.peers) and limit.has_grown(self.model.modules)  # DDP spreads rank 0's
-        return bool(self._agree([is_stale or int(self.reaches.max(initial=0)) > limit.short])[0])
+        keeps_them = bool(self.wrapping.peers) or int(self.reaches.max(initial=0)) > limit.short
+        return bool(self._agree([keeps_them and limit.has_grown(self.model.modules)])[0])
 
     def _pass(self, chosen: Ints) -> Pass:
         batch = self.batch

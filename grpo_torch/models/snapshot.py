@@ -82,7 +82,7 @@ class Snapshot:
             for key in [*saved, *(current.keys() - saved.keys())]:
                 now, before = current.get(key, self), saved.get(key, self)
                 if now is not before and not self._is_the_wrappers(key, now, before):
-                    yield id(current), key
+                    yield id(current), key if isinstance(key, str) else None  # a hook has a new id each time
                     current.pop(key) if before is self else current.__setitem__(key, before)
         elif list(map(id, current)) != list(map(id, saved)):
             yield id(current)

@@ -50,6 +50,20 @@ def make_groups(seed=0, prompts=(9, 5, 12), samples=3, longest=11):
     return {name: value[order].to(DEVICE) for name, value in batch.items()}
 
 
+def rows_of_lengths(lengths, seed=0, left=False):
+    """Unrelated rows, padded on one side. All but each row's first four tokens are scored."""
+    generator, columns = torch.Generator().manual_seed(seed), torch.arange(max(lengths))
+    present = columns < torch.tensor(lengths)[:, None]
+    present = present.flip(1) if left else present
+    batch = {
+        "input_ids": torch.randint(3, V - 10, present.shape, generator=generator),
+        "attention_mask": present.long(),
+        "completion_mask": (present & (present.cumsum(1) > 4))[:, 1:],
+        "advantages": torch.randn(len(lengths), generator=generator),
+    }
+    return {name: value.to(DEVICE) for name, value in batch.items()}
+
+
 def logps_of(logits, batch, temperature=TEMPERATURE):
     rows = (logits[:, -T - 1 : -1].double() / temperature).log_softmax(-1)
     return torch.where(batch["completion_mask"], rows.gather(-1, batch["input_ids"][:, -T:, None])[..., 0], 0)

@@ -32,6 +32,7 @@ from grpo_torch.tree import attention
 BATCH = make_groups()
 EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 16}
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+LATENT = {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
 FAMILIES = {
     "llama": {"num_key_value_heads": 1},
     "qwen2": {"use_sliding_window": True, **WINDOWS},
@@ -42,6 +43,7 @@ FAMILIES = {
     "qwen3_moe": EXPERTS,
     "gemma2": {"attn_logit_softcapping": 0.5, "attn_implementation": "eager", **WINDOWS},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **WINDOWS},  # sinks
+    "deepseek_v3": {"head_dim": None, "kv_lora_rank": 8, "q_lora_rank": 8, **LATENT},  # narrower values
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
 }
 pytestmark = needs_the_tree

@@ -194,6 +194,78 @@ def test_the_reference_has_no_dropout():
     assert [module.training for module in teacher.modules()] == modes
 
 
+def unfreeze_a_norm(model):
+    model.base_model.model.model.final_layernorm.weight.requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "cause"),
+    [
+        ({"init_lora_weights": "pissa"}, None, "init_lora_weights='pissa'"),
+        ({"init_lora_weights": "olora"}, None, "init_lora_weights='olora'"),
+        ({"bias": "all"}, None, "bias='all'"),
+        ({"bias": "lora_only"}, lambda model: model.requires_grad_(False), "bias='lora_only'"),
+        ({}, unfreeze_a_norm, "final_layernorm.weight is trained"),
+        ({}, lambda model: model.merge_adapter(), "merged"),
+    ],
+)
+def test_a_base_that_has_changed_is_refused(settings, change, cause):
+    model = with_lora(base := tiny_model("phi"), **settings)
+    if change:
+        change(model)
+    with pytest.raises(ValueError, match=f"ref_model='base'.*{cause}.*a copy of the model"):
+        model_grpo_loss(model, **BATCH, ref_model="base", **EXACT)
+    assert model_grpo_loss(model, **BATCH, ref_model=base, **EXACT).kl < 1e-6
+
+
+def test_a_reference_that_follows_the_policy_is_refused():
+    edited, plain, partly = tiny_model(), tiny_model(), tiny_model()
+    policy = peft.get_peft_model(edited, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    partly.model.layers = plain.model.layers
+    for model, ref_model in ((policy, edited), (plain, plain), (plain, partly)):
+        with pytest.raises(ValueError, match=r"shares the weights that model trains.*ref_model='base'"):
+            model_grpo_loss(model, **BATCH, ref_model=ref_model, **EXACT)
+
+
+def test_a_reference_may_share_frozen_weights():
+    base = tiny_model()
+    check(
+        base, peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)), **EXACT
+    )
+
+
+def with_unnamed_dropout():
+    model = tiny_model()
+    model.model.norm.register_forward_hook(lambda norm, _, x: torch.nn.functional.dropout(x, 0.1, norm.training))
+    return model
+
+
+@pytest.mark.parametrize("compared", ["old_logps", "ref_logps", "ref_model"])
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: tiny_model("gpt2"), r"transformer\.drop\.p is 0\.1"),
+        (lambda: tiny_model(attention_dropout=0.2), "attention_dropout is 0.2"),
+        (lambda: with_lora(tiny_model(), lora_dropout=0.05), "lora_dropout.default.p is 0.05"),
+        (with_unnamed_dropout, "it calls dropout"),
+    ],
+    ids=["layers", "attention", "lora", "unnamed"],
+)
+def test_dropout_is_refused_beside_another_pass(make, cause, compared):
+    model, other = make().train(), {compared: tiny_model() if compared == "ref_model" else -MASK.float()}
+    with pytest.raises(ValueError, match=f"{cause}.*{compared}.*model.eval"):
+        model_grpo_loss(model, **BATCH, **other)
+    assert model_grpo_loss(model, **BATCH).loss.isfinite()
+    assert model_grpo_loss(model.eval(), **BATCH, **other).loss.isfinite()
+
+
+def test_random_draws_that_change_nothing_are_no_dropout():
+    """OPT draws a number for each layer even if it drops none."""
+    model = tiny_model("opt", dropout=0.0, init_std=0.2).train()
+    old_logps = model_grpo_loss(model, **BATCH).logps
+    assert model_grpo_loss(model, **BATCH, old_logps=old_logps).approx_kl == 0
+
+
 def test_an_error_in_the_bases_pass_leaves_the_model_as_it_was():
     def state():
         modules = [(x.training, vars(x).get("_disable_adapters")) for x in model.modules()]

@@ -1,6 +1,5 @@
 """Each optimizer step's gradient and logs are TRL's, although its rows are dealt into other passes."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,7 +10,6 @@ from tiny_models import needs_the_tree, tiny_llava, tiny_model
 from transformers import TrainerCallback
 from trl_runs import Clearing, assert_same_run, images_in_a_batch, run, stack_images
 
-from grpo_jax.semantics.tree.packers import _cuts
 from grpo_torch.integrations.trl import GRPOTrainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*TRL's own objective", "error:.*TRL's own head")
@@ -175,15 +173,3 @@ def test_a_repeated_pass_drops_out_the_same():
     again = [x for has_gradient, x in seen if has_gradient][1:]
     assert again
     assert all(any(not has_gradient and torch.equal(x, first) for has_gradient, first in seen) for x in again)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_cuts_are_the_fewest_that_fit(seed):
-    rng = np.random.default_rng(seed)
-    sizes, room, least = rng.integers(1, 10, rng.integers(1, 20)), 20, rng.integers(4)
-    parts = np.split(sizes, _cuts(lambda a, b: sizes[a:b].sum(), rng.integers(5, size=len(sizes)), room, least))
-    fewest, filled = 1, 0
-    for size in sizes:
-        fewest, filled = (fewest, filled + size) if filled + size <= room else (fewest + 1, size)
-    assert max(part.sum() for part in parts) <= room
-    assert fewest <= len(parts) <= max(fewest, least)

@@ -36,11 +36,11 @@ def tiny_model(kind="llama", attn_implementation=None, **settings):
     return model
 
 
-def tiny_llava():
+def tiny_llava(**text):
     """Untied, and an image takes the place of one token, id V - 1."""
     torch.manual_seed(0)
     vision = AutoConfig.for_model("clip_vision_model", image_size=8, patch_size=8, **SIZES)
-    settings = {"vision_config": vision, "text_config": text_config(), "image_token_index": V - 1}
+    settings = {"vision_config": vision, "text_config": text_config(**text), "image_token_index": V - 1}
     return AutoModelForImageTextToText.from_config(AutoConfig.for_model("llava", tie_word_embeddings=False, **settings))
 
 

@@ -29,8 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 from two_ranks import import_deepspeed, join, leave, shard
 
 import grpo_torch
-from grpo_torch.models.model import Model
-from grpo_torch.models.wrappers import Wrapping
+from grpo_torch.models import Model, Wrapping
 
 MODELS = {
     "plain": lambda: tiny_model("phi"),
@@ -116,6 +115,15 @@ def check_a_group_that_spans_the_ranks():
         our_loss(model, bad, dp_group=dist.group.WORLD)
 
 
+def check_token_types_on_one_rank():
+    """They need a probe of their own, in which the other rank must take part."""
+    model, batch = tiny_model().to(DEVICE), make_groups()
+    wanted, model = expected(model, batch)[0], shard(model)
+    our_logps(model, batch)
+    inputs = {"token_type_ids": 0 * batch["input_ids"]} if dist.get_rank() else {}
+    torch.testing.assert_close(our_logps(model, batch, model_inputs=inputs).double(), wanted, atol=1e-4, rtol=0)
+
+
 def check_a_routers_loss():
     (own, both), sizes = uneven_batches(), {"num_experts_per_tok": 2, "num_local_experts": 4}
     model = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5, **sizes).to(DEVICE)
@@ -165,15 +173,14 @@ def under_fsdp2():
             wrap = functools.partial(shard, policy=POLICIES[policy], head_alone=head_alone)
             check(name, wrap, 1e-4 if policy == "float32" else 8e-2)
         check_global_batch(MODELS[name]().to(DEVICE), shard, "peft" if name == "lora on the head" else None)
+    check_global_batch(tiny_model().to(DEVICE), functools.partial(shard, reshard=False))
+    check_token_types_on_one_rank()
     check_reference_models(shard, shard)
     if HAS_THE_TREE:
         check_a_routers_loss()
         check_global_batch(tiny_model("doge").to(DEVICE), shard, layout="padded")  # whose trial raises halfway
         dynamic = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
-        for wrap in (
-            shard,
-            functools.partial(DistributedDataParallel, broadcast_buffers=False),
-        ):  # a pass for each long row's length
+        for wrap in (shard, DistributedDataParallel):  # a pass for each long row's length
             check_global_batch(tiny_model(**dynamic).to(DEVICE), wrap, layout="padded")
 
 

@@ -1,5 +1,7 @@
 """Run by `test_trl.py` as each of two CPU ranks: both trainers under DDP, FSDP2 or DeepSpeed."""
 
+import contextlib
+import functools
 import sys
 import warnings
 
@@ -10,7 +12,7 @@ from own_logits import whole
 from test_trl import PROMPTS, T, assert_same_step, config, float64_step, micro_batch, reward, step, whole_sequences
 from tiny_models import tiny_model
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from trl_runs import assert_same_run, every_other_group, run, word_tokenizer
+from trl_runs import Clearing, assert_same_run, every_other_group, run, word_tokenizer
 from two_ranks import import_deepspeed, join, leave, shard
 
 from grpo_torch.integrations.trl import GRPOTrainer
@@ -71,15 +73,41 @@ def check_that_nothing_is_clipped_on_policy(folder):
     assert (gradient - wanted).norm() < 1e-3 * wanted.norm()
 
 
+def check_a_model_that_was_sharded_on_loading(prepare):
+    """Accelerate knows nothing of it, so transformers defers its reductions by a method of its own."""
+    reductions = []
+
+    def as_if_sharded_on_loading(trainer):
+        @contextlib.contextmanager
+        def deferring():
+            trainer.model.set_requires_gradient_sync(False)
+            yield
+            trainer.model.set_requires_gradient_sync(True)
+
+        prepare(trainer)
+        trainer.add_callback(Clearing(reductions))
+        trainer.model.set_all_reduce_hook(lambda _: reductions.append(1))
+        trainer.is_distributed_loading_by_transformers, trainer._defer_fsdp_gradient_reduction = True, deferring
+        trainer._sync_replicated_trainable_parameters = lambda _: None
+
+    settings = {"silent": lambda _: False, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
+    ours = run(GRPOTrainer, prepare=as_if_sharded_on_loading, **settings)
+    assert len(reductions) == 1
+    assert_same_run(ours, run(trl.GRPOTrainer, prepare=prepare, **settings))
+
+
 def under_fsdp2(rank, folder):
-    def prepare(trainer):
+    def prepare(trainer, reshard=True):
         """Accelerate offers FSDP only on accelerators, so this shards the model itself."""
-        shard(trainer.model)
+        shard(trainer.model, reshard=reshard)
         trainer.accelerator.prepare_model = lambda model, **_: model
         trainer._get_grad_norm = lambda *_, **__: None
 
     for case in CASES:
         compare(prepare=prepare, **case)
+    for case in CASES[:2]:
+        compare(prepare=functools.partial(prepare, reshard=False), **case)
+    check_a_model_that_was_sharded_on_loading(prepare)
     stock, ours = sharded(trl.GRPOTrainer, folder), sharded(GRPOTrainer, folder)
     inputs = micro_batch(stock)
     inputs["completion_mask"][rank] = 0  # so that the ranks differ
@@ -108,7 +136,7 @@ def under_deepspeed(rank, folder):
 MODELS = [tiny_model() for _ in range(8)]  # built before ZeRO-3 is on, which would initialise them its own way
 
 if __name__ == "__main__":
-    warnings.filterwarnings("error", ".*(TRL's own head|full logits|saves less)")
+    warnings.filterwarnings("error", ".*(TRL's own head|full logits|saves less|returned a view)")
     join(int(sys.argv[1]), sys.argv[2])
     {"ddp": under_ddp, "fsdp2": under_fsdp2, "deepspeed": under_deepspeed}[sys.argv[3]](int(sys.argv[1]), sys.argv[2])
     leave()

@@ -139,6 +139,7 @@ def test_the_logits_take_no_memory_in_either_pass():
     source = torch.ones((), device=DEVICE, requires_grad=True)
     logits, watch = Placeholder.after(source * 2, (4096, 4096, 1 << 18), torch.empty(0, device=DEVICE))
     logits = (30 * torch.tanh(logits.bfloat16() / 60))[..., :-5].float().contiguous()
+    assert not logits._is_view()  # of which FSDP2 warns
     assert watch.transform(logits) == (0.5, 30, (1 << 18) - 5)
     tied_to(logits, source * 3, source.device).backward()
     assert source.grad == 3
