@@ -68,7 +68,6 @@ def bits(model: nn.Module, batch: dict[str, Tensor], rows_at_once: int, layout: 
 
 
 def main() -> None:
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new length of the padded layout
     model = random_model(torch.bfloat16)
     model.gradient_checkpointing_enable()
     for seed, (name, workload) in enumerate(SIZES.items()):

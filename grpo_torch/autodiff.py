@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from grpo_jax.semantics.records import (
     Batch,
     Gradients,
     Inputs,
-    Record,
     RowStats,
     Slopes,
     Softmax,
@@ -50,7 +49,7 @@ class Context(Protocol):
     """What the functions here keep on autograd's context."""
 
     saved_tensors: tuple[Any, ...]
-    saved: "_Saved"  # without its tensors
+    saved: "_Outline"  # of a `_Saved`
     steps: Pipeline[Tensor]
     objective: ObjectiveKernels[Tensor]
     softmax: Softmax
@@ -112,32 +111,31 @@ class _Forward(NamedTuple):
     saved: _Saved
 
 
-_TENSOR = "a saved tensor"
+_Outline: TypeAlias = tuple[type[tuple[Any, ...]], list[Any], list[int]]
+"""A record's type, its fields with None for a tensor and an outline for a record, and the places of those."""
 
 
-def _taken_out(record: Record, tensors: list[Tensor]) -> Record:
-    fields = list(record)
-    for place, x in enumerate(fields):
+def _taken_out(record: tuple[object, ...], tensors: list[Tensor]) -> _Outline:
+    fields, places = list(record), []
+    for place, x in enumerate(record):
         if x is None:  # as most are, and this test is the cheapest
             continue
-        if isinstance(x, tuple):
-            fields[place] = _taken_out(x, tensors)
-        elif isinstance(x, Tensor):  # autograd refuses one that was made in inference mode
-            tensors.append(x.clone() if not torch.compiler.is_compiling() and x.is_inference() else x)
-            fields[place] = _TENSOR
-    return type(record)(*fields)
-
-
-def _put_back(record: Record, tensors: Iterator[Tensor]) -> Record:
-    fields = list(record)
-    for place, x in enumerate(fields):
-        if x is None:
-            continue
-        if isinstance(x, str):
-            fields[place] = next(tensors)
+        if isinstance(x, Tensor):
+            tensors.append(x)
+            fields[place] = None
+            places.append(place)
         elif isinstance(x, tuple):
-            fields[place] = _put_back(x, tensors)
-    return type(record)(*fields)
+            fields[place] = _taken_out(x, tensors)
+            places.append(place)
+    return type(record), fields, places
+
+
+def _put_back(outline: _Outline, tensors: Iterator[Tensor]) -> Any:
+    kind, saved, places = outline
+    fields = list(saved)
+    for place in places:
+        fields[place] = next(tensors) if fields[place] is None else _put_back(fields[place], tensors)
+    return tuple.__new__(kind, fields)
 
 
 def _save(ctx: Context, done: _Forward) -> None:
@@ -145,6 +143,8 @@ def _save(ctx: Context, done: _Forward) -> None:
     tensors: list[Tensor] = []
     ctx.steps, ctx.softmax, ctx.overwrite, ctx.unspent = done.steps, done.softmax, done.overwrite, True
     ctx.saved = _taken_out(done.saved, tensors)
+    if not torch.compiler.is_compiling():  # autograd refuses one that was made in inference mode
+        tensors = [x.clone() if x.is_inference() else x for x in tensors]
     ctx.save_for_backward(*tensors)
 
 
@@ -262,7 +262,7 @@ def differentiable_loss(
     done = steps.evaluate(_constants(scoring.inputs), scoring.reference, scoring.batch, request.coefficients, plan)
     summary, logps = done.summary, done.stats.logps
     if any(conditions.wanted):
-        batch = scoring.batch.for_scoring()._replace(mask=None)
+        batch = scoring.batch.for_scoring(masked=False)
         reference = None if scoring.softmax.reference is None else scoring.reference
         saved = _Saved(scoring.inputs, batch, done.stats, done.carried, done.slopes, reference)
         forward = _Forward(steps, scoring.softmax, overwrite, saved)

@@ -74,12 +74,27 @@ def grpo_loss(
     >>> logits.grad[:, 0].tolist()
     [[-0.25, 0.25], [-0.25, 0.25]]
     """
-    given = dict(options, action_ids=action_ids, old_logps=old_logps, rewards=rewards, completion_mask=completion_mask)
-    given.update(samples_per_prompt=samples_per_prompt, group_boundaries=group_boundaries, advantages=advantages)
-    given.update(ref_logps=ref_logps, token_weights=token_weights, score_ids=score_ids, extras=extras)
-    given.update(cu_seqlens=cu_seqlens, logits_offset=logits_offset)
-    given.update(support_ids=support_ids, support_offsets=support_offsets)
-    given.update(backend=backend, check=check, single_pass=single_pass)
+    given: dict[str, object] = {
+        **options,
+        "action_ids": action_ids,
+        "old_logps": old_logps,
+        "rewards": rewards,
+        "completion_mask": completion_mask,
+        "samples_per_prompt": samples_per_prompt,
+        "group_boundaries": group_boundaries,
+        "advantages": advantages,
+        "ref_logps": ref_logps,
+        "token_weights": token_weights,
+        "score_ids": score_ids,
+        "extras": extras,
+        "cu_seqlens": cu_seqlens,
+        "logits_offset": logits_offset,
+        "support_ids": support_ids,
+        "support_offsets": support_offsets,
+        "backend": backend,
+        "check": check,
+        "single_pass": single_pass,
+    }
     request = parse_loss(xp, operands.from_logits(xp, "policy_logits", policy_logits), given, ref_logits)
     overwrite = may_overwrite("policy_logits", policy_logits, inplace_backward)
     return differentiable_loss(request, overwrite, inplace_backward=overwrite)

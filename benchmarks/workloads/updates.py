@@ -1,10 +1,16 @@
 """The batches and models of the whole-update benchmarks, with new lengths at every step."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -25,6 +31,11 @@ class Workload(NamedTuple):
 
 REASONING = Workload((60, 200), 600, 2048)
 LONG_PROMPT = Workload((1500, 2500), 250, 1024)
+LONG_REASONING = Workload((60, 200), 6000, 16_384, rows=8)
+
+Family = Literal["qwen2.5", "experts", "qwen3.5", "latent", "qwen3-vl"]
+IMAGE_TOKENS = {"<|vision_start|>": VOCABULARY - 4, "<|vision_end|>": VOCABULARY - 3}
+IMAGE_TOKENS |= {"<|image_pad|>": VOCABULARY - 2, "<|video_pad|>": VOCABULARY - 1}
 
 
 def draw(workload: Workload, rng: np.random.Generator) -> tuple[list[list[int]], list[list[int]]]:
@@ -32,20 +43,55 @@ def draw(workload: Workload, rng: np.random.Generator) -> tuple[list[list[int]],
     prompts = rng.integers(*workload.prompts, workload.rows // workload.group, endpoint=True)
     completions = rng.lognormal(np.log(workload.median), workload.spread, workload.rows).round().clip(2, workload.limit)
     return tuple(
-        [rng.integers(1, VOCABULARY, max(int(length) // SHRINK, 2)).tolist() for length in lengths]
+        [rng.integers(1, min(IMAGE_TOKENS.values()), max(int(length) // SHRINK, 2)).tolist() for length in lengths]
         for lengths in (prompts, completions)
     )
 
 
-def random_model(dtype: torch.dtype, experts: bool = False) -> PreTrainedModel:
-    """Qwen2.5-1.5B's shape, or a Qwen3 mixture of experts of about its size. The weights are the same at each call."""
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": 1536 // SHRINK, "tie_word_embeddings": True}
-    sizes |= {"num_attention_heads": 12, "num_key_value_heads": 2, "num_hidden_layers": 28 if GPU else 2}
-    if experts:
-        sizes |= {"num_hidden_layers": 12 if GPU else 2, "num_experts": 32, "num_experts_per_tok": 4}
-        config = AutoConfig.for_model("qwen3_moe", moe_intermediate_size=768 // SHRINK, **sizes)
-    else:
-        config = AutoConfig.for_model("qwen2", intermediate_size=8960 // SHRINK, **sizes)
+def _text_config(
+    kind: str, width: int, inner: int, layers: int, heads: tuple[int, int], **more: object
+) -> PreTrainedConfig:
+    sizes = {"hidden_size": width // SHRINK, "intermediate_size": inner // SHRINK, "vocab_size": VOCABULARY}
+    sizes |= {
+        "num_hidden_layers": layers if GPU else 4,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+    }
+    return AutoConfig.for_model(kind, **{**sizes, "tie_word_embeddings": True, **more})
+
+
+def _config(family: Family) -> PreTrainedConfig:
+    head = 128 if GPU else 16
+    if family == "qwen2.5":  # Qwen2.5-1.5B
+        return _text_config("qwen2", 1536, 8960, 28, (12, 2))
+    if family == "experts":  # of about that size
+        experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 768 // SHRINK}
+        return _text_config("qwen3_moe", 1536, 8960, 12, (12, 2), **experts)
+    if family == "qwen3.5":  # Qwen3.5-2B
+        linear = {"linear_num_value_heads": 16, "linear_key_head_dim": head, "linear_value_head_dim": head}
+        vocabulary = 248_320 if GPU else VOCABULARY
+        return _text_config("qwen3_5_text", 2048, 6144, 24, (8, 2), head_dim=2 * head, vocab_size=vocabulary, **linear)
+    if family == "latent":  # DeepSeek-V2-Lite's attention, in a dense model
+        latent = {"qk_nope_head_dim": head, "qk_rope_head_dim": head // 2, "v_head_dim": head, "q_lora_rank": None}
+        return _text_config("deepseek_v3", 2048, 6144, 24, (16, 16), first_k_dense_replace=24, **latent)
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20] if GPU else [4, 2, 2]}
+    text = _text_config("qwen3_vl_text", 2048, 6144, 28, (16, 8), head_dim=head, rope_parameters=rope)  # Qwen3-VL-2B
+    vision = {"hidden_size": 1024 // SHRINK, "intermediate_size": 4096 // SHRINK, "out_hidden_size": 2048 // SHRINK}
+    vision |= {
+        "depth": 24 if GPU else 2,
+        "num_heads": 16 if GPU else 2,
+        "deepstack_visual_indexes": [5, 11, 17] if GPU else [0],
+    }
+    ids = zip(("vision_start", "vision_end", "image", "video"), IMAGE_TOKENS.values(), strict=True)
+    marks = {f"{name}_token_id": number for name, number in ids}
+    return AutoConfig.for_model(
+        "qwen3_vl", text_config=text.to_dict(), vision_config=vision, tie_word_embeddings=True, **marks
+    )
+
+
+def random_model(dtype: torch.dtype, family: Family = "qwen2.5") -> PreTrainedModel:
+    """The weights are the same at each call."""
     torch.manual_seed(0)
+    kind = AutoModelForImageTextToText if family == "qwen3-vl" else AutoModelForCausalLM
     with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+        return kind.from_config(_config(family), dtype=dtype).train()

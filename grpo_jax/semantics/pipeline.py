@@ -102,10 +102,9 @@ class Pipeline(Generic[A]):
         if self.source.skips_tokens:
             batch = self._with_advantages(batch, plan)
             batch = batch._replace(live=objective.may_have_slope(batch, c, plan))
-        rows, early = batch.for_scoring(), None
         if plan.single_pass:
             batch = self._with_advantages(batch, plan)
-            rows, early = self._for_single_pass(batch, c, plan)
+        rows, early = self._for_single_pass(batch, c, plan) if plan.single_pass else (batch.for_scoring(), None)
         rows, softmax = self._rows(inputs, rows, plan.softmax)
         stats, carried = self.source.forward(self.axes, inputs, reference, rows, softmax, early)
         stats = self.axes.to_tokens(stats, batch, plan.softmax)
@@ -139,7 +138,7 @@ class Pipeline(Generic[A]):
     ) -> Gradients[A]:
         """The backward pass, of a loss or of `stats`. Only an exact KL reads the `reference` again."""
         batch = done.batch if carried else self._vetted(done.batch, softmax)
-        done = done._replace(batch=with_inverse_temperature(self.objective.xp, batch, softmax))
+        done = Backward(with_inverse_temperature(self.objective.xp, batch, softmax), done.stats, done.slopes)
         return self.source.backward(
             self.axes, inputs, reference, *self.axes.to_rows(done, inputs.scores.shape[1], softmax), carried
         )
@@ -168,7 +167,8 @@ class Pipeline(Generic[A]):
         if c.denominator is None or plan.variant.sequence_mean:
             lengths, count = self.objective.count_active(batch, plan.variant.sequence_mean)
             c = c._replace(denominator=self.axes.total(count, "batch")) if c.denominator is None else c
-        unpacked = batch._replace(lengths=lengths, cu_seqlens=None)
+        is_plain = lengths is None and batch.cu_seqlens is None
+        unpacked = batch if is_plain else batch._replace(lengths=lengths, cu_seqlens=None)
         if batch.cu_seqlens is not None:  # a source knows rows, and not sequences
             sequences = sequences_of(self.objective.xp, batch, present(batch.actions).shape[1])
             unpacked = map_arrays(lambda value: per_token(sequences, value), unpacked)

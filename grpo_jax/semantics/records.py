@@ -91,11 +91,11 @@ class Batch(NamedTuple, Generic[T]):
     custom: CustomTerms[T] | None = None
     listed_ids: T | None = None  # [B, T, 1 + K]: the action, and then the further ids to score, with -1 for none
 
-    def for_scoring(self) -> "Batch[T]":
+    def for_scoring(self, masked: bool = True) -> "Batch[T]":
         """What a log-probability and its gradient depend on."""
         return Batch(
             self.actions,
-            self.mask,
+            self.mask if masked else None,
             live=self.live,
             temperature=self.temperature,
             inverse_temperature=self.inverse_temperature,

@@ -12,12 +12,13 @@ from grpo_jax.semantics.records import Inputs, map_arrays, present
 
 HEAD_NAMES = ("ref_hidden", "ref_weight", "ref_bias")
 TAIL_NAMES = ("ref_logit_scale", "ref_softcap")
+_REFERENCES = {"logits": "ref_logits", "head": "ref_hidden and ref_weight"}
 
 
 def check_reference(source: str, given: Mapping[str, object], objective: Objective, has_logits: bool) -> None:
     """That there is one where it is needed, and only one."""
-    remedy = {"logits": "ref_logits", "head": "ref_hidden and ref_weight"}.get(source)
-    of_head = [name for name in (*HEAD_NAMES, *TAIL_NAMES) if given.get(name) is not None]
+    remedy = _REFERENCES.get(source)
+    of_head = [name for name in (*HEAD_NAMES, *TAIL_NAMES) if given.get(name) is not None] if source == "head" else []
     if of_head and (missing := [name for name in HEAD_NAMES[:2] if name not in of_head]):
         raise ValueError(f"{of_head[0]} belongs to a second head, which needs {' and '.join(missing)} too.")
     has_whole, has_logps = has_logits or bool(of_head), given.get("ref_logps") is not None

@@ -44,6 +44,8 @@ def integer(name: str, value: object, minimum: int) -> int:
 
 
 def number(name: str, value: object, *, above: float = -inf, at_least: float = -inf, finite: bool = True) -> float:
+    if type(value) is float and above < value < inf and value >= at_least:  # as most are
+        return value
     if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, (int, float)):
@@ -61,7 +63,7 @@ def is_framework_array(value: object) -> TypeGuard[Shaped]:
 
 def has_values(value: object) -> TypeGuard[Shaped]:
     """Whether it is an array that cannot be taken as a Python number."""
-    return is_framework_array(value) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return value.ndim > 0 if isinstance(value, np.ndarray) else is_framework_array(value)
 
 
 def scalar(name: str, value: object, *, at_least: float = -inf, finite: bool = True) -> float | Shaped:

@@ -32,7 +32,7 @@ class Logits(Generic[A]):
     ) -> Scored[A]:
         kernels, logits, first_column = self.kernels, inputs.scores, axes.first_column(inputs.scores.shape[2])
         if early is not None:
-            plan = early.plan._replace(softmax=softmax)
+            plan = early.plan if early.plan.softmax is softmax else early.plan._replace(softmax=softmax)
             stats, gradient = kernels.single_pass(logits, batch, early.coefficients, plan, self.overwrite)
             return stats, UnitGradients(Inputs(gradient))
         if not axes.tiles and reference is None:
