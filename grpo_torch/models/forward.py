@@ -124,7 +124,7 @@ class _Attempt(Generic[R]):
         if self.obstacle and "logits_to_keep" in self.model.takes:
             columns, places = current.narrowed_to(self.places[number])
             width, index = len(columns), from_host(places, device)
-            more["logits_to_keep"] = from_host(columns, device) if current.paths else width
+            more["logits_to_keep"] = from_host(columns, device) if current.is_tree else width
         intercept: HeadIntercept[R] = HeadIntercept(None, current.shape, self.float32)
         with intercept.at(self.model.head) if self.float32 and self.model.head else _NOTHING:
             output = current.run(self.model, False, **more)

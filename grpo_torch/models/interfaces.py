@@ -1,15 +1,15 @@
-"""How a tree reaches a model's attention, through transformers' two tables of functions. The model is not changed."""
+"""How a layout reaches a model's attention, through transformers' two tables of functions. The model is not changed."""
 
 import contextlib
 import functools
 import inspect
-import math
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from grpo_torch.models.batch import TOKEN_TYPES
@@ -18,18 +18,27 @@ from grpo_torch.tree.attention import (
     Attention,
     TreeMask,
     UnfitForTreeError,
+    attend_on_rows,
     attend_on_tree,
 )
 from grpo_torch.tree.paths import Block, Paths
 
 _TABLE_IN_USE = threading.RLock()
+_NOTE = "_grpo_rows"
+
+
+def _rows_of(mask: object) -> TreeMask | None:
+    """If `_noted_mask` made it, and the model has not written to it."""
+    rows, version = getattr(mask, _NOTE, (None, None))
+    return rows if rows is not None and cast(Tensor, mask)._version == version else None
 
 
 def attend(own: Attention, *args: Any, **options: Any) -> object:
     """Any other mask goes straight to the model's own function."""
     mask = args[4] if len(args) > 4 else options.get("attention_mask")
     if not isinstance(mask, TreeMask):
-        return own(*args, **options)
+        rows = None if torch.compiler.is_compiling() or len(args) != 5 else _rows_of(mask)
+        return (rows and attend_on_rows(args[1], args[2], args[3], rows, options)) or own(*args, **options)
     for name in TOKEN_TYPES:  # a model without a use for them hands them on, and on a tree they are all 0
         options.pop(name, None)
     if has_torch_function_variadic(args[1]):  # so that a watcher sees one operation
@@ -43,11 +52,8 @@ def attend(own: Attention, *args: Any, **options: Any) -> object:
 @functools.cache
 def _route_attention() -> None:
     """For good, because a checkpointed layer looks its function up again in the backward pass."""
-    from transformers.masking_utils import sdpa_mask
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as table
 
-    if "q_offset" not in inspect.signature(sdpa_mask).parameters:
-        raise UnfitForTreeError("the tree needs transformers 5.4 or newer")
     look_up = table.get_interface
 
     def get_interface(attn_implementation: str, default: Attention) -> Callable[..., object]:
@@ -66,6 +72,11 @@ def _is_checkpointed() -> bool:
     return False
 
 
+def _no_blocks(_: Block) -> object:
+    """It is raised only when the mask is used, as a model may build masks that no layer takes."""
+    raise UnfitForTreeError("its attention mask is neither causal nor a sliding window")
+
+
 @torch.compiler.disable
 def _tree_mask(own: Callable[..., object], paths: Paths, thread: int, standard: bool, **given: Any) -> object:
     from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
@@ -75,13 +86,9 @@ def _tree_mask(own: Callable[..., object], paths: Paths, thread: int, standard: 
     if _is_checkpointed():
         raise UnfitForTreeError("it builds its attention mask inside a checkpoint")
     if (pattern := pattern_of(given["mask_function"])) is None or not pattern.causal:
+        return TreeMask(paths, None, _no_blocks, standard=False)
 
-        def refuse(_: Block) -> object:  # only when it is used, as a model may build masks that no layer takes
-            raise UnfitForTreeError("its attention mask is neither causal nor a sliding window")
-
-        return TreeMask(paths, None, refuse, standard=False)
-
-    window = None if pattern.window == math.inf else int(pattern.window)
+    window = pattern.window
     function = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
     plain = {**given, "mask_function": function, "local_size": window, "batch_size": 1, "attention_mask": None}
 
@@ -95,21 +102,42 @@ def _tree_mask(own: Callable[..., object], paths: Paths, thread: int, standard: 
     return TreeMask(paths, window, torch.compiler.disable(of_block), standard)
 
 
+def _noted_mask(
+    padding: Tensor, own: Callable[..., object], paths: Paths, thread: int, standard: bool, **given: Any
+) -> object:
+    """The model's own mask, with a note if it is plainly causal on rows with this `padding` on their right.
+
+    With a mask, PyTorch computes the scores above the diagonal too, and cuDNN plans each new shape for some 0.2 s. The
+    one kernel does neither. Whatever else the model does with its mask, it does with the real one.
+    """
+    if torch.compiler.is_compiling() or threading.get_ident() != thread:
+        return own(**given)
+    with torch.inference_mode(False):  # so that it has a version
+        mask = own(**given)
+    seen, sizes = given["attention_mask"], (given["q_length"], given["kv_length"])
+    if not isinstance(mask, Tensor) or seen is None or sizes != (padding.shape[1],) * 2 or _is_checkpointed():
+        return mask
+    pattern = pattern_of(given["mask_function"])
+    if pattern is not None and pattern.causal and torch.equal(seen, padding.to(seen)):
+        setattr(mask, _NOTE, (TreeMask(paths, pattern.window, _no_blocks, standard), mask._version))
+    return mask
+
+
 @contextlib.contextmanager
-def masks_on(paths: Paths) -> Iterator[None]:
-    """Meanwhile, each mask that a model builds in this thread is a `TreeMask`."""
+def masks_on(paths: Paths, padding: Tensor | None = None) -> Iterator[None]:
+    """Meanwhile, each mask that a model builds in this thread is a `TreeMask`, or with `padding`, may carry one."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as table
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     _route_attention()
-    implementation = paths.implementation
-    if implementation not in table:
+    if (implementation := paths.implementation) not in table:
         raise UnfitForTreeError(f"its attention, {implementation!r}, takes no mask from transformers")
     home = getattr(ALL_ATTENTION_FUNCTIONS.get(implementation), "__module__", "")
     with _TABLE_IN_USE:
         own = table[implementation]
         standard = home.startswith("transformers.") and own.__module__.startswith("transformers.")
-        table[implementation] = functools.partial(_tree_mask, own, paths, threading.get_ident(), standard)
+        build = _tree_mask if padding is None else functools.partial(_noted_mask, padding)
+        table[implementation] = functools.partial(build, own, paths, threading.get_ident(), standard)
         try:
             yield
         finally:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from grpo_torch.arrays import from_host
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.interfaces import masks_on
 from grpo_torch.models.model import Model, Output
+from grpo_torch.tree import attention
 from grpo_torch.tree.paths import Paths
 
 _TREE_INPUTS = ("input_ids", "position_ids", "attention_mask")
@@ -26,17 +27,22 @@ class Pass(NamedTuple):
     shape: tuple[int, int]
     tokens: Ints  # those of the batch that it holds
     places: Ints  # of each of them
-    paths: Paths | None = None  # if it is a tree
+    paths: Paths | None = None  # if our attention may run
+    padding: Tensor | None = None  # its attention mask, if that is on padded rows
     scored_rows: Ints = NO_ROWS
     silent: bool = False
 
     def run(self, model: Model, unseen: bool = False, **more: object) -> Output:
-        with contextlib.nullcontext() if self.paths is None else masks_on(self.paths):
+        with contextlib.nullcontext() if self.paths is None else masks_on(self.paths, self.padding):
             return model.run({**self.inputs, **more}, unseen)
 
     @property
     def size(self) -> int:
         return self.shape[0] * self.shape[1] if len(self.tokens) else 0
+
+    @property
+    def is_tree(self) -> bool:
+        return self.paths is not None and self.padding is None
 
     def places_of(self, tokens: Ints) -> Ints:
         return self.places[np.searchsorted(self.tokens, tokens)]
@@ -44,7 +50,7 @@ class Pass(NamedTuple):
     def narrowed_to(self, places: Ints) -> tuple[Ints, Ints]:
         """Fewer columns that still hold these places, and the places among those. Padded rows keep their last ones."""
         rows, wanted = np.divmod(places, width := self.shape[1])
-        columns = np.unique(wanted) if self.paths else np.arange(wanted.min(initial=width - 1), width)
+        columns = np.unique(wanted) if self.is_tree else np.arange(wanted.min(initial=width - 1), width)
         return columns, rows * len(columns) + np.searchsorted(columns, wanted)
 
 
@@ -84,6 +90,14 @@ def padded_pass(batch: ModelBatch, chosen: Ints, width: int, others: Mapping[str
     lengths = batch.rows.lengths[chosen]
     tokens, places = batch.rows.tokens(chosen, lengths), ranges(np.arange(len(chosen)) * width, lengths)
     return _rectangle(batch, tokens, places, np.zeros((len(chosen), width), np.int64), others)
+
+
+def with_one_kernel(padded: Pass, model: Model, device: torch.device) -> Pass:
+    """Lets rows that are padded on the right attend without a mask, where the model would call PyTorch's attention."""
+    if model.implementation != "sdpa" or not attention.has_one_kernel(device):
+        return padded
+    paths = Paths.without_forks(*padded.shape, device, model.implementation)
+    return padded._replace(paths=paths, padding=cast(Tensor, padded.inputs["attention_mask"]))
 
 
 def pass_in_place(batch: ModelBatch, embedded_ids: int | None) -> Pass:

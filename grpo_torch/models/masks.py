@@ -1,6 +1,5 @@
 """Reading which keys a mask function of transformers allows, from the small closures that it is composed of."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ class Pattern(NamedTuple):
     """The keys that are less than `window` positions before a query, and if `causal`, none after it."""
 
     causal: bool
-    window: float = math.inf
+    window: int | None = None
 
 
 def _is_made_by(function: object, example: Callable[..., object]) -> bool:
@@ -41,5 +40,6 @@ def pattern_of(function: Callable[..., object]) -> Pattern | None:
     if _is_made_by(function, and_masks()):
         parts = [pattern for part in held[0] if (pattern := pattern_of(part)) is not None]
         if len(parts) == len(held[0]):
-            return Pattern(any(part.causal for part in parts), min(part.window for part in parts))
+            windows = [part.window for part in parts if part.window is not None]
+            return Pattern(any(part.causal for part in parts), min(windows, default=None))
     return None

@@ -12,7 +12,15 @@ from grpo_jax.semantics.tree.packers import PaddedPacker, TreePacker, round_up
 from grpo_jax.semantics.tree.scheduler import Budget, Cost, Packer, Schedule, schedule
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.images import image_offsets, images_of
-from grpo_torch.models.layouts import Pass, idle_pass, padded_pass, pass_in_place, tree_pass, with_positions
+from grpo_torch.models.layouts import (
+    Pass,
+    idle_pass,
+    padded_pass,
+    pass_in_place,
+    tree_pass,
+    with_one_kernel,
+    with_positions,
+)
 from grpo_torch.models.model import Model
 from grpo_torch.models.probe.cache import ProbeResult
 from grpo_torch.models.probe.padding import Effect
@@ -137,7 +145,11 @@ class Passes:
         if not self.can_part:
             return self._of_all_rows(chosen)
         others = {} if self.images is None else images_of(batch.others, chosen, self.images)
-        return padded_pass(batch, chosen, int(self.widths[chosen].max()), others)
+        return self._padded(chosen, others)
+
+    def _padded(self, chosen: Ints, others: dict[str, object]) -> Pass:
+        padded = padded_pass(self.batch, chosen, int(self.widths[chosen].max()), others)
+        return with_one_kernel(padded, self.model, self.batch.device) if self.probe.padding.is_harmless else padded
 
     def _refuse(self, cause: str, remedy: str) -> ValueError:
         name = self.batch.beyond_text[0]
@@ -168,7 +180,7 @@ class Passes:
         if batch.unknown:
             whole = pass_in_place(batch, self.model.embedded_ids)
         else:
-            whole = padded_pass(batch, self.needed, width, batch.others)
+            whole = self._padded(self.needed, batch.others)
         if self.model.rotary_limit is not None and (padding.takes_positions or batch.reaches is not None):
             return with_positions(whole, batch, max(int(self.reaches[scored].max()), 1))
         if self.model.rotary_limit is not None and len(set(self.kinds)) > 1:

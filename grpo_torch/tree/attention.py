@@ -47,21 +47,25 @@ class TreeMask:
         return self
 
 
+def has_one_kernel(device: torch.device) -> bool:
+    """Whether PyTorch's kernel for rows of many lengths can run there."""
+    return device.type == "cuda" and bool(torch.version.cuda) and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def _fused_dtype(query: Tensor, value: Tensor) -> torch.dtype | None:
-    """What PyTorch's kernel for rows of many lengths would compute in, if it can run."""
-    if not (query.is_cuda and torch.version.cuda and torch.cuda.get_device_capability(query.device)[0] >= 8):
-        return None
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
-    width = query.shape[-1]
+    """What that kernel would compute in, if it takes these operands."""
+    kind, width = query.device.type, query.shape[-1]
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
     return dtype if dtype.itemsize == 2 and value.shape[-1] <= width <= 256 and width % 8 == 0 else None
 
 
-def _is_plain(mask: TreeMask, options: dict[str, object]) -> bool:
-    """No cap, sinks, bias or dropout."""
+def _one_kernels_dtype(query: Tensor, value: Tensor, mask: TreeMask, options: dict[str, object]) -> torch.dtype | None:
+    """None if it cannot run, or there is a cap, sinks, a bias or dropout."""
     extra = [x for name, x in options.items() if name not in _PLAIN_OPTIONS and isinstance(x, Tensor | float)]
-    capped = options.get("softcap") is not None
+    is_plain = options.get("softcap") is None and all(isinstance(x, float) and x == 0 for x in extra)
     same_window = options.get("sliding_window", mask.window) == mask.window
-    return mask.standard and same_window and not capped and all(isinstance(x, float) and x == 0 for x in extra)
+    can_run = mask.paths.may_use_flash and has_one_kernel(query.device)
+    return _fused_dtype(query, value) if can_run and mask.standard and same_window and is_plain else None
 
 
 def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float | None) -> Tensor:
@@ -121,7 +125,20 @@ def attend_on_tree(
     if any(x.ndim != 4 or x.shape[0] != 1 or x.shape[2] != mask.paths.size for x in (query, key, value)):
         raise UnfitForTreeError("its attention covers more than the input's tokens")
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    if mask.paths.may_use_flash and _is_plain(mask, options) and (dtype := _fused_dtype(query, value)) is not None:
+    if (dtype := _one_kernels_dtype(query, value, mask, options)) is not None:
         scale: float | None = options.get("scaling")  # type: ignore[assignment]
         return _in_one_kernel(query.to(dtype), key, value, mask, scale).unsqueeze(0), None
     return _in_blocks(own, module, query, key, value, mask, options).unsqueeze(0), None
+
+
+def attend_on_rows(
+    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, options: dict[str, object]
+) -> tuple[Tensor, None] | None:
+    """Rows that are padded on the right, as a tree without forks. None if the one kernel cannot take them."""
+    fits = all(x.ndim == 4 and x.shape[0] * x.shape[2] == mask.paths.size for x in (query, key, value))
+    if not fits or (dtype := _one_kernels_dtype(query, value, mask, options)) is None:
+        return None
+    rows = len(query)
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    scale: float | None = options.get("scaling")  # type: ignore[assignment]
+    return _in_one_kernel(query.to(dtype), key, value, mask, scale).unflatten(0, (rows, -1)), None

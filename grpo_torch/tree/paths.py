@@ -76,6 +76,11 @@ class Paths:
         )
         self.keys = from_host(np.concatenate(self._paths), device) if self._shared.any() else None
 
+    @classmethod
+    def without_forks(cls, rows: int, width: int, device: torch.device, implementation: str) -> "Paths":
+        branches = Branches(np.arange(rows), np.zeros(rows, np.int64), np.full(rows, width))
+        return cls(branches, branches.paths(), device, implementation)
+
     @functools.cached_property
     def blocks(self) -> AttentionBlocks:
         shared, lengths = self._shared, self._lengths

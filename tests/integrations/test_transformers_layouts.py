@@ -24,6 +24,7 @@ from own_logits import (
 from tiny_models import assert_right, needs_the_tree
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import grpo_torch
 from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
@@ -393,17 +394,73 @@ def rows_of_many_lengths(
     return torch.cat(parts, 1).transpose(0, 1)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_which_attention_takes_one_kernel(monkeypatch, kind):
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """On a CPU, the one kernel is stood in for, in float32."""
     calls, kernel = [], attention.varlen_attn if DEVICE == "cuda" else rows_of_many_lengths
     monkeypatch.setattr(attention, "varlen_attn", lambda *args, **more: calls.append(1) or kernel(*args, **more))
-    model = tiny_model(kind)
-    if DEVICE == "cuda":
-        our_loss(model.bfloat16(), BATCH, layout="tree")
-    else:
+    if DEVICE == "cpu":
+        monkeypatch.setattr(attention, "has_one_kernel", lambda _: True)
         monkeypatch.setattr(attention, "_fused_dtype", lambda query, *_: query.dtype)
-        assert_right(model, BATCH, "tree")
-    assert bool(calls) == (kind not in ("gemma2", "gpt_oss"))
+    return calls
+
+
+def assert_right_in_one_kernel(model, layout, reference=None, **keywords):
+    wanted = expected(reference or model, BATCH)
+    if DEVICE == "cpu":
+        return assert_right(model, BATCH, layout, wanted, layout=layout, **keywords)
+    with torch.autocast(DEVICE, torch.float16):
+        result = our_loss(model, BATCH, layout=layout, **keywords)
+    (1024 * result.loss).backward()
+    assert_gradients([x / 1024 for x in gradients_of(model)], wanted[2], 0.05)
+
+
+@pytest.mark.parametrize("layout", ["tree", "padded"])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_which_attention_takes_one_kernel(kernel_calls, kind, layout):
+    model = tiny_model(kind).train()
+    model.gradient_checkpointing_enable()
+    assert_right_in_one_kernel(model, layout)
+    assert bool(kernel_calls) == (kind not in ("gemma2", "gpt_oss"))
+
+
+@pytest.mark.parametrize("change", ["a copy", "in place", "the padding", "a checkpoint"])
+def test_padded_rows_keep_a_mask_that_the_model_changes(kernel_calls, change):
+    def hide_the_second_token(_, args, given):
+        mask = given["attention_mask"]
+        if mask is None:  # as a row alone has
+            mask = torch.ones(1, 1, *args[0].shape[1:2] * 2, dtype=torch.bool, device=DEVICE).tril()
+        mask = mask if change == "in place" else mask.clone()
+        mask[..., 1] = 0
+        return args, {**given, "attention_mask": mask}
+
+    model = tiny_model()
+    if change == "a checkpoint":
+        model.model = checkpoint_wrapper(model.model)
+    else:
+        for module in [model.model] if change == "the padding" else model.model.layers:
+            module.register_forward_pre_hook(hide_the_second_token, with_kwargs=True)
+    assert_right_in_one_kernel(model, "padded")
+    assert not kernel_calls
+
+
+@pytest.mark.filterwarnings("ignore:.*full logits")
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_padded_rows_compile_nothing_new(kernel_calls, fullgraph):
+    torch.compiler.reset()
+    model, graphs, counts = tiny_model(), [], []
+    options = {"dynamic": True, "fullgraph": fullgraph}
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward, **options)
+    for _ in range(3):
+        assert_right_in_one_kernel(compiled, "padded", model)
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
+
+
+def test_without_flash_attention_the_model_attends_in_blocks(kernel_calls):
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_right_in_one_kernel(tiny_model(), "tree")
+    assert not kernel_calls
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.bool, torch.bfloat16])

@@ -1,7 +1,5 @@
 """A saving is lost only if it must be, the caller hears of it once, and padded rows cost no more than they need to."""
 
-import importlib
-import inspect
 import warnings
 
 import numpy as np
@@ -12,7 +10,6 @@ import transformers
 from own_logits import DEVICE, V, make_groups, our_logps, our_loss, rows_of_lengths
 from tiny_models import assert_right, needs_the_tree
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BATCH = make_groups()
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
@@ -97,28 +94,6 @@ def test_gemma_3_with_one_key_head_under_liger():
     wanted = tiny_models.expected(model, BATCH)
     model.model.layers[0].self_attn.k_norm = liger.LigerRMSNormForGemma3(16).to(DEVICE)
     assert_right(model, BATCH, "tree", wanted)
-
-
-def test_a_transformers_whose_masks_take_no_offsets(python):
-    """As before 5.4."""
-    program = (
-        "import tiny_models, own_logits, transformers.masking_utils as masks\n"
-        "masks.sdpa_mask = lambda batch_size, cache_position, kv_length: None\n"
-        "model = tiny_models.tiny_model().to(own_logits.DEVICE)\n"
-        "print(own_logits.our_loss(model, own_logits.make_groups()).provenance['layout_reason'])"
-    )
-    folder = str(inspect.getfile(tiny_models).rpartition("/")[0])
-    assert (
-        "needs transformers 5.4 or newer" in python("-c", f"import sys; sys.path.append({folder!r})\n{program}").stdout
-    )
-
-
-def test_without_flash_attention_the_model_attends_in_blocks(monkeypatch):
-    attention = importlib.import_module("grpo_torch.tree.attention")
-    monkeypatch.setattr(attention, "_fused_dtype", lambda query, *_: query.dtype)
-    monkeypatch.setattr(attention, "varlen_attn", lambda *_, **__: pytest.fail("it has no backend"))
-    with sdpa_kernel(SDPBackend.MATH):
-        assert_right(tiny_model(), BATCH, "tree")
 
 
 def test_few_shapes_of_padded_passes_and_little_padding():

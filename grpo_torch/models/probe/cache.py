@@ -90,11 +90,9 @@ class Probed:
 
 def _structure(model: Model) -> object:
     """Changes when a layer, its mode, its forward or the active adapter does, or the adapters are turned off."""
-    layers = (
-        (type(x), x.training, getattr(x.forward, "__code__", None), *(str(vars(x).get(n)) for n in _ADAPTER_STATE))
-        for x in model.modules
-    )
-    return model.implementation, tuple(layers)
+    layers = [(type(x), x.training, getattr(x.forward, "__code__", None)) for x in model.modules]
+    adapters = [str(vars(x)[name]) for x in model.modules for name in _ADAPTER_STATE if name in vars(x)]
+    return model.implementation, *layers, *adapters
 
 
 @dataclasses.dataclass

@@ -23,6 +23,7 @@ class Effect(enum.IntEnum):
 class Padding(NamedTuple):
     """The defaults are for a model that could not be probed, which is trusted to follow its mask."""
 
+    is_harmless: bool = False  # on the right, as the probe has seen
     matters: bool = False  # even on the right, or other rows do
     scales_noise: bool = False  # as NEFTune's, which is weaker in a wider pass
     leading: Effect = Effect.NONE
@@ -54,7 +55,7 @@ def _in_place(prober: Prober, ids: Ints, wanted: Tensor, width: int) -> Padding:
         Effect.ON_POSITIONS if tell else Effect.NONE if error < 1 else Effect.ON_LOGITS
         for tell, error in zip(better, untold, strict=True)
     )
-    return Padding(leading=leading, inner=inner, takes_positions=takes_positions)
+    return Padding(is_harmless=True, leading=leading, inner=inner, takes_positions=takes_positions)
 
 
 def _has_new_numbers(prober: Prober, lengths: Ints, earlier: NoiseWatch) -> bool:
