@@ -1,4 +1,4 @@
-"""Steps with an exact KL or with further ids, in both twins, beside TRL's kernels and their targets on an H100.
+"""Steps with an exact KL or with score ids, in both twins, beside TRL's kernels and their targets on an H100.
 
 Each step's loss and gradients are checked against the plain float32 formula. It is then timed in laps that alternate
 with those of its unit: the bare matmuls, or a copy of the logits. PyTorch gets a new length and a new coefficient at

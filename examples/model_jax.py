@@ -16,10 +16,17 @@ WIDTH, HEADS, LAYERS = 64, 4, 2
 TOP_K = 64
 
 
-def to_tree(by_row: jax.Array, tree: TokenTree[jax.Array]) -> jax.Array:
-    """[B, L, H] to [N, H]. The rows that share a token agree on its value, so any one of them serves."""
-    places = jnp.zeros_like(tree.ids).at[tree.index.ravel()].set(jnp.arange(tree.index.size))
-    return by_row.reshape(tree.index.size, -1)[places]
+def attend(qkv: jax.Array, tree: TokenTree[jax.Array] | None) -> jax.Array:
+    """[B, L, 3, heads, D] to [B, L, heads, D], or on a tree the same with N in place of B and L."""
+    if tree is None:
+        return jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2), is_causal=True)
+    # Only attention mixes tokens, so only it needs the rows. Their padding, an index of -1, goes to their ends.
+    rows = jnp.take_along_axis(tree.index, jnp.argsort(tree.index < 0, stable=True), axis=1)
+    attended = attend(qkv[rows], None)
+    # The rows that share a token agree on its value, so any one of them serves.
+    numbers = jnp.arange(rows.size).reshape(rows.shape)
+    places = jnp.zeros_like(tree.ids).at[rows].set(numbers, mode="drop", wrap_negative_indices=False)
+    return attended.reshape(rows.size, *attended.shape[2:])[places]
 
 
 @jax.tree_util.register_dataclass
@@ -37,10 +44,8 @@ class Transformer:
         x = self.weights["wte.weight"][ids] + self.weights["wpe.weight"][positions]
         for block in (f"h.{layer}" for layer in range(self.layers)):
             qkv = self._linear(f"{block}.attn.c_attn", self._norm(f"{block}.ln_1", x))
-            qkv = qkv if tree is None else qkv[tree.index]  # Only attention mixes tokens, so only it needs the rows.
-            q, k, v = jnp.unstack(qkv.reshape(*tokens.shape, 3, self.heads, -1), axis=2)
-            attended = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(*tokens.shape, -1)
-            x += self._linear(f"{block}.attn.c_proj", attended if tree is None else to_tree(attended, tree))
+            attended = attend(qkv.reshape(*ids.shape, 3, self.heads, -1), tree)
+            x += self._linear(f"{block}.attn.c_proj", attended.reshape(x.shape))
             inner = self._linear(f"{block}.mlp.c_fc", self._norm(f"{block}.ln_2", x))
             x += self._linear(f"{block}.mlp.c_proj", jax.nn.gelu(inner))
         return self._norm("ln_f", x) if tree is None else self._norm("ln_f", x)[tree.index]

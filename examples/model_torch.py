@@ -16,10 +16,16 @@ from grpo_torch import TokenTree
 WIDTH, HEADS, LAYERS = 64, 4, 2
 
 
-def to_tree(by_row: Tensor, tree: TokenTree[Tensor]) -> Tensor:
-    """[B, L, ...] to [N, ...]. The rows that share a token agree on its value, so any one of them serves."""
-    places = torch.arange(tree.index.numel(), device=by_row.device)
-    return by_row.flatten(0, 1)[torch.zeros_like(tree.ids).scatter(0, tree.index.flatten(), places)]
+def attend(qkv: Tensor, tree: TokenTree[Tensor] | None) -> Tensor:
+    """[B, L, 3, heads, D] to [B, L, heads, D], or on a tree the same with N in place of B and L."""
+    if tree is None:
+        return nn.functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True).transpose(1, 2)
+    # Only attention mixes tokens, so only it needs the rows. Their padding, an index of -1, goes to their ends.
+    rows = tree.index.gather(1, (tree.index < 0).argsort(stable=True))
+    # The rows that share a token agree on its value, so any one of them serves. The spare last place takes the padding.
+    places = rows.new_zeros(len(qkv) + 1)
+    places[rows.flatten()] = torch.arange(rows.numel(), device=rows.device)
+    return attend(qkv[rows], None).flatten(0, 1)[places[:-1]]
 
 
 class Block(nn.Module):
@@ -32,11 +38,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, tree: TokenTree[Tensor] | None) -> Tensor:
-        """Only attention mixes tokens, so on a tree only attention needs the rows."""
-        qkv = self.qkv(x) if tree is None else self.qkv(x)[tree.index]
-        q, k, v = qkv.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        x = x + self.project(attended if tree is None else to_tree(attended, tree))
+        x = x + self.project(attend(self.qkv(x).unflatten(-1, (3, HEADS, -1)), tree).flatten(-2))
         return x + self.mlp(x)
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from grpo_jax.semantics.tree.builder import TokenTree
     from grpo_jax.tree import token_tree
 
-__version__ = "0.2.0"  # of both packages; the build reads it too
+__version__ = "0.3.0"  # of both packages; the build reads it too
 
 __all__ = [
     "GRPOLossContract",

@@ -41,8 +41,8 @@ def _constants_of(closed: ClosedJaxpr) -> list[Array]:
 def trace(custom: CustomSurrogate, batch: Batch[Array]) -> tuple[TracedSurrogate, tuple[Array, ...]]:
     """The surrogate and its extras. Scalar arrays that it closes over join those, as they may be tracers."""
     loss, extras = functools.partial(custom.loss, xp), batch.extras or ()
-    further = [] if batch.listed_ids is None else [(batch.listed_ids.shape[2] - 1,)]
-    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((), (), (), *further)]
+    of_ids = [] if batch.score_ids is None else [(batch.score_ids.shape[2] - 1,)]
+    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((), (), (), *of_ids)]
     types += [jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for x in extras]
     try:
         traced = jax.make_jaxpr(loss)(*types)

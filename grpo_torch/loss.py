@@ -57,7 +57,7 @@ def grpo_loss(
             softmax covers only these and the action.
         support_offsets: `[B·T + 1]`. Makes `support_ids` flat: token i, in row-major order, owns the ids from
             `support_offsets[i]` up to `support_offsets[i + 1]`.
-        score_ids: `[B, T, K]`, further ids for a `surrogate` function, which gets their log-probabilities as the
+        score_ids: `[B, T, K]`, more ids to score for a `surrogate` function, which gets their log-probabilities as the
             keyword `score_logps` and may differentiate them. They may repeat, and -1 gives 0.
         extras: Constants for a `surrogate` function, by name: scalars, or shaped like `token_weights` or `score_ids`.
         backend: `"triton"` or `"native"`; by default the faster one that can run.

@@ -23,9 +23,10 @@ class Supported(NamedTuple):
 
 SUPPORTED = {
     "trl": Supported("trl", "1.20", "1.22"),
-    "tunix": Supported("google-tunix", "0.1.7", "0.1.9"),
+    "tunix": Supported("google-tunix", "0.1.8", "0.1.9"),
     "verl": Supported("verl", "0.9.1", "0.9.2"),
 }
+OLDEST_TRANSFORMERS = "5.9"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -41,6 +42,18 @@ def is_at_least(name: str, version: str) -> bool:
 def is_newer(name: str) -> bool:
     """A newer trainer may have changed its objective, so an adapter must only score tokens for it."""
     return is_at_least(name, SUPPORTED[name].below)
+
+
+def require_transformers() -> None:
+    try:
+        found = metadata.version("transformers")
+    except metadata.PackageNotFoundError:  # a model needs only its interface
+        return
+    if _release(found) < _release(OLDEST_TRANSFORMERS):
+        raise ImportError(
+            f"grpo_torch needs transformers>={OLDEST_TRANSFORMERS} to run its models, but {found} is installed. "
+            f"Run: pip install 'transformers>={OLDEST_TRANSFORMERS}'"
+        )
 
 
 def require_trainer(name: str) -> None:

@@ -16,7 +16,7 @@ from grpo_jax.semantics.carried import Entries
 from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.kernels.head import Chunk
-from grpo_jax.semantics.kernels.listed import Sparse
+from grpo_jax.semantics.kernels.score_ids import Sparse
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import block_shape, has_slope
 from grpo_jax.semantics.records import Backward, Batch, Softmax
@@ -44,7 +44,7 @@ class XlaKernels(Kernels[Array]):
 
     merge_tiles = with_pinned_rounding(Kernels.merge_tiles)
     merge_pairs = with_pinned_rounding(Kernels.merge_pairs)
-    listed = with_pinned_rounding(Kernels.listed)
+    score_id_stats = with_pinned_rounding(Kernels.score_id_stats)
     sparse_terms = with_pinned_rounding(Kernels.sparse_terms)
     entry_pairs = with_pinned_rounding(Kernels.entry_pairs)
     entry_kl_gradient = with_pinned_rounding(Kernels.entry_kl_gradient)

@@ -12,10 +12,10 @@ from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.kernels.objective import (
     ObjectiveKernels,
     TokenFunction,
-    custom_listed_slopes,
-    listed_slopes,
+    custom_score_id_slopes,
     masked,
     per_token,
+    score_id_slopes,
     sequences_of,
     with_custom_terms,
 )
@@ -61,15 +61,15 @@ def with_inverse_temperature(xp: Ops[A], batch: Batch[A], softmax: Softmax) -> B
 
 def logps_of(stats: RowStats[A]) -> A:
     """What a scoring function returns."""
-    return stats.logps if stats.listed is None else stats.listed.logps[..., 1:]
+    return stats.logps if stats.score_ids is None else stats.score_ids.logps[..., 1:]
 
 
 def slopes_from(xp: Ops[A], stats: RowStats[A], batch: Batch[A], by_logp: A | None, by_entropy: A | None) -> Slopes[A]:
     """From the upstream gradients of a scoring function. A token that is masked or impossible has none."""
     by_logp = xp.zeros_like(logps_of(stats)) if by_logp is None else by_logp
     by_entropy = None if by_entropy is None else masked(xp, batch.mask, by_entropy)
-    if stats.listed is not None:
-        return Slopes(xp.zeros_like(stats.logps), by_entropy, listed=listed_slopes(xp, by_logp, stats, batch))
+    if stats.score_ids is not None:
+        return Slopes(xp.zeros_like(stats.logps), by_entropy, score_ids=score_id_slopes(xp, by_logp, stats, batch))
     return Slopes(masked(xp, batch.mask, xp.where(stats.logps == EXCLUDED, 0.0, by_logp)), by_entropy)
 
 
@@ -97,7 +97,7 @@ class Pipeline(Generic[A]):
         if batch.cu_seqlens is not None:
             batch = objective.delimit(batch, (inputs.scores if batch.actions is None else batch.actions).shape[1])
         if reference is not None and plan.softmax.reference is None:  # an estimator needs only its log-probabilities
-            scored, _ = self.stats(reference, batch._replace(listed_ids=None), plan.softmax._replace(entropy=False))
+            scored, _ = self.stats(reference, batch._replace(score_ids=None), plan.softmax._replace(entropy=False))
             batch, reference = batch._replace(ref_logps=scored.logps), None
         if self.source.skips_tokens:
             batch = self._with_advantages(batch, plan)
@@ -109,7 +109,7 @@ class Pipeline(Generic[A]):
         stats, carried = self.source.forward(self.axes, inputs, reference, rows, softmax, early)
         stats = self.axes.to_tokens(stats, batch, plan.softmax)
         batch = self._with_advantages(batch, plan)  # only now, so that the device works while the host queues the rest
-        batch = with_custom_terms(objective.xp, self.surrogate, stats.logps, stats.listed, batch)
+        batch = with_custom_terms(objective.xp, self.surrogate, stats.logps, stats.score_ids, batch)
         summary, slopes = self.conclude(stats, batch, c, plan)
         return Evaluation(summary, present(batch.advantages), stats, slopes, carried)
 
@@ -120,13 +120,13 @@ class Pipeline(Generic[A]):
         totals, slopes = self.objective.sequence_terms(stats, batch, c, plan)
         summary = self.objective.summarize(Totals(*self.axes.gather(totals, "batch", 1)), c, plan)
         slopes = Slopes(slopes.logp, slopes.entropy, None, summary.denominator, kl=slopes.kl)
-        if stats.listed is None:
+        if stats.score_ids is None:
             return summary, slopes
         xp = self.objective.xp
         sequences = sequences_of(xp, batch, stats.logps.shape[1])
         lengths = sequences.spread(xp.float32(totals.counts[0])) if plan.variant.sequence_mean else 1.0
         batch = batch._replace(weights=per_token(sequences, batch.weights))
-        return summary, slopes._replace(listed=custom_listed_slopes(xp, stats, batch, lengths))
+        return summary, slopes._replace(score_ids=custom_score_id_slopes(xp, stats, batch, lengths))
 
     def gradient(
         self,

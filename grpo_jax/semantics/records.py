@@ -67,7 +67,7 @@ class CustomTerms(NamedTuple, Generic[T]):
 
     loss: T
     slope: T
-    listed: T | None = None  # its slopes in `score_logps`
+    score_ids: T | None = None  # its slopes in `score_logps`
 
 
 class Batch(NamedTuple, Generic[T]):
@@ -89,7 +89,7 @@ class Batch(NamedTuple, Generic[T]):
     support: Support[T] | None = None
     extras: tuple[T, ...] | None = None  # for the caller's surrogate: scalars, or per sequence or per token
     custom: CustomTerms[T] | None = None
-    listed_ids: T | None = None  # [B, T, 1 + K]: the action, and then the further ids to score, with -1 for none
+    score_ids: T | None = None  # [B, T, 1 + K]: the action, and then the caller's, with -1 for none
 
     def for_scoring(self, masked: bool = True) -> "Batch[T]":
         """What a log-probability and its gradient depend on."""
@@ -100,12 +100,12 @@ class Batch(NamedTuple, Generic[T]):
             temperature=self.temperature,
             inverse_temperature=self.inverse_temperature,
             support=self.support,
-            listed_ids=self.listed_ids,
+            score_ids=self.score_ids,
         )
 
 
-class Listed(NamedTuple, Generic[T]):
-    """Each token's values at its `listed_ids`."""
+class ScoreIdStats(NamedTuple, Generic[T]):
+    """Each token's values at its `score_ids`."""
 
     logps: T
     logits: T
@@ -132,7 +132,7 @@ class RowStats(NamedTuple, Generic[T]):
     entropy: T
     top: T
     log2_total: T
-    listed: Listed[T] | None = None
+    score_ids: ScoreIdStats[T] | None = None
     divergence: Divergence[T] | None = None
 
 
@@ -143,7 +143,7 @@ class Slopes(NamedTuple, Generic[T]):
     entropy: T | None
     upstream: T | None = None
     denominator: T | None = None
-    listed: T | None = None  # [B, T, K], in the log-probabilities of the further ids
+    score_ids: T | None = None  # [B, T, K], in the log-probabilities of the score ids
     kl: T | None = None  # in the exact KL
 
 
@@ -170,10 +170,10 @@ def row_stats_of(fields: Iterable[Value]) -> RowStats[Value]:
 def new_stats(
     new: Callable[[tuple[int, ...]], Value], tokens: Shaped, ids: Shaped | None, paired: bool
 ) -> RowStats[Value]:
-    """For a call with these `listed_ids` and, if it is `paired`, an exact KL. `new` makes an array of a shape."""
-    listed = None if ids is None else Listed(new(ids.shape), new(ids.shape), new(ids.shape) if paired else None)
+    """For a call with these `score_ids` and, if it is `paired`, an exact KL. `new` makes an array of a shape."""
+    at_ids = None if ids is None else ScoreIdStats(new(ids.shape), new(ids.shape), new(ids.shape) if paired else None)
     divergence = Divergence(*[new(tokens.shape) for _ in Divergence._fields]) if paired else None
-    return RowStats(new(tokens.shape), new(tokens.shape), new(tokens.shape), new(tokens.shape), listed, divergence)
+    return RowStats(new(tokens.shape), new(tokens.shape), new(tokens.shape), new(tokens.shape), at_ids, divergence)
 
 
 def map_arrays(function: Callable[[Any], Any], record: Record) -> Record:

@@ -112,12 +112,12 @@ class Distribution:
         of_entropy = -_floats(by_entropy)[..., None] * (self.p_log_p + self.p * self.entropy[..., None])
         return (of_logp + of_entropy) * self.chain
 
-    def further_logps(self, ids: ArrayLike) -> Floats:
+    def score_logps(self, ids: ArrayLike) -> Floats:
         """At `[..., K]` ids, and 0 at -1."""
         return np.where(np.asarray(ids) == -1, 0.0, np.take_along_axis(self.log_p, np.asarray(ids, np.int64), -1))
 
-    def further_pullback(self, ids: ArrayLike, slopes: ArrayLike) -> Floats:
-        """The gradient of Σ slopes·further_logps in the logits."""
+    def score_id_pullback(self, ids: ArrayLike, slopes: ArrayLike) -> Floats:
+        """The gradient of Σ slopes·score_logps in the logits."""
         each = zip(np.moveaxis(np.asarray(ids), -1, 0), np.moveaxis(_floats(slopes), -1, 0), strict=True)
         return np.sum([self.pullback(own, np.where(own == -1, 0.0, slope)) for own, slope in each], 0)
 
@@ -184,7 +184,7 @@ def _custom(function: Callable[..., Any], logp: Floats, *constants: Floats, **ex
     return value, (above - below) / (2 * step)
 
 
-def _further_slopes(function: Callable[..., Any], *constants: Floats, score_logps: Floats, **extras: Floats) -> Floats:
+def _score_id_slopes(function: Callable[..., Any], *constants: Floats, score_logps: Floats, **extras: Floats) -> Floats:
     """Likewise in `score_logps`, whose K is the last axis of what the function gets."""
     steps = 1e-6 * np.eye(score_logps.shape[-1])
     below, above = ([function(*constants, score_logps=score_logps + x, **extras) for x in xs] for xs in (-steps, steps))
@@ -265,9 +265,9 @@ def grpo_loss(
         if callable(o.surrogate):
             own = {name: _per_token(value, mask.shape, b, at) for name, value in (extras or {}).items()}
             if score_ids is not None:
-                own["score_logps"] = policy.further_logps(further := np.asarray(score_ids)[at])
-                slopes = w[:, None] * _further_slopes(o.surrogate, logp, old, a, **own)
-                grad[rows] += share[b] * policy.further_pullback(further, slopes)
+                own["score_logps"] = policy.score_logps(ids := np.asarray(score_ids)[at])
+                slopes = w[:, None] * _score_id_slopes(o.surrogate, logp, old, a, **own)
+                grad[rows] += share[b] * policy.score_id_pullback(ids, slopes)
             value, slope = _custom(o.surrogate, logp, old, a, **own)
             term, by_r, by_logp = w * value, np.zeros_like(r), w * slope
         else:

@@ -99,7 +99,7 @@ def _stats_shapes(
 ) -> _Scored:
     tokens = inputs.scores if batch.actions is None else batch.actions
     paired = reference is not None and softmax.reference is not None
-    row_stats = new_stats(lambda shape: _floats(tokens, *shape), tokens, batch.listed_ids, paired)
+    row_stats = new_stats(lambda shape: _floats(tokens, *shape), tokens, batch.score_ids, paired)
     return _Scored(row_stats, _carried_shapes(conditions, inputs, tokens))
 
 
@@ -127,9 +127,9 @@ def _conclude_shapes(
     sequences = tokens[0] if batch.cu_seqlens is None else batch.cu_seqlens.shape[0] - 1
     totals = Totals(_floats(like, 4, sequences), _floats(like, 4, sequences).int())
     summary = Summary(_floats(like), _floats(like, 6), _floats(like).int(), _floats(like), totals)
-    listed = None if stats.listed is None else _floats(like, *tokens, stats.listed.logps.shape[2] - 1)
+    at_ids = None if stats.score_ids is None else _floats(like, *tokens, stats.score_ids.logps.shape[2] - 1)
     kl = None if stats.divergence is None else _floats(like, *tokens)
-    return _Concluded(summary, Slopes(_floats(like, *tokens), _floats(like, *tokens), None, _floats(like), listed, kl))
+    return _Concluded(summary, Slopes(_floats(like, *tokens), _floats(like, *tokens), None, _floats(like), at_ids, kl))
 
 
 @operator(_conclude_shapes)

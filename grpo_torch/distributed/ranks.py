@@ -152,7 +152,7 @@ def _batch_report(scoring: Scoring[Tensor], extras: Sequence[str] = ()) -> Repor
         "token_weights": batch.weights,
         "temperature": batch.temperature,
         **{f"extras[{name!r}]": x for name, x in zip(extras, batch.extras or (), strict=True)},
-        "the further ids": batch.listed_ids,
+        "the score ids": batch.score_ids,
         "support_ids": None if batch.support is None else _support_sums(batch.support),
     }
     layout = {"the shape of action_ids": tuple(actions.shape), "logits_offset": scoring.softmax.offset}

@@ -11,7 +11,7 @@ from grpo_jax.semantics.formulas.terms import chained
 from grpo_jax.semantics.kernels import Kernels
 from grpo_jax.semantics.kernels.divergence import PAIR_FIELDS
 from grpo_jax.semantics.kernels.head import Chunk
-from grpo_jax.semantics.kernels.listed import Sparse
+from grpo_jax.semantics.kernels.score_ids import Sparse
 from grpo_jax.semantics.kernels.support import Terms
 from grpo_jax.semantics.kernels.vocabulary import block_shape
 from grpo_jax.semantics.records import Backward, Batch, Softmax, cut, present

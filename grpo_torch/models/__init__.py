@@ -1,5 +1,6 @@
 """Running a causal language model on a batch of rows. Adapters use what this module exports, and nothing else."""
 
+from grpo_jax.integrations.versions import require_transformers
 from grpo_jax.semantics.tree.builder import Flags, Ints
 from grpo_jax.semantics.tree.rows import TextRows
 from grpo_jax.semantics.tree.scheduler import Budget, Schedule
@@ -14,6 +15,8 @@ from grpo_torch.models.scorers import HeadScorer, Scorer
 from grpo_torch.models.snapshot import restoring
 from grpo_torch.models.turns import turn
 from grpo_torch.models.wrappers import Wrapping, is_sharded
+
+require_transformers()
 
 __all__ = [
     "Budget",

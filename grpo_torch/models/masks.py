@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 
 class Pattern(NamedTuple):
     """The keys that are less than `window` positions before a query, and if `causal`, none after it."""
@@ -17,10 +19,9 @@ def _is_made_by(function: object, example: Callable[..., object]) -> bool:
 
 def _is_empty(function: Callable[..., object]) -> bool:
     """Whether it lets the tokens of each image see each other, in a pass without images."""
-    from transformers import masking_utils
+    from transformers.masking_utils import blockwise_overlay
 
-    overlay = getattr(masking_utils, "blockwise_overlay", None)
-    if overlay is None or not _is_made_by(function, overlay(None)):
+    if not _is_made_by(function, blockwise_overlay(torch.empty(0))):
         return False
     return bool((function.__closure__[0].cell_contents < 0).all())  # type: ignore[index]
 

@@ -1,8 +1,8 @@
-"""Seeded random combinations of an exact KL and further ids with the other options, against the reference."""
+"""Seeded random combinations of an exact KL and score ids with the other options, against the reference."""
 
 import numpy as np
 import pytest
-from batches import batch, check, flat_supports, packed, random_supports, scoring_further, with_advantages, without
+from batches import batch, check, flat_supports, matching_score_ids, packed, random_supports, with_advantages, without
 from heads import BFLOAT16, HEAD, check_head, logits_of, make_case, make_head, rounded_once, second_head
 
 
@@ -11,7 +11,7 @@ def picker(rng):
 
 
 def random_options(rng, shape, vocab):
-    """An exact KL, further ids, or both."""
+    """An exact KL, score ids, or both."""
     pick = picker(rng)
 
     def positive():
@@ -33,7 +33,7 @@ def random_options(rng, shape, vocab):
         "token_weights": pick(None, positive(), np.float32(np.arange(shape[0]) % 2 == 0)),
     }
     if further:
-        return options | scoring_further(shape, vocab - 2, pick(1, 4, 70))
+        return options | matching_score_ids(shape, vocab - 2, pick(1, 4, 70))
     options |= {"surrogate": pick("clip", "cispo", "sapo"), "ratio_level": pick("token", "sequence", "sequence_token")}
     return options | pick({}, {}, {"support_ids": random_supports(shape, vocab - 2, pick(3, 40))})
 

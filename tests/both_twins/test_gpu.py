@@ -14,9 +14,9 @@ from batches import (
     batch,
     check,
     expected,
+    matching_score_ids,
     packed,
     relative_error,
-    scoring_further,
     with_ref_logps,
 )
 from twins import BFLOAT16, Twin, capturing, fields, numpy
@@ -186,7 +186,7 @@ CALLS = {
     "device boundaries": batch(samples_per_prompt=None, group_boundaries=np.array([0, 1, 4])),
     "device scalars": batch(beta=np.array(0.3, np.float32), denominator=np.array(9)),
     "packed": packed(batch(single_pass=True)),
-    "an exact KL and further ids": batch(kl_estimator="exact", **scoring_further((4, 3), 37)),
+    "an exact KL and score ids": batch(kl_estimator="exact", **matching_score_ids((4, 3), 37)),
 }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from batches import random_supports, relative_error
-from heads import float32_of, further_routes, logits_of, make_case, make_head, walking
+from heads import float32_of, logits_of, make_case, make_head, score_id_routes, walking
 from surrogates import damped
 from twins import Twin, capturing, numpy, require, tensor
 
@@ -87,7 +87,7 @@ def test_float32_logits_are_exact_and_keep_their_bits_in_any_batch(tuned):
     np.testing.assert_array_equal(result.logps, whole)
 
 
-def test_an_exact_kl_and_further_ids_at_a_real_size(tuned):
+def test_an_exact_kl_and_score_ids_at_a_real_size(tuned):
     """Against float64 on the same logits, with a teacher so near that the KL is about 1e-4."""
     hidden, weight, ids = random_head((2, 150), 256, 151936)
     ref_hidden = (hidden + 0.004 * hidden.flip(1)).to(hidden.dtype)
@@ -216,7 +216,7 @@ ROUTES = {
     "recomputed": ({"single_pass": False, "chunk_tokens": 8}, 2, 1),
     "a function": ({"surrogate": damped, "extras": {"pull": 0.1}, "temperature": np.float32([1, 2, 3, 4])}, 2, 1),
     "supports": ({"support_ids": random_supports((4, 3), 300)}, 2, 0),
-    "an exact KL and further ids": (further_routes((4, 3), 72, 300)["exact KL and further ids"][0], 2, 1),
+    "an exact KL and score ids": (score_id_routes((4, 3), 72, 300)["exact KL and score ids"][0], 2, 1),
 }
 
 

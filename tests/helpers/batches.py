@@ -29,17 +29,17 @@ def random_supports(shape, vocab, slots=6, seed=0):
     return np.where((rng.random(ids.shape) < 0.3) & (np.arange(slots) != slots // 2), -1, ids).astype(np.int32)
 
 
-def further_ids(shape, vocab, count, seed=0):
+def random_score_ids(shape, vocab, count, seed=0):
     """With repeats, and with -1 anywhere."""
     rng = np.random.default_rng(seed)
     ids = rng.integers(vocab, size=(*shape, count), dtype=np.int32)
     return np.where(rng.random(ids.shape) < 0.2, -1, np.where(rng.random(ids.shape) < 0.3, ids[..., -1:], ids))
 
 
-def scoring_further(shape, vocab, count=5):
-    """The keywords of a loss whose surrogate function reads further ids."""
+def matching_score_ids(shape, vocab, count=5):
+    """The keywords of a loss whose surrogate function reads score ids."""
     target = np.random.default_rng(1).standard_normal((*shape, count), np.float32) - 5
-    return {"surrogate": matching, "score_ids": further_ids(shape, vocab, count), "extras": {"target": target}}
+    return {"surrogate": matching, "score_ids": random_score_ids(shape, vocab, count), "extras": {"target": target}}
 
 
 def flat_supports(case):

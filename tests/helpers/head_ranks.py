@@ -14,10 +14,10 @@ from heads import (
     GRADIENT_BOUND,
     HEAD,
     chain,
-    further_routes,
     logits_of,
     make_case,
     make_head,
+    score_id_routes,
     sharded_routes,
     walking,
     with_ref_logits,
@@ -31,7 +31,7 @@ from grpo_torch import LossContractError
 
 TOTALS = ("loss", "kl", "approx_kl", "per_sequence_policy", "per_sequence_kl")
 SHAPE, VOCAB = (4, 3), 64
-ROUTES, FURTHER_ROUTES = sharded_routes(SHAPE, VOCAB), further_routes(SHAPE, 8, VOCAB)
+ROUTES, SCORE_ID_ROUTES = sharded_routes(SHAPE, VOCAB), score_id_routes(SHAPE, 8, VOCAB)
 
 
 def numpy(x):
@@ -110,7 +110,7 @@ def small(options=None, dtype=None):
 
 def every_route(place, *only):
     rows, columns = cuts(4, place.dp, place.dp_rank), cuts(VOCAB, place.tp, place.tp_rank, 16)
-    routes = ROUTES | FURTHER_ROUTES
+    routes = ROUTES | SCORE_ID_ROUTES
     for index, (options, trained) in enumerate(routes[name] for name in only or routes):
         head, case, wanted, exact = small(options)
         more = {"logits_dtype": torch.float32, "num_vocab_tiles": (4, None)[(index + place.dp) % 2]}
@@ -147,7 +147,7 @@ def recorded():
 
 def collectives_are_small_and_do_not_depend_on_the_data(place):
     rows, columns = cuts(4, place.dp, place.dp_rank), cuts(VOCAB, place.tp, place.tp_rank)
-    for route, (options, trained) in (ROUTES | FURTHER_ROUTES).items():
+    for route, (options, trained) in (ROUTES | SCORE_ID_ROUTES).items():
         head, case, _, _ = small(options)
         mask, runs = case["completion_mask"], []
         for change in ({}, {"completion_mask": mask & False}, {"advantages": 0 * case["advantages"]}):
@@ -266,7 +266,7 @@ def the_context_parallel_recipe(place):
 def run_all(grids, both):
     if ARGS.device == "cuda":  # where each new set of options compiles, in every rank
         same_bits(grids, 300, 1536, 151936, 16)
-        every_route(both, "entropy bonus", "recomputed", "supports", "exact KL and further ids")
+        every_route(both, "entropy bonus", "recomputed", "supports", "exact KL and score ids")
         the_vocabulary_walk(grids[0])
         return
     same_bits(grids, 5, 16, 4 * 70, 4)

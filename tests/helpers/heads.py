@@ -7,7 +7,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import torch
-from batches import assert_logps, expected, logps_of, random_supports, relative_error, scoring_further
+from batches import assert_logps, expected, logps_of, matching_score_ids, random_supports, relative_error
 from surrogates import damped
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -89,15 +89,15 @@ def sharded_routes(shape, vocab):
     }
 
 
-def further_routes(shape, hidden_size, vocab):
-    """Like `sharded_routes`, with a second head or further ids."""
+def score_id_routes(shape, hidden_size, vocab):
+    """Like `sharded_routes`, with a second head or score ids."""
     second = {f"ref_{name}": x for name, x in make_head(shape, hidden_size // 2, vocab, seed=1).items()}
     second |= {"ref_logps": None, "beta": 0.5, "vocab_size": vocab - vocab // 3}
-    exact, further = {**second, "kl_estimator": "exact"}, scoring_further(shape, second["vocab_size"])
+    exact, further = {**second, "kl_estimator": "exact"}, matching_score_ids(shape, second["vocab_size"])
     return {
-        "exact KL and further ids": ({**exact, **further, "chunk_tokens": 5, "softcap": 8.0}, 3),
+        "exact KL and score ids": ({**exact, **further, "chunk_tokens": 5, "softcap": 8.0}, 3),
         "forward KL, recomputed": ({**second, "kl_estimator": "exact_forward", "single_pass": False}, 2),
-        "further ids, held": ({**second, **further, "single_pass": False}, 2),
+        "score ids, held": ({**second, **further, "single_pass": False}, 2),
         "exact KL on supports": ({**exact, "support_ids": random_supports(shape, second["vocab_size"], 12)}, 3),
     }
 

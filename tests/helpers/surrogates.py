@@ -20,11 +20,11 @@ def gated(logp, old_logp, advantage, keep, weight, power):
 
 
 def matching(logp, old_logp, advantage, score_logps, target):
-    """With slopes of both signs at the further ids, and a term that ties them to the action."""
+    """With slopes of both signs at the score ids, and a term that ties them to the action."""
     gaps = score_logps - target
     return quadratic(logp, old_logp, advantage, 0.3) + (gaps * gaps).sum(-1) * (0.05 - 0.002 * logp)
 
 
 def contrast(logp, old_logp, advantage, score_logps):
-    """Its slopes cancel exactly, so the gradient is only at the first two further ids."""
+    """Its slopes cancel exactly, so the gradient is only at the first two score ids."""
     return advantage * (score_logps[..., 0] - score_logps[..., 1])

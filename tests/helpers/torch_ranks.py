@@ -16,9 +16,9 @@ from batches import (
     assert_logps,
     batch,
     expected,
+    matching_score_ids,
     random_supports,
     relative_error,
-    scoring_further,
     with_advantages,
     with_ref_logps,
     without,
@@ -133,8 +133,8 @@ def sampling_options(place):
 
 
 def beyond_the_sampled_token(place):
-    """An exact KL, and further ids in a loss and in scoring."""
-    options = {"kl_estimator": "exact", "beta": 2.0, "vocab_size": 57, **scoring_further((8, 2), 57)}
+    """An exact KL, and score ids in a loss and in scoring."""
+    options = {"kl_estimator": "exact", "beta": 2.0, "vocab_size": 57, **matching_score_ids((8, 2), 57)}
     case, local, rows, columns = small(place, **options)
     whole, wanted = step(case), expected(batch((8, 2, 64), **GROUPS, **options))
     assert whole[0].kl.item() == pytest.approx(wanted.kl, rel=1e-5)
@@ -142,12 +142,10 @@ def beyond_the_sampled_token(place):
     assert_identical(step(local, **place.groups), whole, rows, columns)
     given = {"backend": ARGS.backend, **place.groups}
     logps = grpo_torch.distributed_token_logps(local["policy_logits"], local["score_ids"], **given)
-    assert_logps(
-        logps.cpu().numpy(), Distribution(case["policy_logits"].cpu()).further_logps(options["score_ids"])[rows]
-    )
+    assert_logps(logps.cpu().numpy(), Distribution(case["policy_logits"].cpu()).score_logps(options["score_ids"])[rows])
     if dist.get_rank() == dist.get_world_size() - 1:
         local["score_ids"] = local["score_ids"].clamp(max=0)
-    with pytest.raises(LossContractError, match="disagree on the checksum of the further ids"):
+    with pytest.raises(LossContractError, match="disagree on the checksum of the score ids"):
         step(local, **place.groups)
 
 
@@ -331,7 +329,7 @@ def data_parallel_head(place):
 def brief(grids, both):
     same_bits([both], 1, 32, NORMALIZERS[:2])
     head_ranks.same_bits([both], 2, 8, 4 * 70, 4)
-    head_ranks.every_route(both, "exact KL and further ids")
+    head_ranks.every_route(both, "exact KL and score ids")
 
 
 def of_logits(grids, both):

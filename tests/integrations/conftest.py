@@ -52,7 +52,7 @@ def pretend_installed(monkeypatch):
 
     def pretend(trainer, version):
         def fake(distribution):
-            if distribution != SUPPORTED[trainer].distribution:
+            if distribution != (SUPPORTED[trainer].distribution if trainer in SUPPORTED else trainer):
                 return real(distribution)
             if version is None:
                 raise metadata.PackageNotFoundError(distribution)

@@ -7,7 +7,6 @@ import peft
 import pytest
 import tiny_models
 import torch
-import transformers
 from accelerate import dispatch_model
 from own_logits import (
     DEVICE,
@@ -63,8 +62,6 @@ def tiny_model(*args, **settings):
 def test_families(kind):
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this version of transformers has no {kind}")
-    if kind in ("recurrent_gemma", "bert") and transformers.__version__.startswith("4."):
-        pytest.skip("in transformers 4, the first keeps state between passes, and the second fails in float64")
     model = tiny_model(kind, **FAMILIES[kind]).eval()
     wanted, before = expected(model, BATCH), attributes(model)
     assert_own_logits(model, wanted, BATCH, tolerance=2e-4)
@@ -162,7 +159,7 @@ def test_models_that_are_not_causal_language_models():
         our_logps(AutoModelForSeq2SeqLM.from_config(BartConfig(vocab_size=V, d_model=8, **sizes)), BATCH)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "deepspeed", pytest.param("tp", marks=tiny_models.needs_the_tree)])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "deepspeed", "tp"])
 def test_two_ranks(tmp_path, wrapper):
     if wrapper == "deepspeed" and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")

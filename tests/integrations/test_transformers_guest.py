@@ -22,11 +22,10 @@ from own_logits import (
     our_loss,
     rows_of_lengths,
 )
-from tiny_models import assert_right, needs_the_tree
+from tiny_models import assert_right
 from torch import nn
 
 BATCH = make_groups()
-pytestmark = needs_the_tree
 
 
 def tiny_model(*args, **settings):

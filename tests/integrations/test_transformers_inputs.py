@@ -18,7 +18,7 @@ from own_logits import (
     our_loss,
     rows_of_lengths,
 )
-from tiny_models import SIZES, assert_right, needs_the_tree, text_config
+from tiny_models import SIZES, assert_right, text_config
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2AudioForConditionalGeneration
 
@@ -27,7 +27,6 @@ from grpo_torch.integrations.transformers import model_token_logps
 BATCH = make_groups()  # with padding in front, in the middle and behind
 LEFT_PADDED = rows_of_lengths([14, 20, 9], left=True)
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-pytestmark = needs_the_tree
 
 
 def tiny_model(*args, **settings):

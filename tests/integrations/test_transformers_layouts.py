@@ -21,7 +21,7 @@ from own_logits import (
     our_logps,
     our_loss,
 )
-from tiny_models import assert_right, needs_the_tree
+from tiny_models import assert_right
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -47,7 +47,6 @@ FAMILIES = {
     "deepseek_v3": {"head_dim": None, "kv_lora_rank": 8, "q_lora_rank": 8, **LATENT},  # narrower values
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
 }
-pytestmark = needs_the_tree
 
 
 def tiny_model(kind="llama", **settings):

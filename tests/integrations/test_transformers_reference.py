@@ -7,7 +7,7 @@ import pytest
 import tiny_models
 import torch
 from own_logits import DEVICE, V, falls_back, gradients_of, make_groups
-from tiny_models import assert_matches, expected_against, needs_the_tree
+from tiny_models import assert_matches, expected_against
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import CONFIG_MAPPING
@@ -75,7 +75,6 @@ def test_the_callers_cap_follows_each_models_scale(estimator):
         model_grpo_loss(model, **BATCH, ref_model=capped_teacher(), **call)
 
 
-@needs_the_tree
 def test_distilling_shares_the_tree_and_builds_no_logits():
     class Widest(TorchDispatchMode):
         rows = 0
@@ -97,7 +96,6 @@ def test_distilling_shares_the_tree_and_builds_no_logits():
     assert 0 < widest.rows <= 4 < MASK.sum()
 
 
-@needs_the_tree
 def test_only_one_model_takes_the_tree():
     plain, recurrent = tiny_model(), tiny_model("mamba")
     for teacher, model, layouts in ((recurrent, plain, ["tree", "padded"]), (plain, recurrent, ["padded", "tree"])):
@@ -313,7 +311,7 @@ def weighted(logp, old_logp, advantage, score_logps, weights, by_token, by_row):
 
 
 @pytest.mark.parametrize("count", [1, 3, MASK.shape[1]])
-def test_further_ids(count):
+def test_score_ids(count):
     model, ids, by_row = tiny_model("granite", logits_scaling=3.0), random_ids(count), 1 + torch.rand(len(MASK), 1)
     extras = {"weights": torch.rand(ids.shape), "by_token": torch.rand(MASK.shape), "by_row": by_row}
     wanted = expected_against(None, model, TOKENS, surrogate=weighted, score_ids=ids, extras=extras)
@@ -328,7 +326,7 @@ def test_further_ids(count):
 
 
 @pytest.mark.parametrize("scored", [1, len(MASK)])
-def test_one_further_id_where_the_packed_shapes_coincide(scored):
+def test_one_score_id_where_the_packed_shapes_coincide(scored):
     model, ids = tiny_model(), random_ids(1).clamp(min=0)
     batch = {**TOKENS, "completion_mask": MASK & (MASK.flatten().cumsum(0).view_as(MASK) <= scored)}
     extras = {"weights": torch.rand(ids.shape), "by_token": torch.rand(MASK.shape), "by_row": torch.rand(len(MASK), 1)}

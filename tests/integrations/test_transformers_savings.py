@@ -8,12 +8,11 @@ import tiny_models
 import torch
 import transformers
 from own_logits import DEVICE, V, make_groups, our_logps, our_loss, rows_of_lengths
-from tiny_models import assert_right, needs_the_tree
+from tiny_models import assert_right
 from torch import nn
 
 BATCH = make_groups()
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
-pytestmark = needs_the_tree
 
 
 def tiny_model(*args, **settings):

@@ -4,12 +4,11 @@ import pytest
 import tiny_models
 import torch
 from own_logits import DEVICE, expected, make_groups, our_logps, our_loss
-from tiny_models import assert_right, needs_the_tree
+from tiny_models import assert_right
 from torch import nn
 from torch.nn.functional import pad
 
 BATCH = make_groups(prompts=(40, 33, 45), longest=15)  # longer than any trial
-pytestmark = needs_the_tree
 
 
 def tiny_model(kind="llama", **settings):

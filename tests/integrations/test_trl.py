@@ -3,11 +3,9 @@
 import copy
 import importlib
 import math
-import os
 import sys
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -89,13 +87,6 @@ def test_two_steps_with_real_sampling(tmp_path, monkeypatch, settings, lora):
     print("The gradients differ by", errors)
     assert max(errors) < 2e-3
     assert "beta" not in settings or stock[0][1]["kl"] > 1e-5
-
-
-@pytest.fixture(autouse=True)
-def own_environment():
-    """transformers 4 leaves a trainer's precision in the environment."""
-    with mock.patch.dict(os.environ):
-        yield
 
 
 @pytest.fixture(scope="module")

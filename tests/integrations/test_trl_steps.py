@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import transformers
 import trl
 from own_logits import DEVICE, V
 from peft import LoraConfig
-from tiny_models import needs_the_tree, tiny_llava, tiny_model
+from tiny_models import tiny_llava, tiny_model
 from transformers import TrainerCallback
 from trl_runs import Clearing, assert_same_run, images_in_a_batch, run, stack_images
 
@@ -93,8 +92,6 @@ EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 
     ids=["router", "router_in_trls_objective", "hybrid"],
 )
 def test_models(kind, sizes, settings):
-    if kind == "lfm2" and transformers.__version__.startswith("4."):
-        pytest.skip("its convolution reads TRL's padding, so TRL's own gradient is wrong")
     compare(make_model=lambda: tiny_model(kind, **sizes), **settings)
 
 
@@ -143,7 +140,6 @@ def passes_of(base, **keywords):
     return passes
 
 
-@needs_the_tree
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU splits only large batches")
 def test_passes_are_fewer_and_no_larger():
     stock, ours = (passes_of(base, num_iterations=2, max_steps=3) for base in (trl.GRPOTrainer, GRPOTrainer))

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import trl
-from tiny_models import needs_the_tree, tiny_model
+from tiny_models import tiny_model
 from transformers import TrainerCallback
 from trl.experimental.gmpo import GMPOTrainer
 from trl_runs import Clearing, assert_same_run, run
@@ -71,7 +71,6 @@ def test_a_scoring_method_that_reads_the_model_gets_the_real_one():
     compare(type("Both", (GRPOTrainer, Reading), {}), Reading, "reads model.config")
 
 
-@needs_the_tree
 @pytest.mark.parametrize("settings", [{}, OFF_POLICY, ONE_MICRO_BATCH], ids=["default", "old_logps", "one"])
 def test_neftune_has_trls_noise(settings):
     compare(GRPOTrainer, trl.GRPOTrainer, "NEFTune", neftune_noise_alpha=5.0, **settings)
@@ -167,7 +166,6 @@ def hybrid():
     return tiny_model("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])
 
 
-@needs_the_tree
 @pytest.mark.parametrize("make_model", [tiny_model, hybrid])
 @pytest.mark.parametrize("settings", [{}, {"num_iterations": 2}, ONE_MICRO_BATCH, {"pad_to_multiple_of": 8}], ids=str)
 def test_the_logs_have_the_share_of_tokens(make_model, settings):
@@ -181,7 +179,6 @@ def test_the_logs_have_the_share_of_tokens(make_model, settings):
     assert max(size for size, _ in ours) <= max(size for size, _ in stock)
 
 
-@needs_the_tree
 @pytest.mark.filterwarnings("ignore:.*runs on padded rows")
 def test_padded_passes_keep_trls_multiple():
     shapes = []

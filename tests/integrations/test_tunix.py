@@ -22,7 +22,6 @@ from tunix.tests import test_common as toys
 from xla_options import QUICK_FLAGS
 
 from grpo_jax.integrations.tunix import POLICY_LOSS, compute_per_token_logps, grpo_loss_fn
-from grpo_jax.integrations.versions import is_at_least
 
 os.environ.setdefault("XLA_FLAGS", QUICK_FLAGS)  # read when the first array is made
 
@@ -37,8 +36,6 @@ MODES = [
     "sequence-mean-token-sum-norm",
 ]
 GSPO = {"loss_algo": "gspo-token", "epsilon": 3e-4}
-SINCE_0_1_8 = is_at_least("tunix", "0.1.8")
-since_0_1_8 = pytest.mark.skipif(not SINCE_0_1_8, reason="Tunix 0.1.7 does not have it")
 # Each of the adapter's warnings announces a fallback, so a test must expect it.
 pytestmark = pytest.mark.filterwarnings("error:.*(grpo-loss|The model's logits)")
 
@@ -112,7 +109,7 @@ def learn(cluster, policy_loss_fn, **settings):
     """The logged metrics, and the change of the weights."""
     trainer = cluster.actor_trainer
     before = flat(nnx.state(trainer.model, nnx.Param))
-    if SINCE_0_1_8 and settings.get("num_iterations", 1) > 1:
+    if settings.get("num_iterations", 1) > 1:
         settings["use_rollout_logps"] = False
     GRPOLearner(cluster, GRPOConfig(policy_loss_fn=policy_loss_fn, num_generations=4, **settings), reward).train(
         DATASET
@@ -175,7 +172,7 @@ def test_the_agentic_learner_scores_its_trajectories_as_its_loss_does(policy_los
 
     learner = object.__new__(agentic_grpo_learner.GRPOLearner)
     learner.algo_config = agentic_grpo_learner.GRPOConfig(policy_loss_fn=policy_loss_fn)
-    setattr(learner, "rl_engine" if SINCE_0_1_8 else "rl_cluster", Engine())
+    learner.rl_engine = Engine()
     with pytest.raises(StopIteration):
         learner._process_results([])
     function = compute_per_token_logps if policy_loss_fn == POLICY_LOSS else common.compute_per_token_logps.__wrapped__
@@ -195,8 +192,7 @@ def test_a_learner_that_packs_takes_the_padded_step():
         cluster = make_cluster(models=(Causal(), toy_model(1)), **training)
         return learn(cluster, POLICY_LOSS, loss_agg_mode="sequence-mean-token-scale")
 
-    budget = "max_seq_tokens_per_device" if SINCE_0_1_8 else "max_seq_token_per_tpu"
-    assert_same_run(run(**{budget: 128}), run())
+    assert_same_run(run(max_seq_tokens_per_device=128), run())
 
 
 def logps_of(model, batch, function=compute_per_token_logps, **keywords):
@@ -259,8 +255,7 @@ def step(loss_fn, config, **keywords):
 
     def loss(model, batch):
         output = loss_fn(model, batch, config, PAD, EOS, **keywords)
-        primary, aux = (output.primary_loss, output.aux_metrics) if SINCE_0_1_8 else output
-        return primary.compute() if SINCE_0_1_8 else primary, {"loss": primary, **aux}
+        return output.primary_loss.compute(), {"loss": output.primary_loss, **output.aux_metrics}
 
     return nnx.value_and_grad(loss, has_aux=True)
 
@@ -300,7 +295,7 @@ def in_float64(model, batch, config):
     logps, mask = every_logp[is_action].reshape(B, T), np.asarray(batch.completion_mask)
     old, ref = (logps if x is None else np.float64(x) for x in (batch.old_per_token_logps, batch.ref_per_token_logps))
     lengths, sequences = np.maximum(mask.sum(1, keepdims=True), 1), mask.any(1).sum()
-    denominators = [mask.sum(), sequences * lengths, sequences * T, sequences, B if SINCE_0_1_8 else sequences]
+    denominators = [mask.sum(), sequences * lengths, sequences * T, sequences, B]
     shares, advantages = mask / denominators[MODES.index(config.loss_agg_mode)], np.float64(batch.advantages)[:, None]
     gap = (logps - old) * mask
     ratio = np.exp(gap.sum(1, keepdims=True) / lengths if config.loss_algo == "gspo-token" else gap)
@@ -333,8 +328,8 @@ def named(settings):
         {"kl_loss_mode": "low_var_kl", "kl_clamp_value": 0.2, "beta": 0.5},
         {"loss_algo": "gspo-token", "epsilon": 0.1, "epsilon_high": 0.15, "beta": 0.0},
         {"base": DAPOConfig},
-        pytest.param({"sampler_is": "token", "seq_logprob_error_threshold": 1.9}, marks=since_0_1_8),
-        pytest.param({"sampler_rs": "geometric", "sampler_rs_min": 0.7, "sampler_rs_max": 1.5}, marks=since_0_1_8),
+        {"sampler_is": "token", "seq_logprob_error_threshold": 1.9},
+        {"sampler_rs": "geometric", "sampler_rs_min": 0.7, "sampler_rs_max": 1.5},
     ],
     ids=named,
 )
@@ -348,8 +343,8 @@ def test_settings(settings):
     [
         {"old_per_token_logps": None, "ref_per_token_logps": None},
         {"sampler_is_weights": np.random.default_rng(1).uniform(0.1, 2, (B, T)).astype(np.float32)},
-        pytest.param({"routed_experts": np.random.default_rng(1).integers(0, 4, (B, 11, 1, 2))}, marks=since_0_1_8),
-        pytest.param({"completion_attention_mask": np.arange(B * T).reshape(B, T) % 3 > 0}, marks=since_0_1_8),
+        {"routed_experts": np.random.default_rng(1).integers(0, 4, (B, 11, 1, 2))},
+        {"completion_attention_mask": np.arange(B * T).reshape(B, T) % 3 > 0},
     ],
     ids=lambda fields: next(iter(fields)),
 )
@@ -389,13 +384,12 @@ def test_packed_rows_need_the_padded_length_to_scale_by():
 
 def test_tunixs_own_loss_keeps_its_attention_on_packed_rows():
     model, batch = Causal(), packed(example(Causal()))
-    batch = batch.replace(num_segments=4) if SINCE_0_1_8 else batch
+    batch = batch.replace(num_segments=4)
     with stock_tunix():
         wanted = run(algo_core.grpo_loss_fn, model, batch, config_with())
     assert_right(run(algo_core.grpo_loss_fn, model, batch, config_with()), wanted)
 
 
-@since_0_1_8
 @pytest.mark.parametrize("policy_loss_fn", ["grpo", POLICY_LOSS])
 def test_the_agentic_learner_scores_packed_rows_as_its_loss_does(policy_loss_fn):
     config = agentic_grpo_learner.GRPOConfig(
@@ -414,7 +408,6 @@ def test_the_agentic_learner_scores_packed_rows_as_its_loss_does(policy_loss_fn)
     [
         ("loss_agg_mode", "mean", "loss_agg_mode|aggregation mode"),
         ("kl_loss_mode", "k9", "low_var_kl"),
-        *([] if SINCE_0_1_8 else [("loss_algo", "gspo", "loss_algo"), ("epsilon_c", 0.5, "epsilon_c")]),
     ],
 )
 def test_refuses_bad_settings(name, value, message):
@@ -452,7 +445,6 @@ def test_unknown_fields_at_their_defaults_are_not_in_use():
     assert_right(run(grpo_loss_fn, model, batch, config, unset=None), in_float64(model, batch, config))
 
 
-@since_0_1_8
 def test_score_centering_is_scored_by_tunix():
     model, rng = toy_model(), np.random.default_rng(0)
     top = {

@@ -12,7 +12,6 @@ from test_tunix import (
     EOS,
     GSPO,
     PAD,
-    SINCE_0_1_8,
     Causal,
     V,
     assert_right,
@@ -23,7 +22,6 @@ from test_tunix import (
     logps_of,
     packed,
     run,
-    since_0_1_8,
     step,
     stock_tunix,
     toy_model,
@@ -213,7 +211,6 @@ def test_bfloat16_logps_are_those_of_the_rounded_logits(name):
     np.testing.assert_allclose(logps, float64_logps(model, batch, 0.7), atol=2e-5)
 
 
-@since_0_1_8
 def test_tunixs_chunk_size():
     model = toy_model()
     assert_same(model, example(model), config_with(), compute_logps_chunk_size=2)
@@ -225,7 +222,7 @@ def test_tunixs_chunk_size():
 @pytest.mark.parametrize("layout", [lambda batch: batch, packed], ids=["padded", "packed"])
 def test_the_helper_returns_what_tunixs_does(layout):
     model, batch = toy_model(), layout(example(None))
-    keywords = {"temperature": 0.7, "return_entropy" if SINCE_0_1_8 else "return_logits": True}
+    keywords = {"temperature": 0.7, "return_entropy": True}
     logps, other = logps_of(model, batch, common.compute_per_token_logps, **keywords)
     ours, our_other = logps_of(model, batch, **keywords)
     np.testing.assert_allclose(ours, logps, atol=1e-5)

@@ -1,6 +1,8 @@
 """What the adapter does with a verl that differs from the one that it knows."""
 
 import importlib
+import inspect
+import re
 import sys
 import warnings
 
@@ -39,6 +41,23 @@ def load_again(monkeypatch):
     yield load
     monkeypatch.undo()
     importlib.reload(adapter)
+
+
+def test_verls_method_names_only_keys_that_the_adapter_knows():
+    """A batch carries all of a data set's columns, so a call cannot tell which matter. A new one here needs code."""
+    settings = {"calculate_entropy", "calculate_sum_pi_squared", "distillation_only", "distillation_use_topk"}
+    settings |= {"pad_mode", "use_fused_kernels", "use_remove_padding"}
+    inputs = {
+        "input_ids",
+        "input_ids_rmpad_rolled",
+        "pad_size",
+        "temperature",
+        "temperature_is_one",
+        "temperature_rmpad",
+    }
+    results = {"distillation_losses", "entropy", "log_probs", "student_mass", "sum_pi_squared", "teacher_mass"}
+    quoted = set(re.findall(r"""["'](\w+)["']""", inspect.getsource(adapter.verl_prepare_model_outputs)))
+    assert quoted == settings | inputs | results
 
 
 def test_an_older_version_is_refused(load_again, pretend_installed):
@@ -102,16 +121,16 @@ def test_an_unknown_argument_reaches_verl(load_again, monkeypatch):
         assert kernel.linear_cross_entropy(*HEAD, 1.0, "none", None, "by position") == "by position"
 
 
-@pytest.mark.parametrize("name", ["allowed_ids", "logit_bias", "extra"])
+@pytest.mark.parametrize("name", ["logit_bias", "extra"])
 def test_an_unknown_input_of_the_fsdp_engine_reaches_verl(load_again, monkeypatch, name):
     def forked(self, output, output_args, micro_batch, logits_processor_func, extra=None):
-        return output.logits, micro_batch.get("allowed_ids", None), output_args.get("logit_bias"), extra
+        return output.logits, output_args.get("logit_bias"), extra
 
     monkeypatch.setattr(ENGINE, "prepare_model_outputs", forked)
     load_again()
     engine, batch, value, keywords = make_engine(), micro_batch(), torch.ones(4), {}
     inputs, output_args = engine.prepare_model_inputs(batch)
-    {"allowed_ids": batch, "logit_bias": output_args, "extra": keywords}[name][name] = value
+    {"logit_bias": output_args, "extra": keywords}[name][name] = value
     output = tiny_model()(**inputs)
     with pytest.warns(UserWarning, match=f"{name}, verl's own code"):
         logits, *received = engine.prepare_model_outputs(output, output_args, batch, None, **keywords)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_jax.integrations.versions import SUPPORTED, is_newer, require_trainer
+from grpo_jax.integrations.versions import SUPPORTED, is_newer, require_trainer, require_transformers
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,6 +30,26 @@ def test_refuses_older_versions(pretend_installed, version):
     pretend_installed("trl", version)
     with pytest.raises(ImportError, match=f"needs trl>=1.20, but {version} is installed"):
         require_trainer("trl")
+
+
+@pytest.mark.parametrize("version", ["4.57.1", "5.2.0", "5.8.1"])
+def test_refuses_an_older_transformers(pretend_installed, version):
+    pretend_installed("transformers", version)
+    with pytest.raises(ImportError, match=f"needs transformers>=5.9 .* {version} is installed"):
+        require_transformers()
+
+
+@pytest.mark.parametrize("version", ["5.9.0", "5.17.0", None])
+def test_accepts_a_later_transformers_or_none(pretend_installed, version):
+    pretend_installed("transformers", version)
+    assert require_transformers() is None
+
+
+def test_the_tunix_extra_bounds_numba():
+    assert (
+        "numba>=0.60"
+        in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["tunix"]
+    )
 
 
 def test_says_what_to_install(pretend_installed):

@@ -4,14 +4,10 @@ import copy
 
 import pytest
 import torch
-import transformers
 from own_logits import V, assert_gradients, expected, gradients_of, our_loss
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grpo_jax.semantics import reference
-
-HAS_THE_TREE = hasattr(transformers.AttentionInterface, "get_interface")
-needs_the_tree = pytest.mark.skipif(not HAS_THE_TREE, reason="this version of transformers gets the padded layout")
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -27,9 +23,8 @@ def text_config(kind="llama", **settings):
 def tiny_model(kind="llama", attn_implementation=None, **settings):
     """Only the eager experts run in float64."""
     torch.manual_seed(0)
-    experts = {} if transformers.__version__.startswith("4.") else {"experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_config(
-        text_config(kind, **settings), attn_implementation=attn_implementation, **experts
+        text_config(kind, **settings), attn_implementation=attn_implementation, experts_implementation="eager"
     )
     if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:
         torch.nn.init.normal_(bias)

@@ -22,7 +22,7 @@ from own_logits import (
     our_logps,
     our_loss,
 )
-from tiny_models import HAS_THE_TREE, assert_matches, expected_against, tiny_model
+from tiny_models import assert_matches, expected_against, tiny_model
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -96,7 +96,7 @@ def check_global_batch(model, wrap, reason=None, layout="tree"):
             result.loss.backward()
             assert result.loss.item() == pytest.approx(loss.item(), rel=1e-4)
             assert_gradients(gradients_of(model), wanted, 2e-4)
-            assert result.provenance["layout"] == (layout if HAS_THE_TREE else "padded")
+            assert result.provenance["layout"] == layout
             assert DEVICE != "cpu" or (result.provenance["backward_tokens"] == 0) == (dist.get_rank() == 1)
         our_loss(model, own).loss.backward()  # the ranks must agree on their passes without dp_group too
         share = both["completion_mask"].sum() / both["completion_mask"][:9].sum() / 2
@@ -176,12 +176,11 @@ def under_fsdp2():
     check_global_batch(tiny_model().to(DEVICE), functools.partial(shard, reshard=False))
     check_token_types_on_one_rank()
     check_reference_models(shard, shard)
-    if HAS_THE_TREE:
-        check_a_routers_loss()
-        check_global_batch(tiny_model("doge").to(DEVICE), shard, layout="padded")  # whose trial raises halfway
-        dynamic = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
-        for wrap in (shard, DistributedDataParallel):  # a pass for each long row's length
-            check_global_batch(tiny_model(**dynamic).to(DEVICE), wrap, layout="padded")
+    check_a_routers_loss()
+    check_global_batch(tiny_model("doge").to(DEVICE), shard, layout="padded")  # whose probe raises halfway
+    dynamic = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
+    for wrap in (shard, DistributedDataParallel):  # a pass for each long row's length
+        check_global_batch(tiny_model(**dynamic).to(DEVICE), wrap, layout="padded")
 
 
 def engine_of(model, stage, micro_batches):

@@ -13,10 +13,10 @@ from batches import (
     batch,
     expected,
     flat_supports,
+    matching_score_ids,
     packed,
     random_supports,
     relative_error,
-    scoring_further,
     with_ref_logps,
     without,
 )
@@ -127,8 +127,8 @@ def test_supports_a_temperature_for_each_token_and_a_function():
 
 
 @eight_devices
-def test_an_exact_kl_and_further_ids(jax_twin):
-    case = batch((2, 2, 32), kl_estimator="exact_forward", beta=2.0, vocab_size=23, **scoring_further((2, 2), 23))
+def test_an_exact_kl_and_score_ids(jax_twin):
+    case = batch((2, 2, 32), kl_estimator="exact_forward", beta=2.0, vocab_size=23, **matching_score_ids((2, 2), 23))
     given = {**case, "num_vocab_tiles": 4, "backend": jax_twin.backend}
     (whole,) = run(given, mesh_of(1, 1, 1), quick=True)
     assert_matches(whole, expected(case))

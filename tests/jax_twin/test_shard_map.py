@@ -6,9 +6,9 @@ import pytest
 from batches import (
     batch,
     expected,
+    matching_score_ids,
     random_supports,
     relative_error,
-    scoring_further,
     with_advantages,
     with_ref_logps,
     without,
@@ -44,17 +44,19 @@ def test_inside_the_caller_s_shard_map(jax_twin, source):
     assert relative_error(np.asarray(of_weight), np.einsum("btv,bth->vh", wanted, case["policy_logits"])) < 2e-5
 
 
-FURTHER = {
+SCORE_IDS = {
     "kl_estimator": "exact",
     "beta": 0.5,
     "ref_logps": None,
     **second_head(vocab=37),
-    **scoring_further((4, 3), 37),
+    **matching_score_ids((4, 3), 37),
 }
 
 
 @pytest.mark.parametrize(
-    "options", [{"support_ids": random_supports((4, 3), 37), "surrogate": damped}, FURTHER], ids=["supports", "further"]
+    "options",
+    [{"support_ids": random_supports((4, 3), 37), "surrogate": damped}, SCORE_IDS],
+    ids=["supports", "further"],
 )
 def test_a_function_inside_the_caller_s_shard_map(options):
     head = {name: x.astype(np.float32) for name, x in make_head(hidden_size=8, vocab=37).items()}

@@ -9,10 +9,10 @@ from heads import (
     GRADIENT_BOUND,
     HEAD,
     chain,
-    further_routes,
     logits_of,
     make_case,
     make_head,
+    score_id_routes,
     sharded_routes,
     walking,
     with_ref_logits,
@@ -29,7 +29,7 @@ pytestmark = eight_devices
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SHAPE, HIDDEN, VOCAB = (4, 2), 8, 512
 SPECS = {"hidden": P("dp"), "weight": P("tp"), "bias": P("tp")}
-ROUTES = sharded_routes(SHAPE, VOCAB) | further_routes(SHAPE, HIDDEN, VOCAB)
+ROUTES = sharded_routes(SHAPE, VOCAB) | score_id_routes(SHAPE, HIDDEN, VOCAB)
 
 
 def small(options=None, dtype=None):
@@ -107,7 +107,7 @@ def test_only_statistics_and_one_hidden_gradient_cross_the_vocabulary_s_axis(kin
     assert result.grads["weight"].sharding.shard_shape((VOCAB, HIDDEN)) == (VOCAB // 4, HIDDEN)
 
 
-@pytest.mark.parametrize("route", ["single pass", "one chunk", "exact KL and further ids"])
+@pytest.mark.parametrize("route", ["single pass", "one chunk", "exact KL and score ids"])
 def test_the_fused_matmul_gives_the_bits_of_one_device(route, monkeypatch):
     require("pallas")
     # When one device's kernel ends, the interpreter asserts that no barrier is left, while others still use theirs.

@@ -140,6 +140,20 @@ def test_the_tree_gives_the_logits_of_the_rows(framework, monkeypatch):
     np.testing.assert_allclose(model(tokens, tree), model(tokens), atol=2e-3)
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_the_tree_of_padded_rows_gives_the_logits_of_each_alone(framework, monkeypatch):
+    module, tokens = shrink(monkeypatch, framework), rollouts()[0][:6]
+    present = np.random.default_rng(0).random(tokens.shape) < 0.7
+    if framework == "torch":
+        model, convert = module.SmallTransformer(len(counting.WORDS)).requires_grad_(False), module.torch.tensor
+    else:
+        model, convert = module.small_transformer(len(counting.WORDS), 0), np.asarray
+    token_tree = importlib.import_module(f"grpo_{framework}").token_tree
+    logits = np.asarray(model(convert(tokens), token_tree(convert(tokens), convert(present), size=tokens.size)))
+    for row, found, kept in zip(tokens, logits, present, strict=True):
+        np.testing.assert_allclose(found[kept], model(convert(row[kept][None]))[0], atol=2e-3)
+
+
 def test_torch_trains_on_what_the_sampler_could_draw(monkeypatch):
     model, example = shrink(monkeypatch, "torch"), load("train_torch")
     import torch

@@ -124,10 +124,10 @@ def test_a_filtered_sample_is_as_if_it_had_not_been_drawn():
     assert_loss(names, names["filtered"], wanted.loss, grad)
 
 
-def test_further_ids_equal_a_full_log_softmax():
-    names = follow("Log-probabilities at further ids")
-    logits, actual = names["logits"], names["further_logps"]
-    wanted = (logits.double() / 0.7).log_softmax(-1).gather(-1, names["further_ids"]) * names["mask"][..., None]
+def test_score_ids_equal_a_full_log_softmax():
+    names = follow("Log-probabilities at score ids")
+    logits, actual = names["logits"], names["score_logps"]
+    wanted = (logits.double() / 0.7).log_softmax(-1).gather(-1, names["score_ids"]) * names["mask"][..., None]
     np.testing.assert_allclose(actual.detach(), wanted.detach(), atol=1e-5)
     seed = torch.randn(actual.shape)
     ours, theirs = (torch.autograd.grad((x * seed).sum(), logits)[0].numpy() for x in (actual, wanted))

@@ -13,10 +13,10 @@ from batches import (
     batch,
     expected,
     flat_supports,
+    matching_score_ids,
     packed,
     random_supports,
     relative_error,
-    scoring_further,
     with_ref_logps,
     without,
 )
@@ -89,10 +89,10 @@ def test_compile_carries_what_a_head_s_forward_pass_prepares(torch_twin, compile
         assert relative_error(numpy(actual), numpy(wanted).astype(float)) < 2**-7
 
 
-def test_compile_takes_a_second_head_and_further_ids(compiled):
+def test_compile_takes_a_second_head_and_score_ids(compiled):
     twin, head = Twin("native"), {name: x.astype(np.float32) for name, x in make_head(hidden_size=8, vocab=37).items()}
     case = twin.convert({**without(make_case(logits_of(head)), "ref_logps"), **second_head(vocab=37), "beta": 0.5})
-    further = twin.convert(scoring_further((4, 3), 37))
+    further = twin.convert(matching_score_ids((4, 3), 37))
 
     def routes(hidden, weight):
         def traced(*token, **keywords):
@@ -118,7 +118,7 @@ EVERY_OPTION = [
     {"surrogate": "cispo", "clip_eps": (0.1, 0.3), "kl_estimator": "k1+", "normalizer": "per_sequence_then_mean"},
     {"denominator": 3.5, "return_entropy": True, "token_weights": np.float32([1, 2, 3, 4])},
     {"support_ids": random_supports((4, 3), 37), "temperature": np.float32([1, 2, 3, 4]), "logit_scale": 0.5},
-    {"kl_estimator": "exact_forward", "softcap": 3.0, "kl_clamp": 0.1, **scoring_further((4, 3), 37)},
+    {"kl_estimator": "exact_forward", "softcap": 3.0, "kl_clamp": 0.1, **matching_score_ids((4, 3), 37)},
 ]
 
 

@@ -1,6 +1,5 @@
 """Calls a model with the inputs that Tunix gives it."""
 
-import inspect
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from tunix.rl import common
 
 from grpo_jax.integrations.tunix.head import LinearHead, OtherHead, find_head
 from grpo_jax.integrations.tunix.program import Program
-from grpo_jax.integrations.tunix.release import RELEASE
+from grpo_jax.integrations.versions import is_newer
 
 
 class ModelTokens(NamedTuple):
@@ -25,13 +24,6 @@ class ModelTokens(NamedTuple):
     token_mask: Array | None = None
 
 
-def _accepts(model: nnx.Module, keyword: str) -> bool:
-    if RELEASE != "0.1.7":
-        return common.model_call_contains(model, keyword)
-    parameters = inspect.signature(model.__call__).parameters.values()
-    return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)
-
-
 def _logits(model: nnx.Module, tokens: ModelTokens, pad_id: int, eos_id: int) -> Array:
     segments = tokens.segment_ids
     ids, positions, attention_mask, not_padding = common.process_ids(
@@ -41,20 +33,19 @@ def _logits(model: nnx.Module, tokens: ModelTokens, pad_id: int, eos_id: int) ->
         eos_id,
         segments,
         tokens.segment_positions,
-        **({} if tokens.token_mask is None else {"token_mask": tokens.token_mask}),
+        token_mask=tokens.token_mask,
     )
-    if segments is not None and RELEASE != "newer":
+    if segments is not None and not is_newer("tunix"):
         # Tunix passes no mask. Without flash attention its models then see later tokens, and some see other sequences.
         attention_mask = jnp.tril(segments[:, :, None] == segments[:, None, :])
     keywords = {"positions": positions, "cache": None, "attention_mask": attention_mask}
-    if _accepts(model, "segment_ids"):
+    if common.model_call_contains(model, "segment_ids"):
         segments = not_padding if segments is None else segments
-        if RELEASE != "0.1.7":  # its attention kernels need a token in every row, even in one that pads the batch
-            segments = segments.at[:, 0].add((~segments.any(axis=1)).astype(segments.dtype))
-        keywords["segment_ids"] = segments
+        # Tunix's attention kernels need a token in every row, even in one that pads the batch.
+        keywords["segment_ids"] = segments.at[:, 0].add((~segments.any(axis=1)).astype(segments.dtype))
     if tokens.images is not None:
         keywords["images"] = tokens.images
-    if tokens.routed_experts is not None and _accepts(model, "forced_routed_experts"):
+    if tokens.routed_experts is not None and common.model_call_contains(model, "forced_routed_experts"):
         keywords["forced_routed_experts"] = common.decode_routed_experts_jax(tokens.routed_experts)
     return model(ids, **keywords)[0]
 

@@ -26,13 +26,11 @@ class LinearHead(NamedTuple):
     logit_scale: float
     softcap: float | None
     logits_dtype: DTypeLike | None  # as in the linear functions
-    returned_dtype: DTypeLike  # that of the model's logits
 
 
 class OtherHead(NamedTuple):
     logits_at: Callable[[slice], Array]
     reason: str  # why this is not a `LinearHead`
-    returned_dtype: DTypeLike
 
 
 class _NotLinear(Exception):
@@ -119,7 +117,7 @@ def find_head(program: Program) -> LinearHead | OtherHead:
     try:
         matmul, bias, logit_scale, softcap = _find(program)
     except _NotLinear as reason:
-        return OtherHead(program.logits_at, f"The model's logits {reason}", dtype_of(program.logits))
+        return OtherHead(program.logits_at, f"The model's logits {reason}")
     hidden, weight, *offsets = program.values(matmul.invars if bias is None else [*matmul.invars, bias])
     dtype = jnp.promote_types(hidden.dtype, weight.dtype)
     (_, (hidden_axis,)), _ = matmul.params["dimension_numbers"]
@@ -132,22 +130,4 @@ def find_head(program: Program) -> LinearHead | OtherHead:
         logit_scale,
         softcap,
         jnp.float32 if asks_precision or dtype_of(matmul.outvars[0]) != dtype else None,
-        dtype_of(program.logits),
     )
-
-
-def _rounded(x: Array, dtype: DTypeLike) -> Array:
-    """`x` in float32, rounded as `dtype` is. After a plain cast XLA may skip that rounding, which our kernels keep."""
-    info = jnp.finfo(dtype)
-    return x.astype(jnp.float32) if info.bits >= 32 else lax.reduce_precision(jnp.float32(x), info.nexp, info.nmant)
-
-
-def float32_logits(head: LinearHead | OtherHead, rows: slice) -> Array:
-    """The logits at these positions, cut from all of them as Tunix does, with the values that our kernels see."""
-    if isinstance(head, OtherHead):
-        return _rounded(head.logits_at(slice(None))[:, rows], head.returned_dtype)
-    precision = None if head.logits_dtype is None else lax.Precision.HIGHEST
-    logits = jnp.dot(head.hidden, head.weight.T, precision=precision, preferred_element_type=head.logits_dtype)
-    logits = logits if head.bias is None else logits + head.bias
-    logits = head.logit_scale * _rounded(logits.astype(head.returned_dtype)[:, rows], logits.dtype)
-    return logits if head.softcap is None else head.softcap * jnp.tanh(logits / head.softcap)

@@ -11,8 +11,8 @@ from tunix.rl.grpo.grpo_learner import GRPOLearner
 from tunix.rl.rl_cluster import Mode
 
 from grpo_jax.integrations.tunix.loss import POLICY_LOSS
-from grpo_jax.integrations.tunix.release import RELEASE
 from grpo_jax.integrations.tunix.scoring import our_scoring
+from grpo_jax.integrations.versions import is_newer
 
 _SCORING_METHODS = {
     GRPOLearner: ["_generate_and_compute_advantage"],
@@ -23,15 +23,11 @@ _SCORING_METHODS = {
 def _wrapped(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
     def wrapped(self: GRPOLearner | AgenticLearner, *arguments: object, **keywords: object) -> object:
-        config, temperature = self.algo_config, None
-        if config.policy_loss_fn != POLICY_LOSS:
+        if self.algo_config.policy_loss_fn != POLICY_LOSS:
             return method(self, *arguments, **keywords)
-        if isinstance(self, GRPOLearner) and RELEASE != "newer":
-            cluster = self.rl_cluster if RELEASE == "0.1.7" else self.rl_engine
-            # Once the batch is packed, it no longer shows this.
-            config.max_response_length = cluster.get_rollout_config(Mode.TRAIN).max_tokens_to_generate
-            temperature = config.temperature  # Tunix 0.1.7 would score the old log-probabilities at 1
-        with our_scoring(temperature=temperature):
+        if isinstance(self, GRPOLearner) and not is_newer("tunix"):  # once the batch is packed, it no longer shows this
+            self.algo_config.max_response_length = self.rl_engine.get_rollout_config(Mode.TRAIN).max_tokens_to_generate
+        with our_scoring():
             return method(self, *arguments, **keywords)
 
     return wrapped
@@ -39,5 +35,5 @@ def _wrapped(method: Callable[..., object]) -> Callable[..., object]:
 
 def install() -> None:
     for learner, names in _SCORING_METHODS.items():
-        for name in vars(learner).keys() & names:  # not every release has each
+        for name in vars(learner).keys() & names:  # a newer release may lack one
             setattr(learner, name, _wrapped(getattr(learner, name)))

@@ -22,13 +22,13 @@ from tunix.rl import common
 
 from grpo_jax import linear_token_logps_and_entropy, token_logps_and_entropy
 from grpo_jax.integrations.tunix.forward import ModelTokens, run_to_head
-from grpo_jax.integrations.tunix.head import LinearHead, OtherHead, float32_logits
+from grpo_jax.integrations.tunix.head import LinearHead, OtherHead
 from grpo_jax.integrations.tunix.unknown import unknown_arguments
 from grpo_jax.semantics.sources.head.plan import default_chunk_tokens
 from grpo_jax.sources.head import LEAST_CHUNK_TOKENS
 
 Scores: TypeAlias = Array | tuple[Array, Array]
-"""The log-probabilities, and the entropy or the logits if either was asked for."""
+"""The log-probabilities, and the entropy if that was asked for."""
 
 _tunixs_own = common.compute_per_token_logps
 _SIGNATURE = inspect.signature(_tunixs_own)
@@ -42,7 +42,6 @@ class ScoringOptions(NamedTuple):
     temperature: float | None = 1.0
     stop_gradient: bool = True
     return_entropy: bool = False
-    return_logits: bool = False
     chunk_size: int = 0
 
 
@@ -50,16 +49,15 @@ class _Caller(NamedTuple):
     """What the adapter tells this module through the code of Tunix that lies between them."""
 
     mask: Array | None = None
-    temperature: float | None = None
 
 
 _caller: ContextVar[_Caller | None] = ContextVar("caller", default=None)
 
 
 @contextlib.contextmanager
-def our_scoring(*, mask: Array | None = None, temperature: float | None = None) -> Iterator[None]:
-    """Tunix's calls in this block are ours. They skip the tokens outside `mask`, and default to `temperature`."""
-    token = _caller.set(_Caller(mask, temperature))
+def our_scoring(*, mask: Array | None = None) -> Iterator[None]:
+    """Tunix's calls in this block are ours. They skip the tokens outside `mask`."""
+    token = _caller.set(_Caller(mask))
     try:
         yield
     finally:
@@ -89,11 +87,6 @@ def _by_our_kernels(
     )
 
 
-def _with_logits(head: LinearHead | OtherHead, rows: slice, ids: Array, options: ScoringOptions) -> tuple[Array, Array]:
-    logits = float32_logits(head, rows) / (options.temperature or 1.0)
-    return common.selective_log_softmax(logits, ids), logits.astype(head.returned_dtype)
-
-
 @functools.partial(jax.jit, static_argnames="options")
 def score(
     graphdef: nnx.GraphDef, state: nnx.State, tokens: ModelTokens, mask: Array | None, options: ScoringOptions
@@ -102,26 +95,20 @@ def score(
     head = run_to_head(graphdef, state, tokens, options.pad_id, options.eos_id)
     if options.chunk_size and isinstance(head, OtherHead):
         warnings.warn(f"{head.reason}, so with a chunk_size Tunix's own code scores them.", stacklevel=2)
-        given = {name: value for name, value in options._asdict().items() if name in _SIGNATURE.parameters}
-        return _tunixs_own(graphdef, state, **tokens._asdict(), **given)
+        return _tunixs_own(graphdef, state, **tokens._asdict(), **options._asdict())
     # Without a prompt, as in a packed row, nothing predicts the first token.
     skip = 0 if tokens.prompt_tokens.shape[1] else 1
     ids = tokens.completion_tokens[:, skip:]
     rows = slice(-ids.shape[1] - 1, -1)  # from the end, as a model may put positions of its own first
-    if options.return_logits:
-        scores = _with_logits(head, rows, ids, options)
-    else:
-        scores = _by_our_kernels(head, rows, ids, None if mask is None else mask[:, skip:], options)
-    logps, other = (jnp.pad(x, [(0, 0), (skip, 0), (0, 0)][: x.ndim]) for x in scores)
-    results = (logps, other) if options.return_entropy or options.return_logits else logps
+    scores = _by_our_kernels(head, rows, ids, None if mask is None else mask[:, skip:], options)
+    logps, entropy = (jnp.pad(x, [(0, 0), (skip, 0)]) for x in scores)
+    results = (logps, entropy) if options.return_entropy else logps
     return lax.stop_gradient(results) if options.stop_gradient else results
 
 
 def compute_per_token_logps(*arguments: object, **keywords: object) -> Scores:
     """Tunix's function of this name, with the same arguments and results, scored as `grpo_loss_fn` scores."""
     call, caller = _SIGNATURE.bind(*arguments, **keywords), _caller.get() or _Caller()
-    if caller.temperature is not None:
-        call.arguments.setdefault("temperature", caller.temperature)
     call.apply_defaults()
     given = call.arguments
     tokens, options = (

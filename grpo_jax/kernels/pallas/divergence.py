@@ -47,7 +47,7 @@ class _PairScan(Scan):
 
     def _gaps(self, lanes: Lanes, own: Lanes, other: Lanes) -> Array:
         """Those of `lanes`, from the tops of `own` and `other`."""
-        stretch = lanes[0], lanes[1], lanes[-3], lanes[-2], lanes[-1]
+        stretch = dv.Stretch(*lanes[:2], *lanes[-3:])
         forward = present(self.softmax.reference).forward
         return dv.rebased_gaps(xp, stretch, own[0], other[0], self.inverse_temperature, forward)
 
@@ -100,7 +100,7 @@ def pair_stats(
             top, total, weighted, ref_top, ref_total, gaps = scan.whole_row(pair, action)
             stats = scan.token_stats(picked, action, (top, total, weighted))
             z, ref_z = scan.capped(picked), as_reference(xp, ref_picked, softmax)
-            others = top, total, ref_top, ref_total, gaps
+            others = dv.Stretch(top, total, ref_top, ref_total, gaps)
             divergence = dv.token_divergence(xp, z, ref_z, action >= 0, others, inverse_temperature, forward)
             store_all(out_refs, token, (*stats, *divergence))
 

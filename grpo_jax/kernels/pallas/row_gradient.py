@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpo_jax.arrays import xp
 from grpo_jax.kernels.pallas.mosaic import Blocks, Position, Ref, as_rows, launch, repeat, row_inputs
-from grpo_jax.semantics.formulas.divergence import divergence_gradient
+from grpo_jax.semantics.formulas.divergence import Pull, divergence_gradient
 from grpo_jax.semantics.formulas.softmax import logit_gradient
 from grpo_jax.semantics.kernels.vocabulary import as_reference
 from grpo_jax.semantics.records import Backward, Softmax, present
@@ -39,7 +39,7 @@ def write_blocks(
         gradient = logit_gradient(xp, x, is_action, top, log2_total, factors, inverse_temperature, softmax.softcap)
         if ref_blocks:
             ref_z = as_reference(xp, xp.float32(blocks.before(ref_blocks[index], start, limit)), softmax)
-            known, forward = (pull[0], pull[1], pull[2], pull[3], pull[4]), present(softmax.reference).forward
+            known, forward = Pull(*pull), present(softmax.reference).forward
             gradient += divergence_gradient(
                 xp, x, ref_z, top, log2_total, known, inverse_temperature, softmax.softcap, forward
             )
@@ -49,7 +49,7 @@ def write_blocks(
 def is_live(row: Sequence[Array]) -> Array:
     """Whether a row has a gradient. If it has none, its logits may hold anything."""
     _, _, _, base, tilt, _, *pull = row
-    return (base != 0) | (tilt != 0) | (pull[0] != 0) if pull else (base != 0) | (tilt != 0)
+    return (base != 0) | (tilt != 0) | (Pull(*pull).factor != 0) if pull else (base != 0) | (tilt != 0)
 
 
 def write_zeros(blocks: Blocks, target: Ref, starts: Sequence[Position]) -> None:

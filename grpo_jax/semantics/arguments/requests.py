@@ -7,10 +7,10 @@ from typing import Generic, NamedTuple, cast
 from grpo_jax.semantics.arguments import checks
 from grpo_jax.semantics.arguments.groups import Groups, parse_groups, require_one_grouping
 from grpo_jax.semantics.arguments.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
-from grpo_jax.semantics.arguments.listed import check_further_ids, first_of, further_ids, with_listed
 from grpo_jax.semantics.arguments.operands import HeadOptions, Operands, head_options
 from grpo_jax.semantics.arguments.options import OPTION_NAMES, SOFTMAX_OPTIONS, Objective, checked_softmax
 from grpo_jax.semantics.arguments.reference import check_reference, parse_reference, reference_tail
+from grpo_jax.semantics.arguments.score_ids import check_score_ids, first_of, parse_score_ids, with_score_ids
 from grpo_jax.semantics.arguments.supports import with_supports
 from grpo_jax.semantics.arguments.surrogate import SCORE_LOGPS, CustomSurrogate
 from grpo_jax.semantics.arguments.tokens import Tokens
@@ -35,7 +35,7 @@ class Scoring(NamedTuple, Generic[A]):
     @property
     def logps_shape(self) -> tuple[int, ...]:
         """Of a scoring function's result."""
-        ids = self.batch.listed_ids
+        ids = self.batch.score_ids
         return self.token_shape if ids is None else (*self.token_shape, ids.shape[2] - 1)
 
 
@@ -105,23 +105,23 @@ def _with_sampling(
     tokens: Tokens[A],
     batch: Batch[A],
     ids: A,
-    further: tuple[str, A] | None,
+    score_ids: tuple[str, A] | None,
     given: Mapping[str, object],
     vocab_size: int,
     read: bool,
 ) -> Batch[A]:
-    """Adds the actions, the temperature and supports that they were sampled with, and the named `further` ids."""
+    """Adds the actions, the temperature and supports that they were sampled with, and the named `score_ids`."""
     xp, active = tokens.xp, None
     if read:
         active = checks.active(xp, batch.mask, batch.cu_seqlens, tokens.shape[-1])
-        if further is not None:
-            check_further_ids(tokens, *further, active, vocab_size)
+        if score_ids is not None:
+            check_score_ids(tokens, *score_ids, active, vocab_size)
         checks.check_actions(xp, ids, active, vocab_size)
     actions = xp.index(ids) if ids.ndim == 2 else xp.index(ids)[None]
     temperature = tokens.temperature(given.get("temperature", 1.0), batch.cu_seqlens, active, read)
     batch = batch._replace(actions=actions, temperature=temperature)
     batch = with_supports(tokens, batch, given, vocab_size, active, read)
-    return batch if further is None else with_listed(xp, batch, *further, vocab_size)
+    return batch if score_ids is None else with_score_ids(xp, batch, *score_ids, vocab_size)
 
 
 def parse_scoring(
@@ -142,16 +142,16 @@ def parse_scoring(
     options = checked_softmax(**{name: keywords[name] for name in SOFTMAX_OPTIONS if name in keywords})
     like = operands.inputs.scores
     ids = checks.array(xp, "action_ids", action_ids, "integer", like)
-    further = None
+    score_ids = None
     if not one_id and ids.ndim == like.ndim and ids.shape[0] == like.shape[0]:
-        listed = further_ids(Tokens(xp, like, tuple(ids.shape[:-1]), packed=False), "action_ids", ids)
-        further, ids = ("action_ids", listed), first_of(xp, listed if ids.ndim == 3 else listed[0])
+        several = parse_score_ids(Tokens(xp, like, tuple(ids.shape[:-1]), packed=False), "action_ids", ids)
+        score_ids, ids = ("action_ids", several), first_of(xp, several if ids.ndim == 3 else several[0])
     offset = _offset(operands, ids, keywords.get("logits_offset"), packed=False)
     vocab_size = _vocab_size(options["vocab_size"], operands.columns)
     read = checks.reads_values(xp, keywords.get("check"), [like, ids, mask, *keywords.values()])
     tokens = Tokens(xp, like, tuple(ids.shape), packed=False)
     batch = Batch(mask=tokens.mask("mask", mask, read), old_logps=tokens.floats("old_logps", old_logps))
-    batch = _with_sampling(tokens, batch, ids, further, keywords, vocab_size, read)
+    batch = _with_sampling(tokens, batch, ids, score_ids, keywords, vocab_size, read)
     inputs, reference = _batched_inputs(operands, parse_reference(xp, operands, ref_logits, {}, options["vocab_size"]))
     softmax = _softmax(options["softcap"], options["logit_scale"], vocab_size, offset, entropy)
     head = head_options(
@@ -212,7 +212,7 @@ def _against_reference(
         reference = RefSoftmax(objective.kl_estimator == "exact_forward", own.softcap, scale)
         return scoring._replace(softmax=softmax._replace(reference=reference)), None
     shape = present(batch.actions).shape
-    rows = batch.for_scoring()._replace(mask=checks.active(xp, batch.mask, batch.cu_seqlens, shape[1]), listed_ids=None)
+    rows = batch.for_scoring()._replace(mask=checks.active(xp, batch.mask, batch.cu_seqlens, shape[1]), score_ids=None)
     head = present(scoring.head)._replace(entropy_slope="never")
     alone = Scoring("head", present(scoring.reference), None, rows, own, tuple(shape), scoring.backend, head)
     return scoring._replace(reference=None), alone
@@ -256,11 +256,11 @@ def parse_loss(
         groups = parse_groups(xp, count, given.get("samples_per_prompt"), given.get("group_boundaries"), like, read)
         rewards = checks.nan_unless(xp, groups.valid, xp.precise(xp.constant(rewards)))
 
-    further, extras = None, {}
+    score_ids, extras = None, {}
     if given.get("score_ids") is not None:
-        further = "score_ids", further_ids(tokens, "score_ids", given["score_ids"])
+        score_ids = "score_ids", parse_score_ids(tokens, "score_ids", given["score_ids"])
     if given.get("extras") is not None:
-        extras = tokens.extras(given["extras"], sequences, None if further is None else cast(A, given["score_ids"]))
+        extras = tokens.extras(given["extras"], sequences, None if score_ids is None else cast(A, given["score_ids"]))
     if SCORE_LOGPS in extras:
         raise ValueError(f"extras cannot hold {SCORE_LOGPS!r}, which score_ids gives the surrogate. Rename it.")
     batch = Batch(
@@ -278,7 +278,7 @@ def parse_loss(
         operands, parse_reference(xp, operands, ref_logits, given, objective.vocab_size)
     )
     if ids is not None:
-        batch = _with_sampling(tokens, batch, ids, further, given, vocab_size, read)
+        batch = _with_sampling(tokens, batch, ids, score_ids, given, vocab_size, read)
     if isinstance(objective.denominator, float) and objective.denominator == 0:
         active = checks.active(xp, mask, cu_seqlens, tokens.shape[-1])
         _refuse_division_by_zero(xp, active, prod(tokens.shape), given.get("check"))
@@ -288,7 +288,7 @@ def parse_loss(
     head = head_options(xp, operands, given, "always" if objective.has_entropy_bonus else "never")
     scoring = Scoring(operands.source, inputs, reference, batch, softmax, tokens.shape, given.get("backend"), head)
     scoring, ref_scoring = (scoring, None) if reference is None else _against_reference(xp, scoring, objective, given)
-    names = tuple(extras) if further is None else (SCORE_LOGPS, *extras)
+    names = tuple(extras) if score_ids is None else (SCORE_LOGPS, *extras)
     return Request(
         scoring,
         objective,

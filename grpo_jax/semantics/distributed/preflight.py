@@ -57,7 +57,7 @@ def checksums(arrays: Mapping[str, ArrayLike], mask: ArrayLike | None = None) ->
         values = np.asarray(array, np.float64)
         if mask is not None and values.shape == np.shape(mask):
             values = np.where(mask, values, 0.0)
-        elif mask is not None and values.shape[:-1] == np.shape(mask):  # with a value for each further id
+        elif mask is not None and values.shape[:-1] == np.shape(mask):  # with a value for each score id
             values = np.where(np.asarray(mask)[..., None], values, 0.0)
         canonical = np.where(np.isnan(values), np.nan, values + 0.0)  # one NaN, and no -0
         if values.ndim == 0:

@@ -8,6 +8,8 @@ are, however the logits are shifted, so a small KL is never a difference of larg
 `gaps` is not finite exactly where the KL is infinite. A reference logit is `ref_z` once it has its own cap and scale.
 """
 
+from typing import Generic, NamedTuple
+
 from grpo_jax.semantics.formulas.softmax import (
     EXCLUDED,
     LN2,
@@ -22,6 +24,26 @@ from grpo_jax.semantics.formulas.softmax import (
 from grpo_jax.semantics.namespace import A, Elementwise
 
 GAP_SCALE = 2.0**-32  # on `gaps`, which logits that are masked with the lowest finite number would overflow
+
+
+class Stretch(NamedTuple, Generic[A]):
+    """The sums over some of a token's columns."""
+
+    top: A
+    total: A
+    ref_top: A
+    ref_total: A
+    gaps: A
+
+
+class Pull(NamedTuple, Generic[A]):
+    """What the gradient needs of a token: its `Divergence`, with `kl_factor` in place of the KL."""
+
+    factor: A
+    top: A
+    ref_top: A
+    ref_log2_total: A
+    centre: A
 
 
 def as_reference(xp: Elementwise[A], y: A, softcap: A | float | None, scale: A | float | None) -> A:
@@ -39,14 +61,14 @@ def gap_terms(xp: Elementwise[A], drop: A, ref_drop: A, inverse_temperature: A |
 
 
 def rebased_gaps(
-    xp: Elementwise[A], stretch: tuple[A, A, A, A, A], top: A, ref_top: A, inverse_temperature: A | float, forward: bool
+    xp: Elementwise[A], stretch: Stretch[A], top: A, ref_top: A, inverse_temperature: A | float, forward: bool
 ) -> A:
-    """The `gaps` of a `stretch` of (top, total, ref_top, ref_total, gaps), measured from higher tops."""
-    lead, other, total = stretch[0] - top, stretch[2] - ref_top, stretch[1]
+    """The `gaps` of a `stretch`, measured from higher tops."""
+    lead, other, total = stretch.top - top, stretch.ref_top - ref_top, stretch.total
     if forward:
-        lead, other, total = other, lead, stretch[3]
+        lead, other, total = other, lead, stretch.ref_total
     shrink = xp.exp2(xp.maximum(lead * (inverse_temperature * LOG2E), UNDERFLOW))
-    return xp.fma(total * GAP_SCALE, lead - other, stretch[4]) * shrink
+    return xp.fma(total * GAP_SCALE, lead - other, stretch.gaps) * shrink
 
 
 def token_divergence(
@@ -54,14 +76,14 @@ def token_divergence(
     z: A,
     ref_z: A,
     valid: A,
-    others: tuple[A, A, A, A, A],
+    others: Stretch[A],
     inverse_temperature: A | float,
     forward: bool,
 ) -> tuple[A, A, A, A, A]:
     """The fields of `Divergence`, from the action's two capped logits and the stretch of all other columns."""
-    top, ref_top = xp.maximum(others[0], z), xp.maximum(others[2], ref_z)
-    rest = rebased(xp, others[0], others[1], others[1], top, inverse_temperature)[0]
-    ref_rest = rebased(xp, others[2], others[3], others[3], ref_top, inverse_temperature)[0]
+    top, ref_top = xp.maximum(others.top, z), xp.maximum(others.ref_top, ref_z)
+    rest = rebased(xp, others.top, others.total, others.total, top, inverse_temperature)[0]
+    ref_rest = rebased(xp, others.ref_top, others.ref_total, others.ref_total, ref_top, inverse_temperature)[0]
     power = xp.exp2(exponents(xp, z, top, inverse_temperature))
     ref_power = xp.exp2(exponents(xp, ref_z, ref_top, inverse_temperature))
     total, ref_total = rest + power, ref_rest + ref_power
@@ -89,23 +111,23 @@ def divergence_gradient(
     ref_z: A,
     top: A,
     log2_total: A,
-    pull: tuple[A, A, A, A, A],
+    pull: Pull[A],
     inverse_temperature: A | float,
     softcap: A | float | None,
     forward: bool,
 ) -> A:
-    """What the KL adds to `logit_gradient`. `pull` is `Divergence`, with `kl_factor` in place of the KL."""
+    """What the KL adds to `logit_gradient`."""
     z = capped(xp, x, softcap)
     p = xp.exp2(xp.fma(z - top, inverse_temperature * LOG2E, -log2_total))
-    gap = xp.fma((z - pull[1]) - (ref_z - pull[2]), inverse_temperature, -pull[4])
+    gap = xp.fma((z - pull.top) - (ref_z - pull.ref_top), inverse_temperature, -pull.centre)
     if forward:  # p - q, where `gap` is log(p / q)
-        q = xp.exp2(xp.fma(ref_z - pull[2], inverse_temperature * LOG2E, -pull[3]))
+        q = xp.exp2(xp.fma(ref_z - pull.ref_top, inverse_temperature * LOG2E, -pull.ref_log2_total))
         slope = xp.where(xp.abs(gap) < SMALL, q * gap * xp.fma(gap, xp.fma(gap, 1 / 6, 0.5), 1.0), p - q)
     else:  # p·(log(p / q) - KL)
         slope = xp.where(p == 0, 0.0, p * gap)
     if softcap is not None:
         slope = slope * tanh_and_slope(xp, x * (1.0 / softcap))[1]
-    factor = xp.zeros_like(slope) + pull[0]
+    factor = xp.zeros_like(slope) + pull.factor
     return xp.where(factor == 0, 0.0, slope * factor)
 
 

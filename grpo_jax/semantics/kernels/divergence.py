@@ -46,8 +46,8 @@ class DivergenceKernels(VocabularyKernels[A]):
         top, ref_top, each = xp.amax(tops, -1)[..., None], xp.amax(ref_tops, -1)[..., None], inverse[..., None]
         total = tree_sum(xp, sm.rebased(xp, tops, totals, totals, top, each)[0])
         ref_total = tree_sum(xp, sm.rebased(xp, ref_tops, ref_totals, ref_totals, ref_top, each)[0])
-        gaps = dv.rebased_gaps(xp, (tops, totals, ref_tops, ref_totals, gaps), top, ref_top, each, forward)
-        others = top[..., 0], total, ref_top[..., 0], ref_total, tree_sum(xp, gaps)
+        gaps = dv.rebased_gaps(xp, dv.Stretch(tops, totals, ref_tops, ref_totals, gaps), top, ref_top, each, forward)
+        others = dv.Stretch(top[..., 0], total, ref_top[..., 0], ref_total, tree_sum(xp, gaps))
         z, ref_z = sm.capped(xp, picked.sum(-1), softmax.softcap), as_reference(xp, ref_picked.sum(-1), softmax)
         found = dv.token_divergence(
             xp, z, ref_z, in_vocabulary(present(batch.actions), softmax), others, inverse, forward

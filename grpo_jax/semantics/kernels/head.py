@@ -8,8 +8,8 @@ from grpo_jax.semantics.carried import Exponentials
 from grpo_jax.semantics.formulas import fused, terms
 from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.kernels.divergence import DivergenceKernels
-from grpo_jax.semantics.kernels.listed import ListedKernels
 from grpo_jax.semantics.kernels.objective import in_vocabulary
+from grpo_jax.semantics.kernels.score_ids import ScoreIdKernels
 from grpo_jax.semantics.kernels.vocabulary import has_slope, scale_of
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.objective import SinglePass
@@ -89,7 +89,7 @@ class FusedMatmul(Protocol[A]):
         """`row_gradient` of the logits of these rows and columns."""
 
 
-class HeadKernels(DivergenceKernels[A], ListedKernels[A], ABC):
+class HeadKernels(DivergenceKernels[A], ScoreIdKernels[A], ABC):
     @property
     def fused_matmul(self) -> FusedMatmul[A] | None:
         """The first matmul with the softmax in its epilogue, if there is one for this device."""
@@ -104,7 +104,7 @@ class HeadKernels(DivergenceKernels[A], ListedKernels[A], ABC):
         """Undoes `take`, into a part of `target` that is still 0. It may use `target` up."""
 
     def take_all(self, chunk: Chunk[A], record: Record) -> Record:
-        """Of arrays per sequence, per token, or per listed id."""
+        """Of arrays per sequence, per token, or per score id."""
         unshifted = chunk._replace(offset=0)
         return map_arrays(lambda x: self.take(unshifted, x)[None] if x.ndim == 3 else self.take(chunk, x), record)
 

@@ -11,7 +11,7 @@ from grpo_jax.semantics.formulas.softmax import EXCLUDED
 from grpo_jax.semantics.formulas.sums import Ragged, Rows, Segments, fold
 from grpo_jax.semantics.namespace import A, Ops
 from grpo_jax.semantics.objective import Coefficients, Plan, Summary, Totals
-from grpo_jax.semantics.records import Batch, CustomTerms, Listed, RowStats, Slopes, Softmax, Support, present
+from grpo_jax.semantics.records import Batch, CustomTerms, RowStats, ScoreIdStats, Slopes, Softmax, Support, present
 
 
 class TokenFunction(Protocol[A]):
@@ -44,29 +44,31 @@ def _flat(xp: Ops[A], x: A, tokens: tuple[int, ...]) -> A:
 
 
 def with_custom_terms(
-    xp: Ops[A], function: TokenFunction[A] | None, logps: A, listed: Listed[A] | None, batch: Batch[A]
+    xp: Ops[A], function: TokenFunction[A] | None, logps: A, at_ids: ScoreIdStats[A] | None, batch: Batch[A]
 ) -> Batch[A]:
     if function is None:
         return batch
-    further = [] if listed is None else [listed.logps[..., 1:]]
+    score_logps = [] if at_ids is None else [at_ids.logps[..., 1:]]
     sequences, shape = sequences_of(xp, batch, logps.shape[1]), logps.shape
     old_logps = logps if batch.old_logps is None else batch.old_logps
-    given = logps, old_logps, batch.advantages, *further, *(batch.extras or ())
-    loss, slope, by_listed = function([_flat(xp, present(per_token(sequences, x)), shape) for x in given])
-    by_listed = None if by_listed is None else by_listed.reshape(further[0].shape)
-    return batch._replace(extras=None, custom=CustomTerms(loss.reshape(shape), slope.reshape(shape), by_listed))
+    given = logps, old_logps, batch.advantages, *score_logps, *(batch.extras or ())
+    loss, slope, by_score_logps = function([_flat(xp, present(per_token(sequences, x)), shape) for x in given])
+    by_score_logps = None if by_score_logps is None else by_score_logps.reshape(score_logps[0].shape)
+    return batch._replace(extras=None, custom=CustomTerms(loss.reshape(shape), slope.reshape(shape), by_score_logps))
 
 
-def listed_slopes(xp: Ops[A], slopes: A, stats: RowStats[A], batch: Batch[A]) -> A:
-    """A further id that is -1, masked or impossible has none."""
-    has_one = (present(batch.listed_ids) != -1) & (present(stats.listed).logps != EXCLUDED)
+def score_id_slopes(xp: Ops[A], slopes: A, stats: RowStats[A], batch: Batch[A]) -> A:
+    """A score id that is -1, masked or impossible has none."""
+    has_one = (present(batch.score_ids) != -1) & (present(stats.score_ids).logps != EXCLUDED)
     return xp.where((has_one if batch.mask is None else has_one & batch.mask[..., None])[..., 1:], slopes, 0.0)
 
 
-def custom_listed_slopes(xp: Ops[A], stats: RowStats[A], batch: Batch[A], divisor: A | float) -> A:
-    """The caller's surrogate's, at further ids. The weights are per token, as `divisor` may be."""
+def custom_score_id_slopes(xp: Ops[A], stats: RowStats[A], batch: Batch[A], divisor: A | float) -> A:
+    """The caller's surrogate's, at score ids. The weights are per token, as `divisor` may be."""
     pull = (xp.zeros_like(stats.logps) + (1.0 if batch.weights is None else batch.weights)) / divisor
-    return listed_slopes(xp, terms.chained(xp, pull[..., None], present(present(batch.custom).listed)), stats, batch)
+    return score_id_slopes(
+        xp, terms.chained(xp, pull[..., None], present(present(batch.custom).score_ids)), stats, batch
+    )
 
 
 class ObjectiveKernels(Generic[A]):

@@ -36,7 +36,7 @@ def has_slope(slopes: Slopes[A]) -> A:
     flags = slopes.logp != 0
     for slope in (slopes.entropy, slopes.kl):
         flags = flags if slope is None else flags | (slope != 0)
-    return flags if slopes.listed is None else flags | ((slopes.listed != 0).sum(-1) > 0)
+    return flags if slopes.score_ids is None else flags | ((slopes.score_ids != 0).sum(-1) > 0)
 
 
 def as_reference(xp: Ops[A], ref_logits: A, softmax: Softmax) -> A:
@@ -119,18 +119,18 @@ class VocabularyKernels(Generic[A]):
         gradient = sm.logit_gradient(xp, x, is_action, top, log2_total, factors, inverse, softmax.softcap)
         return xp.where((base != 0) | (tilt != 0), gradient, 0.0)
 
-    def kl_pull(self, done: Backward[A]) -> tuple[A, A, A, A, A]:
+    def kl_pull(self, done: Backward[A]) -> dv.Pull[A]:
         """For `divergence_gradient`."""
         xp, (batch, stats, slopes) = self.xp, done
         factor = dv.kl_factor(xp, present(slopes.kl), scale_of(slopes), inverse_temperatures(xp, batch))
-        return factor, *present(stats.divergence)[1:]
+        known = present(stats.divergence)
+        return dv.Pull(factor, known.top, known.ref_top, known.ref_log2_total, known.centre)
 
     def kl_gradient(self, x: A, y: A, done: Backward[A], softmax: Softmax, spread: Callable[[A], A]) -> A:
         """What an exact KL adds to `logit_gradient`, where the reference's logits are `y`."""
         xp, (batch, stats, _), forward = self.xp, done, present(softmax.reference).forward
         top, log2_total, inverse = map(spread, (stats.top, stats.log2_total, inverse_temperatures(xp, batch)))
-        factor, own_top, ref_top, ref_log2_total, centre = map(spread, self.kl_pull(done))
-        pull, ref_z = (factor, own_top, ref_top, ref_log2_total, centre), as_reference(xp, y, softmax)
+        pull, ref_z = dv.Pull(*map(spread, self.kl_pull(done))), as_reference(xp, y, softmax)
         return dv.divergence_gradient(xp, x, ref_z, top, log2_total, pull, inverse, softmax.softcap, forward)
 
     def row_gradient(
@@ -144,7 +144,7 @@ class VocabularyKernels(Generic[A]):
     ) -> A:
         """The gradient of the logits. With `overwrite`, a backend may put it in their place.
 
-        An exact KL's part needs `ref_logits`. That of further ids is left to `ListedKernels`.
+        An exact KL's part needs `ref_logits`. That of score ids is left to `ScoreIdKernels`.
         """
         xp, actions = self.xp, present(done.batch.actions)
         x, columns = self._window(logits, actions, softmax, first_column)

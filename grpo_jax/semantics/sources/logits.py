@@ -46,13 +46,13 @@ class Logits(Generic[A]):
             own, both = kernels.pair_tiles(logits, reference.scores, batch, softmax, first_column, axes.tiles)
             stats = kernels.merge_tiles(axes.all_tiles(own), batch, softmax)
             stats = stats._replace(divergence=kernels.merge_pairs(axes.all_tiles(both), batch, softmax))
-        if batch.listed_ids is None:
+        if batch.score_ids is None:
             return stats, None
-        xp, columns = kernels.xp, batch.listed_ids - first_column
+        xp, columns = kernels.xp, batch.score_ids - first_column
         picked = [kernels.picked(x.scores, columns, softmax.offset) for x in (inputs, reference) if x is not None]
         if axes.degree("vocabulary") > 1:  # all but the id's own device have -inf
             picked = [xp.amax(axes.all_tiles(xp.broadcast_to(x, (axes.tiles, *x.shape))), 0) for x in picked]
-        return stats._replace(listed=kernels.listed(picked, stats, batch, softmax)), None
+        return stats._replace(score_ids=kernels.score_id_stats(picked, stats, batch, softmax)), None
 
     def backward(
         self,

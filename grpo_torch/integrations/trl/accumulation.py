@@ -7,7 +7,7 @@ from accelerate.utils import DistributedType
 from torch import Tensor
 
 from grpo_jax.semantics.records import present
-from grpo_torch.integrations.trl.settings import Trainer
+from grpo_torch.integrations.trl.stock import Trainer
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def without_reduction(trainer: Trainer) -> contextlib.AbstractContextManager[Non
         return contextlib.nullcontext()
     sharded_on_loading = getattr(trainer, "is_distributed_loading_by_transformers", False)  # unknown to Accelerate
     if sharded_on_loading and hasattr(trainer.model, "set_requires_gradient_sync"):
-        return trainer._defer_fsdp_gradient_reduction()
+        return trainer._defer_fsdp_gradient_reduction()  # type: ignore[attr-defined]  # as new as that flag
     return accelerator.no_sync(trainer.model_wrapped)
 
 

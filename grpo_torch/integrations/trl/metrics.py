@@ -10,10 +10,11 @@ from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.arrays import xp
 from grpo_torch.integrations.trl.proxy import TokenCounts
 from grpo_torch.integrations.trl.settings import CLIPPED_LOSSES
+from grpo_torch.integrations.trl.stock import Trainer
 
 
 def _clip_flags(
-    trainer: Any, inputs: dict[str, Any], logps: torch.Tensor, mask: torch.Tensor
+    trainer: Trainer, inputs: dict[str, Any], logps: torch.Tensor, mask: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Whether the ratio is clipped from below and from above: `[B, T]`, or `[B, 1]` per sequence."""
     log_ratio = torch.where(mask, log_ratio_of(xp, logps, inputs.get("old_per_token_logps")), 0.0)
@@ -25,7 +26,7 @@ def _clip_flags(
 
 
 def loss_metrics(
-    trainer: Any, inputs: dict[str, Any], result: GRPOLossResult[torch.Tensor], mask: torch.Tensor
+    trainer: Trainer, inputs: dict[str, Any], result: GRPOLossResult[torch.Tensor], mask: torch.Tensor
 ) -> dict[str, float]:
     below, above = _clip_flags(trainer, inputs, result.logps, mask)
     counted = mask if below.shape[1] > 1 else torch.ones_like(below)
@@ -51,7 +52,7 @@ def loss_metrics(
     return metrics
 
 
-def log_token_shares(trainer: Any, counts: TokenCounts) -> None:
+def log_token_shares(trainer: Trainer, counts: TokenCounts) -> None:
     """Of the tokens that TRL would have computed on all ranks, since the last call. Uncounted passes saved nothing."""
     own = torch.tensor(counts.take(), device=trainer.accelerator.device)
     forward, backward, trls_forward, trls_backward = trainer.accelerator.reduce(own, "sum").tolist()

@@ -7,9 +7,9 @@ from torch import Tensor
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.joining import Inputs
 from grpo_torch.integrations.trl.objective import logged, loss_mask, loss_of_rows, silent_rows
-from grpo_torch.integrations.trl.overrides import is_trls_own, replaced
 from grpo_torch.integrations.trl.proxy import IMAGE_INPUTS, token_scores
 from grpo_torch.integrations.trl.scoring import Scores, Scoring, unknown_among
+from grpo_torch.integrations.trl.stock import is_trls_own, replaced
 from grpo_torch.models import Model
 
 _BATCH_KEYS = {

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from grpo_torch.integrations.trl.joining import Inputs
 from grpo_torch.integrations.trl.metrics import loss_metrics
 from grpo_torch.integrations.trl.proxy import Outputs, Score, token_scores
 from grpo_torch.integrations.trl.sampler import correction, correction_metrics
+from grpo_torch.integrations.trl.stock import Trainer
 from grpo_torch.models import Flags, Keywords, Scorer
 
 
@@ -28,7 +29,7 @@ def loss_mask(inputs: Inputs) -> Tensor:
     return mask if inputs.get("tool_mask") is None else mask & inputs["tool_mask"].bool()
 
 
-def silent_rows(trainer: Any, inputs: Inputs) -> Flags | None:
+def silent_rows(trainer: Trainer, inputs: Inputs) -> Flags | None:
     """The rows that TRL's loss gives no gradient, whatever their scores. None if its settings rule that out."""
     if trainer.beta != 0 or trainer.aux_loss_enabled or settings.has_entropy_bonus(trainer):
         return None
@@ -53,7 +54,7 @@ def _with_token_ratio_in_kl(logps: Tensor, keywords: Keywords) -> GRPOLossResult
     return dataclasses.replace(policy, loss=policy.loss + kl.loss, per_sequence_kl=kl.per_sequence_kl)
 
 
-def _keywords(trainer: Any, inputs: Inputs, logps: Tensor | None, denominator: float | None) -> Keywords:
+def _keywords(trainer: Trainer, inputs: Inputs, logps: Tensor | None, denominator: float | None) -> Keywords:
     """On-policy, vLLM's correction needs the `logps`."""
     mask = loss_mask(inputs)
     keywords = settings.loss_keywords(trainer, inputs, mask)
@@ -64,7 +65,7 @@ def _keywords(trainer: Any, inputs: Inputs, logps: Tensor | None, denominator: f
 
 
 def loss_of_scores(
-    trainer: Any, inputs: Inputs, logps: Tensor, entropy: Tensor, denominator: float | None = None
+    trainer: Trainer, inputs: Inputs, logps: Tensor, entropy: Tensor, denominator: float | None = None
 ) -> GRPOLossResult[Tensor]:
     own = {"completion_mask": loss_mask(inputs), "entropy": entropy.detach()}
     keywords: Keywords = {**_keywords(trainer, inputs, logps.detach(), denominator), **own}
@@ -74,7 +75,7 @@ def loss_of_scores(
 
 
 def loss_of_rows(
-    trainer: Any,
+    trainer: Trainer,
     inputs: Inputs,
     run: Callable[[Score], Outputs],
     denominator: float | None = None,
@@ -101,7 +102,7 @@ def loss_of_rows(
     return RowsLoss(outputs.result, outputs.aux_loss)
 
 
-def logged(trainer: Any, inputs: Inputs, found: RowsLoss) -> Tensor:
+def logged(trainer: Trainer, inputs: Inputs, found: RowsLoss) -> Tensor:
     """Logs a micro-batch's metrics as TRL does, and returns its whole loss."""
     (result, aux_loss), mask, training = found, loss_mask(inputs), trainer.model.training
     loss, metrics = result.loss, loss_metrics(trainer, inputs, result, mask)

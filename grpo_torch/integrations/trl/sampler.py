@@ -1,10 +1,12 @@
 """TRL's correction for the gap between vLLM's probabilities and the policy's."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from grpo_torch.integrations.trl.stock import Trainer
 
 MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
@@ -19,7 +21,7 @@ class Correction(NamedTuple):
     gaps: Tensor  # NaN at the tokens that are masked, or that vLLM could not score
 
 
-def correction(trainer: Any, old_logps: Tensor, sampler_logps: Tensor, mask: Tensor) -> Correction:
+def correction(trainer: Trainer, old_logps: Tensor, sampler_logps: Tensor, mask: Tensor) -> Correction:
     level, treatment = trainer.vllm_importance_sampling_mode.split("_")
     low, high = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
     low, high = -math.inf if low is None else low, math.inf if high is None else high
@@ -36,7 +38,7 @@ def _summary(values: Tensor, counted: Tensor) -> list[Tensor]:
     return [x.where(counted.any(), 0.0) for x in (least, values.where(counted, 0.0).sum() / counted.sum(), greatest)]
 
 
-def correction_metrics(trainer: Any, found: Correction) -> dict[str, float]:
+def correction_metrics(trainer: Trainer, found: Correction) -> dict[str, float]:
     """TRL summarises each rank's values, and then the summaries."""
     summaries = {
         "sampling_logp_difference": _summary(found.gaps.abs(), ~found.gaps.isnan()),

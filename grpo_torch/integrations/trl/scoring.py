@@ -16,7 +16,6 @@ from grpo_jax.integrations.versions import is_newer
 from grpo_torch.arrays import from_host
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.joining import Inputs, whole_rows
-from grpo_torch.integrations.trl.overrides import is_trls_own
 from grpo_torch.integrations.trl.proxy import (
     IMAGE_INPUTS,
     EntropyUse,
@@ -28,6 +27,7 @@ from grpo_torch.integrations.trl.proxy import (
     model_settings,
     token_scores,
 )
+from grpo_torch.integrations.trl.stock import Trainer, is_trls_own
 from grpo_torch.models import Budget, Flags, Model, Wrapping, probe_model, read_batch, schedule_rows
 
 Scores: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
@@ -50,7 +50,7 @@ def unknown_among(given: Mapping[str, object], known: set[str]) -> str:
 class Scoring:
     """`stock` is the trainer as the classes beneath the adapter see it, so that no call comes back to the adapter."""
 
-    def __init__(self, trainer: settings.Trainer, stock: settings.Trainer) -> None:
+    def __init__(self, trainer: Trainer, stock: Trainer) -> None:
         self.trainer, self.stock, self.is_newer = trainer, stock, is_newer("trl")
         self.temperature: float = trainer.temperature  # TRL's head keeps this one, whatever is set later
         self.for_the_model = {"output_router_logits", *IMAGE_INPUTS}

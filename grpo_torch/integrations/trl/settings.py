@@ -1,31 +1,31 @@
 """A TRL trainer's settings as keywords of the loss, and the ones that stay with TRL's own code."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
+from grpo_jax.semantics.records import present
 from grpo_torch import Objective
 from grpo_torch.integrations.trl.sampler import MODES
-
-Trainer: TypeAlias = Any
+from grpo_torch.integrations.trl.stock import Trainer
 
 CLIPPED_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
 
-def corrects_for_vllm(trainer: Any) -> bool:
+def corrects_for_vllm(trainer: Trainer) -> bool:
     return bool(trainer.use_vllm and trainer.vllm_importance_sampling_correction)
 
 
-def has_sequence_ratio_in_kl(trainer: Any) -> bool:
+def has_sequence_ratio_in_kl(trainer: Trainer) -> bool:
     return trainer.importance_sampling_level == "sequence" and trainer.beta != 0 and trainer.args.use_bias_correction_kl
 
 
-def has_entropy_bonus(trainer: Any) -> bool:
+def has_entropy_bonus(trainer: Trainer) -> bool:
     """TRL decides this once, whatever `entropy_coef` is later."""
     return bool(trainer._entropy_bonus_enabled)
 
 
-def needs_trl_objective(trainer: Any) -> list[str]:
+def needs_trl_objective(trainer: Trainer) -> list[str]:
     """The settings under which TRL's objective runs, on this library's log-probabilities."""
     loss, delta, high = trainer.loss_type, trainer.args.delta, trainer.epsilon_high
     level, vllm = trainer.importance_sampling_level, corrects_for_vllm(trainer)
@@ -48,7 +48,7 @@ def needs_trl_objective(trainer: Any) -> list[str]:
     return names
 
 
-def _surrogate(trainer: Any) -> dict[str, Any]:
+def _surrogate(trainer: Trainer) -> dict[str, Any]:
     args = trainer.args
     if trainer.loss_type == "cispo":  # there, epsilon_high is the cap on the ratio itself
         return {"surrogate": "cispo", "clip_eps": (1.0, trainer.epsilon_high - 1)}
@@ -57,7 +57,7 @@ def _surrogate(trainer: Any) -> dict[str, Any]:
     return {"clip_eps": (trainer.epsilon_low, trainer.epsilon_high), "dual_clip": args.delta}
 
 
-def normalization(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
+def normalization(trainer: Trainer, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
     """TRL scales each micro-batch for accumulation itself, which here is part of the denominator."""
     training = trainer.model.training
     steps = trainer.current_gradient_accumulation_steps if training else 1
@@ -67,15 +67,15 @@ def normalization(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> d
         case "luspo":
             return {"denominator": len(mask) * steps}
         case "dr_grpo":
-            return {"denominator": len(mask) * trainer.max_completion_length * steps}
+            return {"denominator": len(mask) * present(trainer.max_completion_length) * steps}
         case "bnpo":
             return {"denominator": mask.sum().clamp(min=1) * steps}
     # The count covers every rank's tokens for all the steps that one generation feeds.
-    shares = trainer.accelerator.num_processes * (trainer.args.steps_per_generation if training else 1)
+    shares = trainer.accelerator.num_processes * (present(trainer.args.steps_per_generation) if training else 1)
     return {"denominator": inputs["num_items_in_batch"].clamp(min=1) * steps / shares}
 
 
-def loss_keywords(trainer: Any, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
+def loss_keywords(trainer: Trainer, inputs: dict[str, Any], mask: torch.Tensor) -> dict[str, Any]:
     """The objective for this micro-batch, but for vLLM's correction."""
     keywords = {
         "advantages": inputs["advantages"],

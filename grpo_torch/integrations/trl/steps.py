@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
+from transformers.training_args import OptimizerNames
 
 from grpo_torch.integrations.trl.joining import Inputs
 from grpo_torch.integrations.trl.metrics import log_token_shares
 from grpo_torch.integrations.trl.micro_batch import MicroBatchLoss
-from grpo_torch.integrations.trl.overrides import is_trls_own, replaced
+from grpo_torch.integrations.trl.stock import is_trls_own, replaced
 from grpo_torch.integrations.trl.waiting import Waiting
 from grpo_torch.models import Model
 
@@ -32,11 +33,11 @@ class Steps:
 
     def _why_not_wait(self) -> str:
         """Why each micro-batch's gradient must be computed in its own turn."""
-        args = self.trainer.args
+        args, optimizer = self.trainer.args, OptimizerNames(self.trainer.args.optim).value
         causes = {
             replaced(self.trainer, self.loss.adapter, "compute_loss", "_compute_loss"): True,  # it may scale each loss
             "your own training_step": not self._saw_step or not is_trls_own(self.scoring.stock.training_step),
-            f"optim={args.optim.value!r}": "lomo" in args.optim.value,  # it steps in each backward pass
+            f"optim={optimizer!r}": "lomo" in optimizer,  # it steps in each backward pass
             "DataParallel": args.n_gpu > 1,
         }
         return ", ".join(name for name, applies in causes.items() if name and applies)

@@ -1,6 +1,6 @@
 """The trainer: TRL's hooks for scoring and for the loss, on shared prompts and the linear head."""
 
-from typing import Any
+from typing import Any, cast
 
 import trl
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from grpo_torch.integrations.trl.metrics import log_token_shares
 from grpo_torch.integrations.trl.micro_batch import MicroBatchLoss
 from grpo_torch.integrations.trl.scoring import Scores, Scoring
 from grpo_torch.integrations.trl.steps import Steps
+from grpo_torch.integrations.trl.stock import Trainer
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -22,7 +23,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._grpo_scoring = Scoring(self, super())
+        self._grpo_scoring = Scoring(cast(Trainer, self), cast(Trainer, super()))
         self._grpo_steps = Steps(MicroBatchLoss(self._grpo_scoring, GRPOTrainer))
 
     def _get_image_inputs(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
@@ -44,7 +45,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         found = super().prediction_step(*args, **kwargs)
-        log_token_shares(self, self._grpo_scoring.count)
+        log_token_shares(self._grpo_scoring.trainer, self._grpo_scoring.count)
         return found
 
     def _compute_loss(self, model: nn.Module, inputs: Inputs, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,10 +1,7 @@
 """The FSDP engine's passes over the logits, and their division by the temperature."""
 
-import functools
-import inspect
-import re
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -21,11 +18,6 @@ if TYPE_CHECKING:
 
 _MIN_TEMPERATURE = 1e-8  # verl's floor
 _KNOWN_OUTPUT_ARGS = {"input_ids_rmpad_rolled", "pad_size", "temperature", "temperature_is_one", "temperature_rmpad"}
-_KNOWN_BATCH_KEYS = {
-    *("calculate_sum_pi_squared", "distillation_use_topk", "distillation_only"),
-    *("calculate_entropy", "input_ids", "pad_mode", "temperature", "use_fused_kernels", "use_remove_padding"),
-    *("distillation_losses", "entropy", "log_probs", "student_mass", "sum_pi_squared", "teacher_mass"),  # its results
-}
 
 
 class _Engine(Protocol):
@@ -40,18 +32,6 @@ def _is_set(micro_batch: "TensorDict", name: str, default: bool = False) -> bool
     from verl.utils.tensordict_utils import get_non_tensor_data
 
     return bool(get_non_tensor_data(micro_batch, name, default))
-
-
-@functools.cache
-def _quoted_words(function: Callable[..., object]) -> set[str]:
-    return set(re.findall(r"""["'](\w+)["']""", inspect.getsource(function)))
-
-
-def _unknown_inputs(output_args: Mapping[str, Tensor], micro_batch: "TensorDict") -> list[str]:
-    """A batch carries all of the data set's columns, so of its keys only those that verl's method names can matter."""
-    unknown = _quoted_words(original(prepare_model_outputs)).intersection(micro_batch.keys()) - _KNOWN_BATCH_KEYS
-    unknown |= output_args.keys() - _KNOWN_OUTPUT_ARGS
-    return [f"the input {name}" for name in sorted(unknown)]
 
 
 def _temperature(output_args: Mapping[str, Tensor], micro_batch: "TensorDict", packed: bool) -> Tensor | float:
@@ -72,7 +52,8 @@ def _lay_out(values: Tensor, mask: Tensor | None) -> Tensor:
 def _teacher(micro_batch: "TensorDict", logits: Logits, config: LossConfig) -> Teacher:
     from verl.utils import ulysses
 
-    ids, logps = micro_batch["teacher_ids"].values().long(), micro_batch["teacher_logprobs"].values()
+    ids, logps = (cast(Tensor, micro_batch[name]).values() for name in ("teacher_ids", "teacher_logprobs"))
+    ids = ids.long()
     if Labels.within(logits.vocab_size, ids).outside.any():  # before slicing, so that all of Ulysses's ranks raise
         raise ValueError(
             f"teacher_ids must be in the student's vocabulary [0, {logits.vocab_size}), got ids from {int(ids.min())} "
@@ -95,7 +76,8 @@ def _score(
     from torch.distributed.tensor import DTensor
 
     values = values.full_tensor() if isinstance(values, DTensor) else values
-    offsets, packed = micro_batch["input_ids"].offsets(), _is_set(micro_batch, "use_remove_padding", True)
+    offsets: Tensor = micro_batch["input_ids"].offsets()  # type: ignore[union-attr]  # it is jagged
+    packed = _is_set(micro_batch, "use_remove_padding", True)
     mask = None if packed else torch.arange(values.shape[1], device=values.device) < offsets.diff()[:, None]
     logits = Logits(values, _temperature(output_args, micro_batch, packed), mask)
     outputs = token_outputs(
@@ -124,7 +106,8 @@ def prepare_model_outputs(
 ) -> dict[str, Tensor]:
     """Takes the place of the engine's method of this name."""
     if not _is_set(micro_batch, "use_fused_kernels"):  # with which the model's head has scored the tokens already
-        reasons, distillation = _unknown_inputs(output_args, micro_batch), None
+        reasons = [f"the input {name}" for name in sorted(output_args.keys() - _KNOWN_OUTPUT_ARGS)]
+        distillation = None
         if _is_set(micro_batch, "distillation_use_topk"):
             distillation = loss_config_of(logits_processor_func, "fsdp")
             if distillation is None:

@@ -16,13 +16,13 @@ from grpo_torch.kernels.triton import (
     early_slopes,
     fused_matmul,
     group_norm,
-    listed,
     objective,
     packing,
     ratio_kl,
     row_gradient,
     row_stats,
     scale,
+    score_ids,
     single_pass,
     support_entries,
     support_logits,
@@ -39,8 +39,8 @@ class TritonKernels(NativeKernels):
     row_gradient = staticmethod(row_gradient.row_gradient)
     pair_stats = staticmethod(divergence.pair_stats)
     pair_tiles = staticmethod(divergence.pair_tiles)
-    sparse_terms = staticmethod(listed.sparse_terms)
-    overwritten = staticmethod(listed.overwritten)
+    sparse_terms = staticmethod(score_ids.sparse_terms)
+    overwritten = staticmethod(score_ids.overwritten)
     single_pass = staticmethod(single_pass.single_pass)
     chunk_slopes = staticmethod(early_slopes.chunk_slopes)
     scaled = staticmethod(scale.scaled)

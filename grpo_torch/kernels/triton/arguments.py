@@ -9,12 +9,11 @@ from torch import Tensor
 from grpo_jax.semantics.records import Batch, RefSoftmax, Softmax
 
 NO_REFERENCE = RefSoftmax(False, None, None)
-_OF_THE_OBJECTIVE = Batch._fields.index("temperature")  # it reads the fields before this one, and `custom`
 
 
 def for_objective(batch: Batch[Tensor]) -> Batch[Tensor]:
     """Without what the objective never reads, which would be copied, and would select a kernel of its own."""
-    return Batch(*batch[:_OF_THE_OBJECTIVE], custom=batch.custom)
+    return batch._replace(temperature=None, inverse_temperature=None, support=None, extras=None, score_ids=None)
 
 
 @functools.cache

@@ -183,7 +183,7 @@ def scale_chunk(
     (of_states, of_hidden), hidden, rows = products or (None, None), unit_stride(hidden), chunk.indices.shape[0]
     (_, positions, width), scales = hidden.shape, slopes.logp.new_empty(rows)
     states = hidden.new_empty((rows, width)) if states_too else None
-    if slopes.listed is not None or slopes.kl is not None:  # then there are no factors, and only the flag counts
+    if slopes.score_ids is not None or slopes.kl is not None:  # then there are no factors, and only the flag counts
         slopes = Slopes(has_slope(slopes).float(), None)
     _scale_launcher(width, row_alignment(hidden, width)).launch(
         rows, scales, *_places(chunk, hidden), positions, slopes, factors, of_states, of_hidden, states, scales

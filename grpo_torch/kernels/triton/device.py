@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from grpo_jax.semantics.formulas.divergence import Pull
 from grpo_jax.semantics.objective import Coefficients
 from grpo_torch.kernels.triton.formulas import IN_INTERPRETER, RUNS_PTX, XP, dv, sm
 from grpo_torch.kernels.triton.launch import Value
@@ -66,7 +67,7 @@ def load_row_factors(stats: Value, slopes: Value, token: Value, inside: Value, i
 @triton.jit
 def load_kl_pull(stats: Value, slopes: Value, token: Value, inside: Value, inverse_temperature: Value) -> Value:
     known = stats.divergence
-    return (
+    return Pull(
         dv.kl_factor(XP, tl.load(slopes.kl + token, inside, 0.0), load_scale(slopes), inverse_temperature),
         tl.load(known.top + token, inside, 0.0),
         tl.load(known.ref_top + token, inside, 0.0),

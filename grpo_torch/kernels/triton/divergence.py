@@ -1,12 +1,14 @@
 """The exact KL and the policy's statistics, from one read of both logits: one program for each row, or tile of one."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from grpo_jax.semantics.formulas.divergence import Stretch
 from grpo_jax.semantics.kernels.divergence import PAIR_FIELDS
 from grpo_jax.semantics.records import Batch, RowStats, Softmax, new_stats, present
 from grpo_torch.kernels.triton.arguments import row_alignment, strided, unit_stride
@@ -28,19 +30,41 @@ from grpo_torch.kernels.triton.scan import (
 FIELDS, MOST_THREADS, STAGES = tl.constexpr(PAIR_FIELDS), tl.constexpr(128), tl.constexpr(3)
 
 
+class Given(NamedTuple):
+    inverse_temperature: Value
+    softcap: Value
+    ref_softcap: Value
+    ref_scale: Value
+
+
+class State(NamedTuple):
+    """Each slot's sums so far."""
+
+    top: Value
+    total: Value
+    weighted: Value
+    ref_top: Value
+    ref_total: Value
+    gaps: Value
+
+
+@triton.jit
+def _stretch(state: Value) -> Value:
+    return Stretch(state.top, state.total, state.ref_top, state.ref_total, state.gaps)
+
+
 @triton.jit
 def _absorb_pair(
     state: Value, x: Value, y: Value, action: Value, given: Value, ENTROPY: tl.constexpr, FORWARD: tl.constexpr
 ) -> Value:
-    """`given` has the inverse temperature, the cap, and the reference's cap and scale."""
-    own, other, gaps = (state[0], state[1], state[2]), (state[3], state[4], state[4]), state[5]
-    x, ref_z = without(x, action), dv.as_reference(XP, without(y, action), given[2], given[3])
-    top, total, weighted = absorb(own, x, given[0], given[1], ENTROPY)
-    ref_top, ref_total, _ = absorb(other, ref_z, given[0], None, False)
-    gaps = dv.rebased_gaps(XP, (own[0], own[1], other[0], other[1], gaps), top, ref_top, given[0], FORWARD)
-    drop = by_slot(sm.capped(XP, x, given[1]), top) - top[None, :, None]
-    gaps += slot_sums(dv.gap_terms(XP, drop, by_slot(ref_z, top) - ref_top[None, :, None], given[0], FORWARD))
-    return top, total, weighted, ref_top, ref_total, gaps
+    inverse = given.inverse_temperature
+    x, ref_z = without(x, action), dv.as_reference(XP, without(y, action), given.ref_softcap, given.ref_scale)
+    top, total, weighted = absorb((state.top, state.total, state.weighted), x, inverse, given.softcap, ENTROPY)
+    ref_top, ref_total, _ = absorb((state.ref_top, state.ref_total, state.ref_total), ref_z, inverse, None, False)
+    gaps = dv.rebased_gaps(XP, _stretch(state), top, ref_top, inverse, FORWARD)
+    drop = by_slot(sm.capped(XP, x, given.softcap), top) - top[None, :, None]
+    gaps += slot_sums(dv.gap_terms(XP, drop, by_slot(ref_z, top) - ref_top[None, :, None], inverse, FORWARD))
+    return State(top, total, weighted, ref_top, ref_total, gaps)
 
 
 @triton.jit
@@ -52,9 +76,8 @@ def _in_step(column: Value, G: tl.constexpr, SLOTS: tl.constexpr) -> Value:
 
 @triton.jit
 def _empty(SHAPE: tl.constexpr) -> Value:
-    """Top, total and weighted of the policy, top and total of the reference, and gaps."""
     zeros = tl.full(SHAPE, 0.0, tl.float32)
-    return zeros + LOWEST, zeros, zeros, zeros + LOWEST, zeros, zeros
+    return State(zeros + LOWEST, zeros, zeros, zeros + LOWEST, zeros, zeros)
 
 
 @triton.jit
@@ -87,9 +110,9 @@ def _scan_slots(
             state = _absorb_pair(state, x, y, _in_step(action - start, G, SLOTS), given, ENTROPY, FORWARD)
             if step == STEPS - 1:
                 own = tl.arange(0, TURNS)[:, None] == turn
-                states = [tl.where(own, state[field][None, :], states[field]) for field in (0, 1, 2, 3, 4, 5)]
+                states = State(*[tl.where(own, state[i][None, :], states[i]) for i in (0, 1, 2, 3, 4, 5)])
                 state = _empty((SLOTS,))
-    return [tl.reshape(values, (G.slots,)) for values in states]
+    return State(*[tl.reshape(values, (G.slots,)) for values in states])
 
 
 @triton.jit
@@ -111,12 +134,11 @@ def _scan_pair(
     FORWARD: tl.constexpr,
 ) -> Value:
     """The policy's `scan_row`, with its slots and so its bits, and the stretch of both rows."""
-    top, total, weighted, ref_top, ref_total, gaps = _scan_slots(rows, action, limit, given, G, ENTROPY, FORWARD)
-    slots, ref_slots = (top, total, weighted), (ref_top, ref_total, ref_total)
-    own, other = across_slots(slots, given[0], ENTROPY, G), across_slots(ref_slots, given[0], False, G)
-    stretches = top, total, ref_top, ref_total, gaps
-    gaps = _signed_sum(dv.rebased_gaps(XP, stretches, own[0], other[0], given[0], FORWARD), G.fixed_point)
-    return own, (own[0], own[1], other[0], other[1], gaps)
+    slots, inverse = _scan_slots(rows, action, limit, given, G, ENTROPY, FORWARD), given.inverse_temperature
+    top, total, weighted = across_slots((slots.top, slots.total, slots.weighted), inverse, ENTROPY, G)
+    ref_top, ref_total, _ = across_slots((slots.ref_top, slots.ref_total, slots.ref_total), inverse, False, G)
+    gaps = _signed_sum(dv.rebased_gaps(XP, _stretch(slots), top, ref_top, inverse, FORWARD), G.fixed_point)
+    return (top, total, weighted), Stretch(top, total, ref_top, ref_total, gaps)
 
 
 @kernel(writes=["stats", "out"], strided=["logits", "ref_logits"])
@@ -155,7 +177,8 @@ def pair_stats_kernel(
     ref_row = aligned(ref_logits + b * ref_stride_b + t * ref_stride_t + start, ALIGNMENT)
     picked, valid = load_picked(row, column, limit)
     ref_picked = load_picked(ref_row, column, limit)[0]
-    given, action = (inverse_temperature, softcap, ref_softcap, ref_scale), tl.where(valid, column, -1).to(tl.int32)
+    given = Given(inverse_temperature, softcap, ref_softcap, ref_scale)
+    action = tl.where(valid, column, -1).to(tl.int32)
     own, both = _scan_pair((row, ref_row), action, limit, given, G, ENTROPY, FORWARD)
     if out is None:
         scored = sm.token_stats(XP, picked, valid, own, inverse_temperature, softcap)
@@ -168,7 +191,7 @@ def pair_stats_kernel(
     else:
         tokens = (tl.num_programs(0) // tiles).to(tl.int64)
         of_policy = own[0], own[1], picked, own[2]
-        of_both = (both[0], both[1], picked, both[2], both[3], ref_picked, both[4])
+        of_both = both.top, both.total, picked, both.ref_top, both.ref_total, ref_picked, both.gaps
         for field in tl.static_range(3 + ENTROPY):
             tl.store(out[0] + (tile * (3 + ENTROPY) + field) * tokens + token, tl.where(active, of_policy[field], 0.0))
         for field in tl.static_range(FIELDS):

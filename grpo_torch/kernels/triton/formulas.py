@@ -14,7 +14,7 @@ import triton.language as tl
 
 from grpo_jax.semantics.formulas import divergence as host_divergence
 from grpo_jax.semantics.formulas import fused as host_fused
-from grpo_jax.semantics.formulas import listed as host_listed
+from grpo_jax.semantics.formulas import score_ids as host_score_ids
 from grpo_jax.semantics.formulas import softmax as host_softmax
 from grpo_jax.semantics.formulas import terms as host_terms
 from grpo_jax.semantics.objective import Variant
@@ -62,7 +62,7 @@ sm = _compiled(host_softmax)
 terms = _compiled(host_terms)
 fused = _compiled(host_fused)
 dv = _compiled(host_divergence)
-listed = _compiled(host_listed)
+score_ids = _compiled(host_score_ids)
 EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)
 CUSTOM = tl.constexpr(host_terms.CUSTOM)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -57,6 +58,15 @@ def spans_for(width: int, limit: int, block: int, peel: bool, in_phase: bool) ->
     return Spans(width, max(min(limit, width), 0), block, peel, in_phase)
 
 
+class Reference(NamedTuple):
+    """An exact KL's other row."""
+
+    row: Value
+    pull: Value
+    softcap: Value
+    scale: Value
+
+
 @triton.jit
 def _gradient(
     source: Value, at: Value, inside: Value, is_action: Value, row: Value, softcap: Value, pair: Value, S: tl.constexpr
@@ -65,10 +75,10 @@ def _gradient(
     x = tl.load(source + at, inside, eviction_policy="evict_first").to(tl.float32)
     gradient = sm.logit_gradient(XP, x, is_action, top, log2_total, factors, inverse_temperature, softcap)
     if S.pairing is not None:
-        y = tl.load(pair[0] + at, inside, eviction_policy="evict_first").to(tl.float32)
-        ref_z = dv.as_reference(XP, y, pair[2], pair[3])
+        y = tl.load(pair.row + at, inside, eviction_policy="evict_first").to(tl.float32)
+        ref_z = dv.as_reference(XP, y, pair.softcap, pair.scale)
         gradient += dv.divergence_gradient(
-            XP, x, ref_z, top, log2_total, pair[1], inverse_temperature, softcap, S.pairing.forward
+            XP, x, ref_z, top, log2_total, pair.pull, inverse_temperature, softcap, S.pairing.forward
         )
     return gradient
 
@@ -113,8 +123,7 @@ def write_row(
 ) -> None:
     """One of a row's `PARTS`, which is 1 or `S.count`. The target may be the source.
 
-    `row` is (action, top, log2_total, `row_factors`, inverse temperature). Under an exact KL, `pair` has the
-    reference's row, the `kl_pull`, and the reference's cap and scale.
+    `row` is (action, top, log2_total, `row_factors`, inverse temperature). `pair` is an exact KL's `Reference`.
     """
     size: tl.constexpr = target.dtype.element_ty.primitive_bitwidth // 8
     head, body = 0, S.width
@@ -126,9 +135,10 @@ def write_row(
     live = (factors[1] != 0) | (factors[2] != 0)
     body_pair = pair
     if S.pairing is not None:
-        ref_size: tl.constexpr = pair[0].dtype.element_ty.primitive_bitwidth // 8
-        body_pair = aligned(pair[0] + head, 16 if S.pairing.in_phase else ref_size), pair[1], pair[2], pair[3]
-        live |= pair[1][0] != 0
+        ref_size: tl.constexpr = pair.row.dtype.element_ty.primitive_bitwidth // 8
+        ref_body = aligned(pair.row + head, 16 if S.pairing.in_phase else ref_size)
+        body_pair = Reference(ref_body, pair.pull, pair.softcap, pair.scale)
+        live |= pair.pull.factor != 0
     if live:
         # The action's column is rewritten afterwards, which spares every other column a comparison.
         owned = (action >= head) & (action < head + body) & ((action - head) // S.block % PARTS == part)
@@ -201,7 +211,7 @@ def row_gradient_kernel(
         write_row(source, target, row, softcap, None, part, PARTS, S)
     else:
         pull = load_kl_pull(stats, slopes, token, scored, inverse_temperature)
-        pair = ref_logits + b * ref_b + t * ref_t, pull, ref_softcap, ref_scale
+        pair = Reference(ref_logits + b * ref_b + t * ref_t, pull, ref_softcap, ref_scale)
         write_row(source, target, row, softcap, pair, part, PARTS, S)
 
 

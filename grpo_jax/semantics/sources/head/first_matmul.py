@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple
 from grpo_jax.semantics.axes import Axes
 from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials, LogitGradient, PairedLogits
 from grpo_jax.semantics.kernels.head import Chunk, HeadKernels, Hold, Linear, Merged, Unfinished
-from grpo_jax.semantics.kernels.listed import Sparse
+from grpo_jax.semantics.kernels.score_ids import Sparse
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.objective import SinglePass
 from grpo_jax.semantics.records import Backward, Batch, RowStats, Softmax, present
@@ -84,7 +84,7 @@ class FirstMatmul(NamedTuple, Generic[A]):
         whole: Batch[A],
         stats: RowStats[A],
     ) -> RowStats[A]:
-        """Adds the exact KL and the listed ids. The actions of `own` are this shard's, and those of `whole` global."""
+        """Adds the exact KL and the score ids. The actions of `own` are this shard's, and those of `whole` global."""
         kernels, shard, matrices = self.kernels, self.shard, [x[None] for x in held]
         if stats.divergence is not None:
             if shard.whole:
@@ -93,13 +93,13 @@ class FirstMatmul(NamedTuple, Generic[A]):
                 _, tiles = kernels.pair_tiles(matrices[0], matrices[1], own, shard.softmax, 0, shard.tiles)
                 divergence = kernels.merge_pairs(self._gathered(chunk, tiles), whole, self.softmax)
             stats = stats._replace(divergence=kernels.put_all(chunk, stats.divergence, divergence))
-        if stats.listed is not None:
-            ids, found = kernels.take_all(chunk, (present(self.batch.listed_ids), RowStats(*stats[:4])))
+        if stats.score_ids is not None:
+            ids, found = kernels.take_all(chunk, (present(self.batch.score_ids), RowStats(*stats[:4])))
             picked = [kernels.picked(x, shard.columns_of(ids), 0) for x in matrices]
             if self.axes.degree("vocabulary") > 1:
                 picked = [self._from_owner(chunk, x[0].T).T[None] for x in picked]
-            listed = kernels.listed(picked, found, whole._replace(listed_ids=ids), self.softmax)
-            stats = stats._replace(listed=kernels.put_all(chunk, stats.listed, listed))
+            at_ids = kernels.score_id_stats(picked, found, whole._replace(score_ids=ids), self.softmax)
+            stats = stats._replace(score_ids=kernels.put_all(chunk, stats.score_ids, at_ids))
         return stats
 
     def single_pass(
@@ -114,15 +114,15 @@ class FirstMatmul(NamedTuple, Generic[A]):
         return kernels.put_all(chunk, stats, found), LogitGradient(gradient[0])
 
     def split(self, rows: Backward[A]) -> tuple[Backward[A], Sparse[A] | None]:
-        """`ListedKernels.split`, with this shard's columns."""
+        """`ScoreIdKernels.split`, with this shard's columns."""
         dense, sparse = self.kernels.split(rows, self.softmax)
         return dense, None if sparse is None else sparse._replace(columns=self.shard.columns_of(sparse.columns))
 
     def rows_of(self, chunk: Chunk[A], done: Backward[A]) -> tuple[A, Backward[A], Sparse[A] | None]:
         """The chunk's hidden states, and all else that the gradient of its logits depends on."""
         rows = self.kernels.gather(chunk, self.head, self.batch, self.shard.softmax, False)
-        ids, stats, slopes = self.kernels.take_all(chunk, (self.batch.listed_ids, done.stats, done.slopes))
-        return rows.states, *self.split(Backward(rows.batch._replace(listed_ids=ids), stats, slopes))
+        ids, stats, slopes = self.kernels.take_all(chunk, (self.batch.score_ids, done.stats, done.slopes))
+        return rows.states, *self.split(Backward(rows.batch._replace(score_ids=ids), stats, slopes))
 
     def gradient(
         self, run: Linear[A], rows: Backward[A], sparse: Sparse[A] | None, softmax: Softmax, first_column: int

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple
 from grpo_jax.semantics.carried import ChunkLogits, ChunkMatrix, Exponentials, PairedLogits
 from grpo_jax.semantics.formulas.terms import exact_kl_terms
 from grpo_jax.semantics.kernels.head import Chunk
-from grpo_jax.semantics.kernels.objective import TokenFunction, custom_listed_slopes, masked, with_custom_terms
+from grpo_jax.semantics.kernels.objective import TokenFunction, custom_score_id_slopes, masked, with_custom_terms
 from grpo_jax.semantics.namespace import A
 from grpo_jax.semantics.objective import SinglePass
 from grpo_jax.semantics.records import Backward, Batch, Gradients, Inputs, RowStats, Slopes, present
@@ -40,19 +40,23 @@ class GradientMatmuls(NamedTuple, Generic[A]):
         if isinstance(early, Slopes):
             return kernels.take_all(chunk, early)
         if self.surrogate is not None:
-            logps, listed = (kernels.take(chunk, stats.logps), None) if own is None else (own.logps, own.listed)
-            rows = with_custom_terms(xp, self.surrogate, logps, listed, kernels.take_all(chunk, batch))
+            logps, at_ids = (kernels.take(chunk, stats.logps), None) if own is None else (own.logps, own.score_ids)
+            rows = with_custom_terms(xp, self.surrogate, logps, at_ids, kernels.take_all(chunk, batch))
             batch = batch._replace(custom=rows.custom)
         slopes = kernels.chunk_slopes(chunk, stats.logps, batch._replace(actions=self.first.actions), early)
         if own is None or not self.first.plan.reads_logits:
             return slopes
-        rows = kernels.take_all(chunk, Batch(weights=batch.weights, lengths=batch.lengths, listed_ids=batch.listed_ids))
+        rows = kernels.take_all(chunk, Batch(weights=batch.weights, lengths=batch.lengths, score_ids=batch.score_ids))
         rows = rows._replace(mask=(chunk.indices < prod(chunk.shape))[None], custom=batch.custom)
         divisor = present(early.coefficients.denominator) * (1.0 if rows.lengths is None else rows.lengths)
         if own.divergence is not None:
             _, by_kl = exact_kl_terms(xp, early.coefficients, own.divergence.kl, None)
             slopes = slopes._replace(kl=masked(xp, rows.mask, by_kl / divisor))
-        return slopes if own.listed is None else slopes._replace(listed=custom_listed_slopes(xp, own, rows, divisor))
+        return (
+            slopes
+            if own.score_ids is None
+            else slopes._replace(score_ids=custom_score_id_slopes(xp, own, rows, divisor))
+        )
 
     def add(self, chunk: Chunk[A], stats: RowStats[A], held: ChunkMatrix[A], totals: Gradients[A]) -> Gradients[A]:
         """Uses the matrix and the totals up."""

@@ -23,7 +23,7 @@ class HeadPlan(NamedTuple):
     entropy_slope: EntropySlope
     one_chunk: bool = False
     prefers_hold: bool = False  # to a single pass, where one chunk is enough: that needs no float32 dW
-    reads_logits: bool = False  # for further ids or an exact KL, which the fused matmul's epilogue knows nothing of
+    reads_logits: bool = False  # for score ids or an exact KL, which the fused matmul's epilogue knows nothing of
     paired: bool = False  # with a second head, for an exact KL
 
     def route(self, wanted: Inputs[bool], single_pass: bool = False) -> Route:
@@ -65,6 +65,6 @@ def plan_head(xp: Ops[A], scoring: Scoring[A], axes: Axes[A], tokens: int, least
     plan = HeadPlan(fused, options.float32_logits, chunk_tokens, chunk_tokens // (1 + halved), options.entropy_slope)
     if paired:  # two matrices are never held
         return plan._replace(reads_logits=True, paired=True)
-    if scoring.batch.listed_ids is not None:
+    if scoring.batch.score_ids is not None:
         plan = plan._replace(reads_logits=True)
     return plan._replace(one_chunk=True) if tokens <= plan.chunk_for(plan.hold_for("hold")) else plan

@@ -47,7 +47,7 @@ class Head(NamedTuple, Generic[A]):
         xp, loops, plan = self.kernels.xp, self.loops, self.plan
         first = self._first_matmul(axes, inputs, reference, batch, softmax)
         route, like = plan.route(self.wanted, early is not None), first.actions
-        stats = new_stats(lambda shape: xp.zeros(shape, "float32", like), like, batch.listed_ids, plan.paired)
+        stats = new_stats(lambda shape: xp.zeros(shape, "float32", like), like, batch.score_ids, plan.paired)
         if route == "recompute":
             silent = loops.select(first, batch.mask, None, "scoring", None)
         else:

@@ -1,12 +1,21 @@
-"""Finding out which code TRL would run: a subclass, a class that is mixed in, or a patch may have replaced its own."""
+"""TRL's own trainer, and whether a subclass, a class that is mixed in, or a patch has replaced one of its methods."""
 
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
 
 import trl
+from torch import nn
 
 _PACKAGE, _TRAINER = Path(inspect.getfile(trl)).parent, inspect.getfile(trl.GRPOTrainer)
+
+
+class Trainer(trl.GRPOTrainer):
+    """For annotations. Its bases declare these more loosely than it sets them."""
+
+    args: trl.GRPOConfig
+    model: nn.Module
+    pad_to_multiple_of: int | None
 
 
 def _files_of(function: object) -> Iterator[str]:

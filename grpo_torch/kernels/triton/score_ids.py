@@ -1,4 +1,4 @@
-"""The gradient at each token's listed ids. The portable code takes a sort and over a hundred small operations."""
+"""The gradient at each token's score ids. The portable code takes a sort and over a hundred small operations."""
 
 import functools
 
@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpo_jax.semantics.kernels.listed import Sparse
+from grpo_jax.semantics.kernels.score_ids import Sparse
 from grpo_jax.semantics.records import Backward, Softmax, present
 from grpo_torch.kernels.triton.arguments import NO_REFERENCE
 from grpo_torch.kernels.triton.device import load_each, load_kl_pull, load_scale
-from grpo_torch.kernels.triton.formulas import XP, dv, listed
+from grpo_torch.kernels.triton.formulas import XP, dv, score_ids
 from grpo_torch.kernels.triton.launch import Launcher, Value, kernel
 
 BLOCK, OTHERS, WRITE_BLOCK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(256)
@@ -19,8 +19,8 @@ BLOCK, OTHERS, WRITE_BLOCK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(25
 
 @triton.jit
 def _slopes_at(slopes: Value, token: Value, at: Value, COUNT: tl.constexpr) -> Value:
-    further = tl.load(slopes.listed + token * (COUNT - 1) + at - 1, (at > 0) & (at < COUNT), 0.0)
-    return tl.where(at == 0, tl.load(slopes.logp + token), further)
+    at_ids = tl.load(slopes.score_ids + token * (COUNT - 1) + at - 1, (at > 0) & (at < COUNT), 0.0)
+    return tl.where(at == 0, tl.load(slopes.logp + token), at_ids)
 
 
 @kernel(writes=["totals", "out"])
@@ -55,14 +55,14 @@ def sparse_terms_kernel(
     inverse_temperature, scale = load_each(inverse_temperatures, token, token >= 0), load_scale(slopes)
     by_entropy = tl.zeros_like(inverse_temperature) if slopes.entropy is None else tl.load(slopes.entropy + token)
     row, size = (tl.sum(sums, 0), by_entropy, tl.load(stats.entropy + token)), tl.sum(sizes, 0) + tl.abs(by_entropy)
-    x, logp = tl.load(stats.listed.logits + place, inside, 0.0), tl.load(stats.listed.logps + place, inside, 0.0)
-    values = listed.listed_gradient(XP, x, logp, tl.sum(shares, 1), row, scale, inverse_temperature, softcap)
+    x, logp = tl.load(stats.score_ids.logits + place, inside, 0.0), tl.load(stats.score_ids.logps + place, inside, 0.0)
+    values = score_ids.score_id_gradient(XP, x, logp, tl.sum(shares, 1), row, scale, inverse_temperature, softcap)
     if slopes.kl is not None:
         pull = load_kl_pull(stats, slopes, token, token >= 0, inverse_temperature)
-        ref_z = dv.as_reference(XP, tl.load(stats.listed.ref_logits + place, inside, 0.0), ref_softcap, ref_scale)
+        ref_z = dv.as_reference(XP, tl.load(stats.score_ids.ref_logits + place, inside, 0.0), ref_softcap, ref_scale)
         top, log2_total = tl.load(stats.top + token), tl.load(stats.log2_total + token)
         values += dv.divergence_gradient(XP, x, ref_z, top, log2_total, pull, inverse_temperature, softcap, FORWARD)
-        size += tl.abs(pull[0])
+        size += tl.abs(pull.factor)
     column = tl.where((column >= 0) & (tl.max(earlier, 1) == 0), column, -1)
     tl.store(out.columns + place, tl.where(size != 0, column, -1), inside)
     tl.store(out.gradients + place, values, inside)
@@ -100,7 +100,7 @@ def _launcher(count: int, forward: bool) -> Launcher:
 
 def sparse_terms(done: Backward[Tensor], softmax: Softmax) -> tuple[Tensor, Sparse[Tensor]]:
     (batch, stats, slopes), (forward, *tail) = done, softmax.reference or NO_REFERENCE
-    ids, totals = present(batch.listed_ids), stats.logps.new_empty(stats.logps.shape)
+    ids, totals = present(batch.score_ids), stats.logps.new_empty(stats.logps.shape)
     sparse = Sparse(ids.new_empty(ids.shape, dtype=torch.int32), totals.new_empty(ids.shape))
     given, programs = (batch.inverse_temperature, softmax.softcap, *tail), -(-ids.shape[2] // BLOCK.value)
     _launcher(ids.shape[2], forward).launch(totals.numel() * programs, ids, ids, stats, slopes, *given, totals, sparse)

@@ -1,4 +1,4 @@
-"""Log-probabilities at K further ids: in the scoring functions, and as `score_ids` for a surrogate function."""
+"""Log-probabilities at K score ids: in the scoring functions, and as `score_ids` for a surrogate function."""
 
 import contextlib
 
@@ -8,10 +8,10 @@ from batches import (
     assert_logps,
     batch,
     check,
-    further_ids,
+    matching_score_ids,
     packed,
+    random_score_ids,
     relative_error,
-    scoring_further,
     with_advantages,
     without,
 )
@@ -42,14 +42,14 @@ def seeds_for(ids):
 
 
 def with_score_ids(case, vocab):
-    further = scoring_further((4, 3), vocab)
+    further = matching_score_ids((4, 3), vocab)
     further["score_ids"][1, :, 2] = case["action_ids"][1]
     return {**case, **further}
 
 
 @pytest.mark.parametrize("count", [1, 5, 300])
 def test_from_logits(twin, count):
-    logits, ids = batch((4, 4, 141))["policy_logits"], further_ids((4, 3), 130, count)
+    logits, ids = batch((4, 4, 141))["policy_logits"], random_score_ids((4, 3), 130, count)
     softmax, seeds = {"temperature": EACH, "softcap": 6.0, "vocab_size": 130, "logit_scale": 0.8}, seeds_for(ids)
     wanted, given = Distribution(logits[:, 1:], **softmax), {"mask": MASK, "logits_offset": 1, **softmax}
     dirty = np.where(np.pad(MASK, [(0, 0), (1, 0)])[..., None], logits, np.float32(np.nan))
@@ -61,16 +61,16 @@ def test_from_logits(twin, count):
         action_ids=np.where(MASK[..., None], ids, -100),
         **given,
     )
-    assert_logps(numpy(logps), wanted.further_logps(ids) * MASK[..., None])
+    assert_logps(numpy(logps), wanted.score_logps(ids) * MASK[..., None])
     assert_logps(numpy(entropy), wanted.entropy * MASK)
-    exact = wanted.further_pullback(ids, seeds * MASK[..., None]) + wanted.pullback(0 * MASK, 0.0, EACH * MASK)
+    exact = wanted.score_id_pullback(ids, seeds * MASK[..., None]) + wanted.pullback(0 * MASK, 0.0, EACH * MASK)
     assert relative_error(gradient[:, 1:], exact) < 2e-5 and not gradient[:, 0].any()
 
 
 def test_flat_rows_and_the_first_id_keeps_its_usual_bits(twin):
-    logits, ids = batch((1, 6, 37))["policy_logits"][0], np.abs(further_ids((6,), 37, 3))
+    logits, ids = batch((1, 6, 37))["policy_logits"][0], np.abs(random_score_ids((6,), 37, 3))
     logps = twin.values("token_logps", logits=logits, action_ids=ids)
-    assert_logps(logps, Distribution(logits).further_logps(ids))
+    assert_logps(logps, Distribution(logits).score_logps(ids))
     np.testing.assert_array_equal(logps[:, 0], twin.values("token_logps", logits=logits, action_ids=ids[:, 0]))
 
 
@@ -80,7 +80,7 @@ def test_slopes_that_nearly_cancel_the_softmax_are_rounded_once(twin):
     ids, wanted = np.tile(np.arange(40, dtype=np.int32), (6, 1)), Distribution(logits)
     seeds = -Distribution(logits + 0.01 * seeds_for(ids)).p.astype(np.float32)
     _, (gradient,) = twin.pull("token_logps", ["logits"], [seeds], logits=logits, action_ids=ids)
-    assert relative_error(gradient, wanted.further_pullback(ids, seeds)) < twin.rounding(BFLOAT16)
+    assert relative_error(gradient, wanted.score_id_pullback(ids, seeds)) < twin.rounding(BFLOAT16)
 
 
 def test_an_impossible_id_and_an_invalid_one(twin):
@@ -90,8 +90,8 @@ def test_an_impossible_id_and_an_invalid_one(twin):
         "token_logps", ["logits"], [np.ones((3, 3))], logits=logits, action_ids=ids, check=False
     )
     wanted = Distribution(logits[:1])
-    assert_logps(numpy(logps), [wanted.further_logps(ids[:1])[0], [np.nan, np.nan, 0], [np.nan] * 3])
-    assert relative_error(gradient[:1], wanted.further_pullback(ids[:1], np.ones((1, 3)))) < 2e-5
+    assert_logps(numpy(logps), [wanted.score_logps(ids[:1])[0], [np.nan, np.nan, 0], [np.nan] * 3])
+    assert relative_error(gradient[:1], wanted.score_id_pullback(ids[:1], np.ones((1, 3)))) < 2e-5
     assert np.isnan(gradient[1:]).all()
 
 
@@ -100,15 +100,15 @@ ROUTES = {"held": ({}, HEAD), "chunks": ({"chunk_tokens": 5}, HEAD[:1]), "walk":
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_from_a_head(twin, route):
-    (options, wrt), head, ids = ROUTES[route], rounded_once(twin, make_head()), further_ids((4, 3), 290, 7)
+    (options, wrt), head, ids = ROUTES[route], rounded_once(twin, make_head()), random_score_ids((4, 3), 290, 7)
     softmax, seeds = {"temperature": EACH, "softcap": 8.0, "vocab_size": 290}, seeds_for(ids)
     seeds[0, 0] = 0
     wanted, given = Distribution(logits_of(head), **softmax), {"action_ids": ids, "mask": MASK, **softmax, **options}
     with walking(twin.package) if route == "walk" else contextlib.nullcontext():
         logps, gradients = twin.pull("linear_token_logps", [x for x in wrt if x in head], [seeds], **head, **given)
-    assert_logps(numpy(logps), wanted.further_logps(ids) * MASK[..., None])
+    assert_logps(numpy(logps), wanted.score_logps(ids) * MASK[..., None])
     for actual, exact in zip(
-        gradients, chain(head, wanted.further_pullback(ids, seeds * MASK[..., None])), strict=False
+        gradients, chain(head, wanted.score_id_pullback(ids, seeds * MASK[..., None])), strict=False
     ):
         assert relative_error(actual, exact) < bound_of(twin)
 
@@ -121,9 +121,9 @@ def test_a_head_s_log_probabilities_come_from_the_logits_that_it_summed(twin):
 
 
 def test_scoring_a_head_with_an_offset_and_no_gradient(twin):
-    head, ids = rounded_once(twin, make_head((4, 5))), further_ids((4, 3), 300, 7)
+    head, ids = rounded_once(twin, make_head((4, 5))), random_score_ids((4, 3), 300, 7)
     logps = twin.values("linear_token_logps", **head, action_ids=ids, mask=MASK, logits_offset=1, chunk_tokens=7)
-    assert_logps(logps, Distribution(logits_of(head)[:, 1:4]).further_logps(ids) * MASK[..., None])
+    assert_logps(logps, Distribution(logits_of(head)[:, 1:4]).score_logps(ids) * MASK[..., None])
 
 
 @pytest.mark.parametrize("layout", [dict, packed], ids=["padded", "packed"])

@@ -1,8 +1,9 @@
-"""Tunix 0.1.8's own objective on our log-probabilities, with packed rows normalised as padded ones are."""
+"""Tunix's own objective on our log-probabilities, with packed rows normalised as padded ones are."""
 
 import copy
 import dataclasses
 from collections.abc import Mapping
+from typing import cast
 
 import jax.numpy as jnp
 from flax import nnx
@@ -19,10 +20,10 @@ _AGGREGATED = ("unreduced_pg_loss", "pg_clipfrac_lower", "entropy")
 
 def loss_output(
     model: nnx.Module, example: Example, config: Config, pad_id: int, eos_id: int, keywords: Mapping[str, object]
-) -> "utils.LossOutput":
+) -> utils.LossOutput:
     sequences = Sequences.of(example)
 
-    def tunixs_objective(config: Config) -> "utils.LossOutput":
+    def tunixs_objective(config: Config) -> utils.LossOutput:
         with our_scoring(mask=sequences.mask):
             return algo_core.grpo_loss_fn(model, example, config, pad_id, eos_id, **keywords)
 
@@ -31,19 +32,19 @@ def loss_output(
     if getattr(example, "num_segments", None) is None:
         example = dataclasses.replace(example, num_segments=sequences.mask.shape[1] + 1)  # type: ignore[type-var]
     if config.loss_agg_mode == "sequence-mean-token-scale":  # Tunix refuses it
-        divisor, changes = padded_length(example, config), {}
+        divisor, changes = padded_length(config), {}
     elif config.loss_agg_mode == "sequence-mean-token-sum-norm":  # Tunix counts empty completions only when padded
         divisor, changes = 1, {"denominator": jnp.float32(sequences.starts.sum())}
     else:
         return tunixs_objective(config)
 
-    def renormalised(metric: "utils.WeightedMetric") -> "utils.WeightedMetric":
-        return metric.replace(unreduced_sum=metric.unreduced_sum / divisor, **changes)
+    def renormalised(metric: utils.WeightedMetric) -> utils.WeightedMetric:
+        return dataclasses.replace(metric, unreduced_sum=metric.unreduced_sum / divisor, **changes)
 
     summing = copy.copy(config)
     summing.loss_agg_mode = "seq-mean-token-sum"
     output = tunixs_objective(summing)
     names = _AGGREGATED if example.ref_per_token_logps is None else (*_AGGREGATED, "kl_loss")
-    aux = output.aux_metrics | {name: renormalised(output.aux_metrics[name]) for name in names}
-    aux["reduced_pg_loss"] = aux["unreduced_pg_loss"].compute()
-    return output.replace(primary_loss=renormalised(output.primary_loss), aux_metrics=aux)
+    changed = {name: renormalised(cast(utils.WeightedMetric, output.aux_metrics[name])) for name in names}
+    aux = {**output.aux_metrics, **changed, "reduced_pg_loss": changed["unreduced_pg_loss"].compute()}
+    return dataclasses.replace(output, primary_loss=renormalised(output.primary_loss), aux_metrics=aux)

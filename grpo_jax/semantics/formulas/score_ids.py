@@ -1,6 +1,6 @@
-"""Log-probabilities at further ids, and their gradient, under the same rules as `terms`.
+"""Log-probabilities at score ids, and their gradient, under the same rules as `terms`.
 
-With a slope s at each listed id, a row's gradient is Σ s·(one-hot - softmax). Away from those ids, that is the usual
+With a slope s at each score id, a row's gradient is Σ s·(one-hot - softmax). Away from those ids, that is the usual
 row of a single slope, their total. At the ids themselves its two parts can cancel, so there it is computed whole and
 put in place of the usual one, and is rounded only once.
 """
@@ -9,13 +9,13 @@ from grpo_jax.semantics.formulas.softmax import LN2, LOG2E, capped, row_factors,
 from grpo_jax.semantics.namespace import A, Elementwise
 
 
-def listed_logp(
+def score_id_logp(
     xp: Elementwise[A], x: A, top: A, log2_total: A, inverse_temperature: A | float, softcap: A | float | None
 ) -> A:
     return xp.fma(capped(xp, x, softcap) - top, inverse_temperature, log2_total * -LN2)
 
 
-def listed_gradient(
+def score_id_gradient(
     xp: Elementwise[A],
     x: A,
     logp: A,
