@@ -206,7 +206,7 @@ def require_array(name: str, value: object, like: Tensor | None) -> Tensor:
     tensor = require_local_tensor(name, value)
     if like is not None and tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but the call is on {like.device}. Move it with .to().")
-    if forward_ad.unpack_dual(tensor).tangent is not None:  # the kernels would drop the tangent unseen
+    if tensor.is_floating_point() and forward_ad.unpack_dual(tensor).tangent is not None:  # kernels would drop it
         raise NotImplementedError(
             f"{name} is a dual tensor, but forward-mode differentiation is not supported. Use reverse mode, or "
             "detach it if it is a constant."

@@ -52,7 +52,8 @@ def with_inverse_temperature(xp: Ops[A], batch: Batch[A], softmax: Softmax) -> B
         return batch
     if isinstance(temperature, float):
         # PyTorch divides a number by a tensor in these two steps, and JAX always has an array.
-        inverse = np.float32(1) / np.float32(temperature) * np.float32(softmax.logit_scale)
+        is_one = temperature == softmax.logit_scale == 1
+        inverse = 1.0 if is_one else np.float32(1) / np.float32(temperature) * np.float32(softmax.logit_scale)
         return batch._replace(temperature=None, inverse_temperature=float(inverse))
     values = softmax.logit_scale / xp.materialize(temperature)  # a compiler would divide a constant its own way
     values = xp.where(values > 0, values, float("nan"))  # from 0 it is infinite, which the softmax turns to NaN

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo_jax.semantics.tree.builder import Flags
+from grpo_jax.semantics.tree.rows import TextRows
 from grpo_jax.semantics.tree.scheduler import Budget, Schedule
 from grpo_torch.arrays import from_host
 from grpo_torch.models import rotary
@@ -33,7 +34,7 @@ from grpo_torch.models.snapshot import restoring
 from grpo_torch.tree.attention import UnfitForTreeError
 from grpo_torch.tree.gather import gather
 
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 
 _NO_GRAPH_BREAK = "torch.compile may not break its graph"
 _MOST_ATTEMPTS = 7  # one for each thing that a pass can teach, and one more
@@ -49,6 +50,16 @@ class Scored(NamedTuple, Generic[R]):
     backward_tokens: int
     output: Output  # of the last pass, though its logits need not be the model's
     last: Pass  # which holds all rows if the model's routers report
+    rows: TextRows
+
+    def sum_by_row(self, values: Tensor) -> Tensor:
+        """Of values for each position of the last pass, such as a router's. A shared token counts in all its rows."""
+        (count, width), owners = self.last.shape, np.searchsorted(self.rows.offsets, self.last.tokens, "right") - 1
+        by_token = values.unflatten(0, (count, -1))
+        virtual, own = by_token.split([by_token.shape[1] - width, width], 1)  # prompt tuning adds tokens
+        places, each, distinct = (from_host(x, values.device) for x in (self.last.places, owners, np.unique(owners)))
+        sums = own.new_zeros(len(self.rows.lengths), *own.shape[2:]).index_add(0, each, own.flatten(0, 1)[places])
+        return sums.index_add(0, distinct, virtual.sum(1)) if virtual.shape[1] else sums
 
 
 class _LearntError(Exception):
@@ -276,7 +287,8 @@ def score_model(
                 found.has_run = True
                 _tell_of_lost_savings(plan, chosen, layout, silent)
                 backward = sum(each.size for each in passes if torch.is_grad_enabled() and not each.silent)
-                return Scored(scores, chosen, found.result, sum(x.size for x in passes), backward, output, passes[-1])
+                tokens = sum(each.size for each in passes)
+                return Scored(scores, chosen, found.result, tokens, backward, output, passes[-1], batch.rows)
             known.reports_router_loss = True
         _refuse_to_repeat(batch)
         random_state.restore()

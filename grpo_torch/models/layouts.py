@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.tree.builder import Ints, ranges
+from grpo_jax.semantics.tree.builder import Ints, build_tree, ranges
 from grpo_jax.semantics.tree.scheduler import NO_ROWS
 from grpo_torch.arrays import from_host
 from grpo_torch.models.batch import ModelBatch
@@ -60,19 +60,14 @@ def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: st
     A router's loss weighs tokens by the attention mask. With `counts_copies`, that mask holds how many rows share each
     token, so the model's own formula gives the padded batch's loss.
     """
-    branches = batch.rows.branches(chosen, lengths)
-    sorted_paths, size = branches.paths(), int(branches.own.sum())
-    tokens = batch.rows.tokens(chosen, lengths)
-    places = np.concatenate([sorted_paths[rank] for rank in np.argsort(branches.rows)])
-    ids, positions, mask = columns = np.ones((3, size), np.int64)
-    ids[places], positions[:] = batch.rows.ids[tokens], ranges(branches.shared, branches.own)
-    if counts_copies:
-        mask[:] = np.bincount(places)
+    tree = build_tree(batch.rows.cut(chosen, lengths))
+    size, mask = len(tree.ids), np.bincount(tree.places) if counts_copies else np.ones_like(tree.ids)
+    columns = np.stack([tree.ids, tree.positions, mask])
     # Even a mask of ones must be given: without one, transformers would look for packed rows in the positions.
     inputs = dict(zip(_TREE_INPUTS, from_host(columns[:, None], batch.device), strict=True))
     inputs |= {name: batch.per_token[name].new_zeros(1, size, device=batch.device) for name in batch.token_types}
-    paths = Paths(branches, sorted_paths, batch.device, implementation)
-    return Pass({**batch.settings, **inputs}, (1, size), tokens, places, paths)
+    paths = Paths(tree.branches, tree.paths, batch.device, implementation)
+    return Pass({**batch.settings, **inputs}, (1, size), batch.rows.tokens(chosen, lengths), tree.places, paths)
 
 
 def _rectangle(batch: ModelBatch, tokens: Ints, places: Ints, ids: Ints, others: Mapping[str, object]) -> Pass:

@@ -9,7 +9,10 @@ from tiny_models import tiny_llava, tiny_model
 from transformers import TrainerCallback
 from trl_runs import Clearing, assert_same_run, images_in_a_batch, run, stack_images
 
+from grpo_jax.semantics.tree.builder import Branches
+from grpo_jax.semantics.tree.scheduler import Cost
 from grpo_torch.integrations.trl import GRPOTrainer
+from grpo_torch.models import passes as planning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*TRL's own objective", "error:.*TRL's own head")
 
@@ -148,6 +151,28 @@ def test_passes_are_fewer_and_no_larger():
         assert len(mine) < len(theirs) == 4
         assert max(mine) <= max(theirs)
         assert sum(mine) < share * sum(theirs)
+
+
+def test_a_step_sorts_its_rows_once_and_builds_each_tree_once(monkeypatch):
+    sorts, sort, seen = [], Branches.of, []
+    monkeypatch.setattr(Branches, "of", lambda rows: sorts.append(1) or sort(rows))
+
+    def watch(trainer):
+        trainer.add_callback(Clearing(sorts, seen))
+        trainer.model.model.norm.register_forward_hook(lambda *_: seen.append(1))
+
+    run(GRPOTrainer, prepare=watch)
+    assert len(sorts) == 1 + len(seen) > 2
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"gradient_accumulation_steps": 1, "per_device_train_batch_size": 16}], ids=label
+)
+def test_silent_rows_stay_where_a_pass_of_their_own_would_cost_more(monkeypatch, settings):
+    """As on a GPU, for which such a step is tiny."""
+    monkeypatch.setattr(planning, "cost_of", lambda *_: Cost(least_tokens=4000))
+    log = compare(**{"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2, **settings})[1][-1]
+    assert log["computed_tokens/forward"] == log["computed_tokens/backward"]
 
 
 def test_a_step_of_silent_rows_has_a_gradient_of_zeros():

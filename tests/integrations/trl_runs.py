@@ -54,13 +54,14 @@ class Gradients(TrainerCallback):
 
 
 class Clearing(TrainerCallback):
-    """So that a list holds only what the last step added."""
+    """So that these lists hold only what the last step added."""
 
-    def __init__(self, seen):
-        self.seen = seen
+    def __init__(self, *lists):
+        self.lists = lists
 
     def on_step_begin(self, *_, **__):
-        self.seen.clear()
+        for seen in self.lists:
+            seen.clear()
 
 
 def run(base, make_model=tiny_model, silent=every_other_group, prepare=None, edit=None, peft_config=None, **settings):

@@ -7,6 +7,7 @@ import re
 from processes import ROOT
 
 TWINS, SHARED = ("grpo_jax", "grpo_torch"), "grpo_jax.semantics"
+MODELS = "grpo_torch.models"
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for twin in TWINS
@@ -15,13 +16,13 @@ FILES = {
 
 
 def imported_by(node):
-    """Also inside functions, but not for type checkers alone."""
+    """Also inside functions, and for type checkers alone."""
     if isinstance(node, ast.ImportFrom):
         assert not node.level
         yield from (name if (name := f"{node.module}.{x.name}") in FILES else node.module for x in node.names)
     elif isinstance(node, ast.Import):
         yield from (x.name for x in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+    else:
         for child in ast.iter_child_nodes(node):
             yield from imported_by(child)
 
@@ -47,12 +48,25 @@ def test_no_module_imports_from_a_higher_layer():
 
     def height(module):
         parent = module.rpartition(".")[0]
-        assert module in heights or parent not in (*TWINS, SHARED), f"the table lacks {module}"
+        assert module in heights or parent not in (*TWINS, SHARED, MODELS), f"the table lacks {module}"
         return heights[module] if module in heights else height(parent)
 
     pairs = [(name, other) for name, others in IMPORTS.items() for other in others & FILES.keys()]
     assert len(pairs) > 500
     assert [pair for pair in pairs if height(pair[0]) < height(pair[1])] == []
+
+
+def test_adapters_use_only_the_interface_for_running_a_model():
+    adapters = [others for name, others in IMPORTS.items() if ".integrations." in name]
+    inside = (f"{MODELS}.", "grpo_torch.tree.", f"{SHARED}.tree")
+    assert sum(MODELS in others for others in adapters) > 5
+    assert [other for others in adapters for other in others if other.startswith(inside)] == []
+
+
+def test_the_trl_adapter_imports_nothing_private():
+    own, public = "grpo_torch.integrations.trl", {"grpo_torch", MODELS, "grpo_jax.integrations.versions"}
+    imported = {other for name in FILES if name.startswith(own) for other in IMPORTS[name] & FILES.keys()}
+    assert {other for other in imported if not other.startswith(own)} == public
 
 
 def test_every_imported_module_of_ours_exists():

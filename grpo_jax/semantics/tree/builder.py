@@ -80,19 +80,35 @@ class Branches(NamedTuple):
         return paths[1:]
 
 
-def _host_tree(ids: Ints, present: Flags, size: int | None) -> TokenTree[Ints]:
-    rows = [row[flags] for row, flags in zip(ids, present, strict=True)]
-    branches = Branches.of(rows)
-    stops = branches.own.cumsum()
-    count = int(branches.own.sum())
+class HostTree(NamedTuple):
+    """The first three fields are those of `TokenTree`."""
+
+    ids: Ints
+    positions: Ints
+    ends: Ints
+    places: Ints  # of each token of the rows, which lie end to end
+    branches: Branches
+    paths: list[Ints]  # of the branches' rows
+
+
+def build_tree(rows: Sequence[Ints]) -> HostTree:
+    branches, none = Branches.of(rows), [np.zeros(0, np.int64)]
+    paths, stops = branches.paths(), branches.own.cumsum()
+    places = np.concatenate(none + [paths[rank] for rank in np.argsort(branches.rows)])
+    ids, ends = np.zeros((2, branches.own.sum()), np.int64)
+    ids[places] = np.concatenate([*none, *rows])
+    for path, stop in zip(paths, stops, strict=True):
+        ends[path] = stop
+    return HostTree(ids, ranges(branches.shared, branches.own), ends, places, branches, paths)
+
+
+def _padded_to(size: int | None, tree: HostTree, present: Flags) -> TokenTree[Ints]:
+    count, index = len(tree.ids), np.full(present.shape, -1)
     if size is not None and size < count:
         raise ValueError(f"size={size} is too small for the {count} tokens of this tree. Raise it, or pass fewer rows.")
-    size = count if size is None else size
-    tree = TokenTree(np.zeros(size, np.int64), np.zeros(size, np.int64), np.arange(1, size + 1), np.full(ids.shape, -1))
-    for row, path, stop in zip(branches.rows, branches.paths(), stops, strict=True):
-        tree.ids[path], tree.positions[path], tree.ends[path] = rows[row], np.arange(len(path)), stop
-        tree.index[row, present[row]] = path
-    return tree
+    index[present], spare = tree.places, np.arange(count, size or count)
+    ids, positions = (np.pad(x, (0, len(spare))) for x in (tree.ids, tree.positions))
+    return TokenTree(ids, positions, np.append(tree.ends, spare + 1), index)
 
 
 def read_flags(xp: Framework[A], name: str, mask: A) -> Flags:
@@ -117,5 +133,5 @@ def token_tree(
         mask = checks.array(xp, "attention_mask", attention_mask, "real")
         checks.require_shape("attention_mask", mask, tuple(ids.shape), "like input_ids")
         present = read_flags(xp, "attention_mask", mask)
-    tree = _host_tree(xp.to_numpy(ids).astype(np.int64), present, None if size is None else integer("size", size, 0))
-    return TokenTree(*map(upload, tree))
+    tree = build_tree([row[flags] for row, flags in zip(xp.to_numpy(ids).astype(np.int64), present, strict=True)])
+    return TokenTree(*map(upload, _padded_to(None if size is None else integer("size", size, 0), tree, present)))

@@ -51,7 +51,7 @@ class TreePacker:
 
     @functools.cached_property
     def _sorted(self) -> Branches:
-        return self.rows.branches(np.arange(len(self.lengths)), self.lengths)
+        return Branches.of(self.rows.cut(np.arange(len(self.lengths)), self.lengths))
 
     def size(self, rows: Ints) -> int:
         return int(self._sorted.only(rows).own.sum())

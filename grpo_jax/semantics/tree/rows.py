@@ -6,7 +6,7 @@ import numpy as np
 
 from grpo_jax.semantics.arguments import checks
 from grpo_jax.semantics.namespace import A, Framework
-from grpo_jax.semantics.tree.builder import Branches, Flags, Ints, offsets_of, ranges, read_flags
+from grpo_jax.semantics.tree.builder import Flags, Ints, offsets_of, ranges, read_flags
 
 
 class TextRows(NamedTuple):
@@ -41,9 +41,9 @@ class TextRows(NamedTuple):
         """The first `lengths` tokens of the chosen rows."""
         return ranges(self.offsets[chosen], lengths)
 
-    def branches(self, chosen: Ints, lengths: Ints) -> Branches:
-        """Of the first `lengths` tokens of the chosen rows. `Branches.rows` index `chosen`."""
-        return Branches.of([self.ids[at : at + n] for at, n in zip(self.offsets[chosen], lengths, strict=True)])
+    def cut(self, chosen: Ints, lengths: Ints) -> list[Ints]:
+        """The first `lengths` ids of each chosen row."""
+        return [self.ids[start : start + length] for start, length in zip(self.offsets[chosen], lengths, strict=True)]
 
     def scored_in(self, chosen: Ints) -> Ints:
         """Indices into `scored`."""

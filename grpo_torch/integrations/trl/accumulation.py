@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import cast
 
 from accelerate.utils import DistributedType
 from torch import Tensor
 
-from grpo_jax.semantics.records import present
 from grpo_torch.integrations.trl.stock import Trainer
 
 
@@ -59,5 +59,5 @@ class Accumulation:
 
     def finish(self, value: Tensor) -> Tensor:
         """The whole step's loss, with the gradient that is still missing."""
-        last = present(self.last)
+        last = cast(Tensor, self.last)
         return value.detach() + (last - last.detach())

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from grpo_torch.arrays import from_host
 from grpo_torch.integrations.trl.proxy import IMAGE_INPUTS
-from grpo_torch.models import Ints
+from grpo_torch.models import Ints, from_host
 
 Inputs: TypeAlias = dict[str, Any]
 """A batch as TRL holds it."""

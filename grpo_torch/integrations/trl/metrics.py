@@ -1,23 +1,20 @@
 """The loss's metrics under TRL's names, over all ranks."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
-from grpo_jax.semantics.formulas.terms import log_ratio_of
-from grpo_jax.semantics.records import present
-from grpo_jax.semantics.result import GRPOLossResult
-from grpo_torch.arrays import xp
+from grpo_torch import GRPOLossResult
 from grpo_torch.integrations.trl.proxy import TokenCounts
 from grpo_torch.integrations.trl.settings import CLIPPED_LOSSES
 from grpo_torch.integrations.trl.stock import Trainer
 
 
-def _clip_flags(
-    trainer: Trainer, inputs: dict[str, Any], logps: torch.Tensor, mask: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _clip_flags(trainer: Trainer, inputs: dict[str, Any], logps: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Whether the ratio is clipped from below and from above: `[B, T]`, or `[B, 1]` per sequence."""
-    log_ratio = torch.where(mask, log_ratio_of(xp, logps, inputs.get("old_per_token_logps")), 0.0)
+    old_logps = logps if inputs.get("old_per_token_logps") is None else inputs["old_per_token_logps"]
+    log_ratio = torch.where(mask & (logps != old_logps), logps - old_logps, 0.0)  # both may be -inf
     if trainer.importance_sampling_level == "sequence":
         log_ratio = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
     ratio, advantages = log_ratio.exp(), inputs["advantages"].reshape(len(mask), -1)
@@ -26,15 +23,15 @@ def _clip_flags(
 
 
 def loss_metrics(
-    trainer: Trainer, inputs: dict[str, Any], result: GRPOLossResult[torch.Tensor], mask: torch.Tensor
+    trainer: Trainer, inputs: dict[str, Any], result: GRPOLossResult[Tensor], mask: Tensor
 ) -> dict[str, float]:
     below, above = _clip_flags(trainer, inputs, result.logps, mask)
     counted = mask if below.shape[1] > 1 else torch.ones_like(below)
     counts = [flags.sum(1).float() for flags in (mask, counted, below & counted, above & counted)]
-    table = torch.stack([result.per_sequence_kl, present(result.per_sequence_entropy), *counts], dim=1)
+    table = torch.stack([result.per_sequence_kl, cast(Tensor, result.per_sequence_entropy), *counts], dim=1)
     kl, entropy, tokens, ratios, low, high = trainer.accelerator.gather(table).cpu().T
 
-    def mean(totals: torch.Tensor, count: torch.Tensor) -> float:
+    def mean(totals: Tensor, count: Tensor) -> float:
         return (totals.sum() / count.sum().clamp(min=1)).item()
 
     metrics = {"entropy": mean(entropy, tokens)}

@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.records import present
 from grpo_torch import GRPOLossResult, grpo_loss_from_logps
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.joining import Inputs
@@ -59,7 +58,7 @@ def _keywords(trainer: Trainer, inputs: Inputs, logps: Tensor | None, denominato
     mask = loss_mask(inputs)
     keywords = settings.loss_keywords(trainer, inputs, mask)
     if settings.corrects_for_vllm(trainer):
-        old_logps = present(logps) if keywords["old_logps"] is None else keywords["old_logps"]
+        old_logps = cast(Tensor, logps) if keywords["old_logps"] is None else keywords["old_logps"]
         keywords["token_weights"] = correction(trainer, old_logps, inputs["sampling_per_token_logps"], mask).weights
     return keywords if denominator is None else {**keywords, "denominator": denominator}
 

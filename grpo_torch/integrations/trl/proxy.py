@@ -137,7 +137,7 @@ class ModelProxy:
             if (logits := scored.output.router_logits) is None:
                 raise ValueError(f"{self.model.name} returns no router_logits. Set router_aux_loss_coef=0.")
             chosen, load = experts_per_token(self.model), torch.zeros(len(mask), 2, 0, device=mask.device)
-            load = router_load(logits, chosen, batch.rows, scored.last).to(mask.device) if logits else load
+            load = router_load(logits, chosen, scored).to(mask.device) if logits else load
             aux_loss = balance_loss(load, chosen)
         self.outputs = Outputs({**scored.scores, "aux_loss": aux_loss, "router_load": load})
         return self.outputs

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from grpo_jax.integrations.versions import is_newer
-from grpo_torch.arrays import from_host
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.joining import Inputs, whole_rows
 from grpo_torch.integrations.trl.proxy import (
@@ -28,7 +27,7 @@ from grpo_torch.integrations.trl.proxy import (
     token_scores,
 )
 from grpo_torch.integrations.trl.stock import Trainer, is_trls_own
-from grpo_torch.models import Budget, Flags, Model, Wrapping, probe_model, read_batch, schedule_rows
+from grpo_torch.models import Budget, Flags, Model, Wrapping, from_host, probe_model, read_batch, schedule_rows
 
 Scores: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 """Log-probabilities, entropies and a router's auxiliary loss."""

@@ -1,10 +1,9 @@
 """A TRL trainer's settings as keywords of the loss, and the ones that stay with TRL's own code."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from grpo_jax.semantics.records import present
 from grpo_torch import Objective
 from grpo_torch.integrations.trl.sampler import MODES
 from grpo_torch.integrations.trl.stock import Trainer
@@ -67,11 +66,11 @@ def normalization(trainer: Trainer, inputs: dict[str, Any], mask: torch.Tensor) 
         case "luspo":
             return {"denominator": len(mask) * steps}
         case "dr_grpo":
-            return {"denominator": len(mask) * present(trainer.max_completion_length) * steps}
+            return {"denominator": len(mask) * cast(int, trainer.max_completion_length) * steps}
         case "bnpo":
             return {"denominator": mask.sum().clamp(min=1) * steps}
     # The count covers every rank's tokens for all the steps that one generation feeds.
-    shares = trainer.accelerator.num_processes * (present(trainer.args.steps_per_generation) if training else 1)
+    shares = trainer.accelerator.num_processes * (cast(int, trainer.args.steps_per_generation) if training else 1)
     return {"denominator": inputs["num_items_in_batch"].clamp(min=1) * steps / shares}
 
 

@@ -6,13 +6,12 @@ router's loss. So the passes only fill a table of scores, and each micro-batch i
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_jax.semantics.records import present
-from grpo_torch.arrays import from_host
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.accumulation import Accumulation, before_the_last
 from grpo_torch.integrations.trl.joining import Inputs, join, rows_of, whole_rows
@@ -20,7 +19,7 @@ from grpo_torch.integrations.trl.micro_batch import MicroBatchLoss
 from grpo_torch.integrations.trl.objective import RowsLoss, logged, loss_mask, loss_of_rows, loss_of_scores, silent_rows
 from grpo_torch.integrations.trl.proxy import EntropyUse, experts_per_token, model_settings, token_scores
 from grpo_torch.integrations.trl.router import balance_loss
-from grpo_torch.models import Ints, Model, RandomState, read_batch, schedule_rows
+from grpo_torch.models import Ints, Model, RandomState, from_host, read_batch, schedule_rows
 
 Scores = dict[str, Tensor]
 """`log_probs`, `entropy` and perhaps `router_load`, by row."""
@@ -91,7 +90,7 @@ class Update:
                 result = loss_of_rows(trainer, inputs, run, divisors[0], own).result
                 # The metrics take the entropy only as each row's sum, so its first active token may hold it all.
                 mask = loss_mask(inputs)
-                entropy = (mask & (mask.cumsum(1) == 1)) * present(result.per_sequence_entropy)[:, None]
+                entropy = (mask & (mask.cumsum(1) == 1)) * cast(Tensor, result.per_sequence_entropy)[:, None]
                 self._keep(rows, {"log_probs": result.logps, "entropy": entropy})
                 self.accumulation.add(result.loss)
         with torch.no_grad():

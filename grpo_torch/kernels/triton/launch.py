@@ -128,7 +128,7 @@ class Launcher:
         device = like.get_device()
         if programs == 0:
             return
-        if device >= 0 and device != torch.cuda.current_device():
+        if device >= 0 and device != torch.accelerator.current_device_index():
             with torch.cuda.device(device):
                 return self.launch(programs, like, *arguments)
         values: list[Any] = list(arguments)

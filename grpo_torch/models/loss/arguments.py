@@ -12,15 +12,18 @@ from grpo_jax.semantics.arguments.options import OPTION_NAMES, Objective
 from grpo_jax.semantics.arguments.requests import Request, parse_loss, parse_scoring
 from grpo_jax.semantics.objective import Plan
 from grpo_jax.semantics.records import Inputs
+from grpo_jax.semantics.tree.builder import Flags
 from grpo_torch.arrays import xp
 from grpo_torch.kernels.native import NativeKernels
-from grpo_torch.models import Flags, Keywords, Model, ModelBatch
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.model import Model
+from grpo_torch.models.packing import Keywords
 
 _GROUPINGS = ("samples_per_prompt", "group_boundaries")
 _FOR_THE_HEAD = ("dp_group", "preflight", "logits_dtype")  # which it checks itself
 
 
-def _proxy(model: Model, batch: ModelBatch) -> tuple[Operands[Tensor], Tensor]:
+def _empty_head(model: Model, batch: ModelBatch) -> tuple[Operands[Tensor], Tensor]:
     """A head that takes no memory, and the ids that it would score."""
     shape, columns = batch.mask_shape, model.vocabulary or torch.iinfo(torch.int32).max
     hidden = torch.empty((*shape, 0), dtype=torch.float32, device=batch.device)
@@ -28,7 +31,7 @@ def _proxy(model: Model, batch: ModelBatch) -> tuple[Operands[Tensor], Tensor]:
     return Operands("head", "hidden", Inputs(hidden, hidden.new_empty(columns, 0)), columns), ids
 
 
-def _stand_in_reference(head: Operands[Tensor], keywords: Keywords, has_ref_model: bool) -> Keywords:
+def _empty_reference(head: Operands[Tensor], keywords: Keywords, has_ref_model: bool) -> Keywords:
     """Keywords of the kind that `ref_model` will give the loss, once it is certain that there is one reference."""
     objective = Objective(**{name: value for name, value in keywords.items() if name in OPTION_NAMES})
     hidden, has_logps = head.inputs.scores, keywords.get("ref_logps") is not None
@@ -55,20 +58,20 @@ def check_scoring(model: Model, batch: ModelBatch, keywords: Keywords) -> None:
     if keywords["cu_seqlens"] is not None:
         check_loss(model, batch, {**keywords, "advantages": mask})
         return
-    (head, ids), others = _proxy(model, batch), (*_FOR_THE_HEAD, "completion_mask", "cu_seqlens")
+    (head, ids), others = _empty_head(model, batch), (*_FOR_THE_HEAD, "completion_mask", "cu_seqlens")
     parse_scoring(xp, head, ids, mask, {name: x for name, x in keywords.items() if name not in others})
 
 
 def check_loss(model: Model, batch: ModelBatch, keywords: Keywords, has_ref_model: bool = False) -> Request[Tensor]:
     """Groups that span ranks are left to the loss itself."""
-    head, ids = _proxy(model, batch)
+    head, ids = _empty_head(model, batch)
     given = {name: value for name, value in keywords.items() if name not in _FOR_THE_HEAD}
     rewards = given.get("rewards")
     if keywords.get("dp_group") is not None and isinstance(rewards, Tensor) and given.get("advantages") is None:
         if rewards.shape != (len(batch.rows.lengths),):
             raise ValueError(f"rewards must have shape [{len(batch.rows.lengths)}], got {list(rewards.shape)}.")
         given |= {"rewards": None, "advantages": rewards, **dict.fromkeys(_GROUPINGS)}
-    return parse_loss(xp, head, {**given, **_stand_in_reference(head, given, has_ref_model), "action_ids": ids})
+    return parse_loss(xp, head, {**given, **_empty_reference(head, given, has_ref_model), "action_ids": ids})
 
 
 def silent_rows(

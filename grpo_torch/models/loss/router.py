@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from grpo_jax.semantics.arguments.requests import Request
+from grpo_jax.semantics.tree.rows import TextRows
 from grpo_torch import GRPOLossResult
 from grpo_torch.distributed.ranks import ProcessGroup
-from grpo_torch.models import TextRows
 
 
 def with_router_loss(

@@ -13,22 +13,17 @@ from torch import Tensor, nn
 
 from grpo_jax.semantics.arguments.keywords import KNOWN_TO_SCORING
 from grpo_torch import GRPOLossResult
-from grpo_torch.integrations.transformers.adapters import adapters_off, check_base
-from grpo_torch.models import (
-    HeadScorer,
-    Keywords,
-    LayoutName,
-    Model,
-    ModelBatch,
-    Scorer,
-    active_rates,
-    is_sharded,
-    moved,
-    probe_model,
-    restoring,
-    score_model,
-    turn,
-)
+from grpo_torch.models.batch import ModelBatch
+from grpo_torch.models.forward import probe_model, score_model
+from grpo_torch.models.loss.adapters import adapters_off, check_base
+from grpo_torch.models.model import Model
+from grpo_torch.models.packing import Keywords, moved
+from grpo_torch.models.passes import LayoutName
+from grpo_torch.models.randomness import active_rates
+from grpo_torch.models.scorers import HeadScorer, Scorer
+from grpo_torch.models.snapshot import restoring
+from grpo_torch.models.turns import turn
+from grpo_torch.models.wrappers import is_sharded
 
 RefModel: TypeAlias = nn.Module | Literal["base"]
 

@@ -1,4 +1,4 @@
-"""The loss and log-probabilities of any Hugging Face causal language model, without the work that GRPO can spare."""
+"""The two public functions."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,25 +14,18 @@ from grpo_jax.semantics.distributed.preflight import Report, run_and_exchange
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.distributed.axes import Group
 from grpo_torch.distributed.ranks import ProcessGroup
-from grpo_torch.integrations.transformers.objective import check_loss, check_scoring, silent_rows
-from grpo_torch.integrations.transformers.reference import RefModel, check_ref_model, loss_against, run_reference
-from grpo_torch.integrations.transformers.router import with_router_loss
 from grpo_torch.keywords import HeadLossKeywords, LinearScoringKeywords
-from grpo_torch.models import (
-    Keywords,
-    LayoutName,
-    Model,
-    ModelBatch,
-    RandomState,
-    Scorer,
-    Wrapping,
-    active_rates,
-    moved,
-    read_batch,
-    score_model,
-)
-
-__all__ = ["model_grpo_loss", "model_token_logps"]
+from grpo_torch.models.batch import ModelBatch, read_batch
+from grpo_torch.models.forward import score_model
+from grpo_torch.models.loss.arguments import check_loss, check_scoring, silent_rows
+from grpo_torch.models.loss.reference import RefModel, check_ref_model, loss_against, run_reference
+from grpo_torch.models.loss.router import with_router_loss
+from grpo_torch.models.model import Model
+from grpo_torch.models.packing import Keywords, moved
+from grpo_torch.models.passes import LayoutName
+from grpo_torch.models.randomness import RandomState, active_rates
+from grpo_torch.models.scorers import Scorer
+from grpo_torch.models.wrappers import Wrapping
 
 _TAKEN_KEYWORDS = {
     "action_ids": "The actions are the last positions of input_ids.",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from grpo_torch.models import Model
+from grpo_torch.models.model import Model
 
 # Any other way to initialise LoRA, such as PiSSA, may move a part of the base's weights into the adapter.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
