@@ -70,7 +70,8 @@ class Passes:
         self.cost = cost_of(model, batch.device)
         self.lengths = rows.needed_lengths if self.is_tree and not routes else rows.lengths
         self.reaches = rows.lengths if batch.reaches is None else batch.reaches
-        self.images = None if batch.unknown else image_offsets(batch.others, rows, model.image_token)
+        has_images = bool(batch.others) and not batch.unknown
+        self.images = image_offsets(batch.others, rows, model.image_token) if has_images else None
         # A pass without an image leaves the vision tower out, so it would get no gradient, and its ranks no partner.
         self.parts_freely = not batch.others or (self.images is not None and bool(np.diff(self.images).all()))
         self.kinds = self._kinds()
@@ -118,8 +119,9 @@ class Passes:
 
     def for_one_call(self, silent: Flags | None, scheduled: bool) -> list[Pass]:
         """The last one has a gradient. `silent` is None, on all ranks, if no row can be."""
-        # Beside reentrant checkpoints, DDP allows a parameter only one use in each backward pass.
-        by_length = self.parts_freely and not (scheduled or self.routes or self.wrapping.peers)
+        # Beside reentrant checkpoints, DDP allows a parameter only one use in each backward pass. A vision tower would
+        # cost each pass more than its padding does.
+        by_length = not (scheduled or self.routes or self.wrapping.peers or self.batch.others)
         varies = self.model.rotary_limit is not None or self.probe.padding.matters
         budget = Budget(rows=max(len(self.lengths), 1))
         plan = self._schedule(self.kinds, budget, by_length, None if self.routes else silent, varies)
@@ -144,8 +146,9 @@ class Passes:
             return tree_pass(batch, chosen, self.lengths[chosen], self.model.implementation, self.routes)
         if not self.can_part:
             return self._of_all_rows(chosen)
-        others = {} if self.images is None else images_of(batch.others, chosen, self.images)
-        return self._padded(chosen, others)
+        if self.images is None or len(chosen) == len(self.lengths):
+            return self._padded(chosen, batch.others)
+        return self._padded(chosen, images_of(batch.others, chosen, self.images))
 
     def _padded(self, chosen: Ints, others: dict[str, object]) -> Pass:
         padded = padded_pass(self.batch, chosen, int(self.widths[chosen].max()), others)
