@@ -81,6 +81,12 @@ def test_silent_rows_are_set_apart_only_if_that_pays(width, splits):
     )
 
 
+def test_one_silent_row_is_not_worth_a_new_number_of_rows():
+    packer, rows = padded([2500] * 32, Budget(tokens=8 * 2500, rows=8)), np.arange(32)
+    assert [[len(each) for each in kind] for kind in schedule(packer, rows, rows < 1, GPU, None)] == [[], [8] * 4]
+    assert [[len(each) for each in kind] for kind in schedule(packer, rows, rows < 8, GPU, None)] == [[8], [8] * 3]
+
+
 @pytest.mark.parametrize("vetoes", [False, True])
 def test_ranks_make_as_many_passes(vetoes):
     ranks = [(16, np.arange(16) < 8, True), (4, np.ones(4, bool), not vetoes), (0, np.zeros(0, bool), True)]

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from grpo_jax.semantics.tree.builder import Branches, Ints, offsets_of
 from grpo_jax.semantics.tree.rows import TextRows
@@ -56,6 +57,9 @@ class TreePacker:
     def size(self, rows: Ints) -> int:
         return int(self._sorted.only(rows).own.sum())
 
+    def time(self, rows: Ints, cost: Cost) -> float:
+        return float(cost.of(self.size(rows)))
+
     def passes(self, chosen: Ints, least: int) -> list[Ints]:
         budget = self.budget
         if not len(chosen) or (budget.tokens == math.inf and least <= 1):
@@ -84,11 +88,19 @@ class PaddedPacker:
     def size(self, rows: Ints) -> int:
         return len(rows) * int(self.widths[rows].max(initial=0))
 
+    def _planning(self, counts: ArrayLike) -> NDArray[np.float64]:
+        """Kernels are compiled for each number of rows. One that will seldom come again counts as one more pass."""
+        powers = 1 << np.arange(len(self.widths).bit_length())
+        is_usual = np.isin(counts, [0, *(2 * powers), *(self.budget.rows * powers)])
+        return np.where(is_usual, 0, 0 if self.cost is None else self.cost.of(0))
+
+    def time(self, rows: Ints, cost: Cost) -> float:
+        return float(cost.of(self.size(rows)) + self._planning(len(rows)))
+
     def _by_length(self, chosen: Ints, cost: Cost) -> list[Ints]:
         rows = chosen[np.argsort(-self.widths[chosen], kind="stable")]
-        counts, powers = np.arange(1, len(rows) + 1), 1 << np.arange(len(rows).bit_length())
-        # An unusual number of rows makes a shape that will seldom come again, which counts as one more pass.
-        planning = np.where(np.isin(counts, [powers, powers * self.budget.rows]), 0, cost.of(0))
+        counts = np.arange(1, len(rows) + 1)
+        planning = self._planning(counts)
         times, taken = np.zeros(len(rows) + 1), np.zeros(len(rows), np.int64)  # for the rows from each one on
         for start in reversed(range(len(rows))):
             sizes = counts[: len(rows) - start] * self.widths[rows[start]]

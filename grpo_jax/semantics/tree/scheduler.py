@@ -32,7 +32,7 @@ class Budget(NamedTuple):
 
     tokens: float = math.inf
     scored_tokens: float = math.inf  # which counts only if their logits are built
-    rows: int = 1  # padded passes have a power of two of rows, or this many times one
+    rows: int = 1  # a padded pass usually has 2, 4, 8, ... rows, or this many times 1, 2, 4, ...
     width: int | None = None  # of padded rows, unless one is longer
     width_multiple: int | None = None  # of padded rows; None leaves it to `round_up`
 
@@ -41,8 +41,8 @@ class Packer(Protocol):
     def passes(self, chosen: Ints, least: int) -> list[Ints]:
         """The ascending rows of each pass. If fewer than `least` passes would do, some may be empty."""
 
-    def size(self, rows: Ints) -> int:
-        """The tokens that a pass of these rows computes."""
+    def time(self, rows: Ints, cost: Cost) -> float:
+        """Of a pass of these rows, with a gradient."""
 
 
 class Schedule(NamedTuple):
@@ -64,7 +64,7 @@ def schedule(
         return Schedule(packer.passes(needed[is_silent], least_silent), packer.passes(needed[~is_silent], least_live))
 
     def time(plan: Schedule) -> float:
-        forward, both = (cost.of([packer.size(rows) for rows in kind]).sum() for kind in plan)
+        forward, both = (sum(packer.time(rows, cost) for rows in kind) for kind in plan)
         return _FORWARD_SHARE * forward + both
 
     none = np.zeros(len(needed), bool)
