@@ -87,6 +87,7 @@ def synchronized_time() -> float:
 class Clock(TrainerCallback):
     def __init__(self, warm_up_steps: int) -> None:
         self.warm_up_steps, self.steps_ms = warm_up_steps, list[float]()
+        self.allocations: list[int] = []  # from the driver, so far; these can explain a slow step
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         if GPU and len(self.steps_ms) == self.warm_up_steps:
@@ -95,6 +96,7 @@ class Clock(TrainerCallback):
 
     def on_step_end(self, *_: object, **__: object) -> None:
         self.steps_ms.append(1e3 * (synchronized_time() - self.start))
+        self.allocations.append(torch.cuda.memory_stats()["num_device_alloc"] if GPU else 0)
 
 
 def train(base: type, case: Case, tokenizer: PreTrainedTokenizerFast, steps: int) -> dict[str, Any]:
@@ -111,7 +113,8 @@ def train(base: type, case: Case, tokenizer: PreTrainedTokenizerFast, steps: int
             return super()._generate_single_turn(*args, **kwargs) if case.sampled else (completions.pop(0), None, None)
 
     def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
-        silent = [case.half_silent and row // workload.group % 2 for row in range(workload.rows)]
+        is_half = case.half_silent or not clock.steps_ms  # so that no timed step is the first with a silent row
+        silent = [is_half and row // workload.group % 2 for row in range(workload.rows)]
         return [0.0 if equal else sum(ids) % 101 for equal, ids in zip(silent, completion_ids, strict=True)]
 
     def load_model(*_: object, **__: object) -> torch.nn.Module:
@@ -155,6 +158,8 @@ def train(base: type, case: Case, tokenizer: PreTrainedTokenizerFast, steps: int
         "step_ms": statistics.mean(clock.steps_ms[steps:]),
         "peak_mib": torch.cuda.max_memory_allocated() / 2**20 if GPU else 1,
         "steps_ms": clock.steps_ms,
+        "allocations": clock.allocations,
+        "host": host_speed(),
     }
 
 
@@ -162,6 +167,7 @@ def compare(case: Case, tokenizer: PreTrainedTokenizerFast, steps: int) -> dict[
     rows = {}
     for name, base in (("grpo_torch", GRPOTrainer), ("trl", trl.GRPOTrainer)):  # so that ours gets none of TRL's plans
         gc.collect()
+        torch.cuda.empty_cache()
         rows[name] = train(base, case, tokenizer, steps)
     ours, stock = rows.values()
     pairs = {name: np.array([ours[name], stock[name]]) for name in COMPARED}

@@ -30,6 +30,7 @@ LayoutName: TypeAlias = Literal["tree", "padded"]
 
 # An H100 takes as long for a layer of this many tokens × width² as Python takes to queue it.
 _WORK_OF_QUEUEING = 1.6e10
+_WORK_OF_QUEUEING_A_HYBRID = 3.2e10  # Qwen 3.5's. Assumed for all padded rows, as a pass too many costs the most
 _LEAST_TOKENS_ON_A_CPU = 64  # with fewer, reading the weights takes the time
 _GREATEST_WIDTH_STEP = 128
 
@@ -50,10 +51,10 @@ def choose_layout(model: Model, batch: ModelBatch, probe: ProbeResult, asked: La
     return Layout("padded", reason)
 
 
-def cost_of(model: Model, device: torch.device) -> Cost:
+def cost_of(model: Model, device: torch.device, is_tree: bool) -> Cost:
     if device.type == "cpu":
         return Cost(_LEAST_TOKENS_ON_A_CPU, always_splits=True)
-    return Cost(_WORK_OF_QUEUEING / (model.width or 1024) ** 2)
+    return Cost((_WORK_OF_QUEUEING if is_tree else _WORK_OF_QUEUEING_A_HYBRID) / (model.width or 1024) ** 2)
 
 
 class Passes:
@@ -67,7 +68,7 @@ class Passes:
     ) -> None:
         self.model, self.batch, self.probe, self.routes, self.budget = model, batch, probe, routes, budget
         self.is_tree, self.wrapping, rows = layout.name == "tree", Wrapping(model), batch.rows
-        self.cost = cost_of(model, batch.device)
+        self.cost = cost_of(model, batch.device, self.is_tree)
         self.lengths = rows.needed_lengths if self.is_tree and not routes else rows.lengths
         self.reaches = rows.lengths if batch.reaches is None else batch.reaches
         has_images = bool(batch.others) and not batch.unknown

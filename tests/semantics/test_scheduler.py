@@ -67,6 +67,14 @@ def test_padded_passes_never_take_longer_than_sorted_micro_batches(seed, rows):
     assert GPU.of(sizes).sum() <= GPU.of(rows * np.sort(widths)[rows - 1 :: rows]).sum()
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_slow_host_gets_no_more_padded_passes_than_micro_batches(seed):
+    widths = round_up(
+        np.random.default_rng(seed).lognormal(np.log(700), 0.6, 32).clip(2, 2200).astype(int), 4, 128, 128
+    )
+    assert len(padded(widths, Budget(tokens=8 * widths.max(), rows=8), Cost(7600)).passes(np.arange(32), 1)) <= 4
+
+
 def test_a_long_row_gets_a_pass_of_its_own_only_if_that_pays():
     assert [len(rows) for rows in padded([8000] + [500] * 16).passes(np.arange(17), 1)] == [1, 16]
     assert [len(rows) for rows in padded([200] + [50] * 15).passes(np.arange(16), 1)] == [16]
