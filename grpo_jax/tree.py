@@ -13,8 +13,8 @@ def token_tree(
 ) -> shared.TokenTree[jax.Array]:
     """The rows as one sequence without padding, in which a prefix that several rows share stands once.
 
-    Run a model on `ids` at `positions`, with token i attending to token j if j <= i < `ends[j]`. Its output at `index`
-    is then what each row would give alone. The tree is built on the host, so call this outside `jit`.
+    Run a model on `ids` at `positions`, and its attention on the rows that `index` gathers. Its output at `index` is
+    then what each row would give alone. The tree is built on the host, so call this outside `jit`.
 
     Args:
         input_ids: `[B, L]`, in any order.

@@ -19,13 +19,18 @@ def test_the_gradient_is_that_of_the_rows_alone():
     advantages = np.asarray(group_advantages(names["rewards"], samples_per_prompt=names["GROUP"]))
     counts = names["completion_mask"].sum(1)
 
+    def attend(qkv):
+        query, key, value = qkv.transpose(1, 2, 0, 3)
+        scores = query @ key.mT / np.sqrt(qkv.shape[-1]) + np.where(np.tri(len(qkv)), 0, -np.inf)
+        return (jax.nn.softmax(scores) @ value).transpose(1, 0, 2)
+
     def loss(policy):
         total = 0.0
         for ids, present, advantage, count in zip(
             names["input_ids"], names["attention_mask"], advantages, counts, strict=True
         ):
             ids = ids[present]
-            hidden = policy(ids, np.arange(len(ids)), np.tri(len(ids), dtype=bool))
+            hidden = policy(ids, np.arange(len(ids)), attend)
             logps = jax.nn.log_softmax(hidden @ policy.embed.embedding[...].T)[np.arange(len(ids) - 1), ids[1:]]
             total -= advantage * logps[-count:].sum()
         return total / counts.sum()

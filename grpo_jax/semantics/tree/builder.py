@@ -28,7 +28,7 @@ class TokenTree(NamedTuple, Generic[ArrayT]):
     positions: ArrayT
     """`[N]`: that token's position in its rows, which does not count padding."""
     ends: ArrayT
-    """`[N]`: token i attends to token j if and only if j <= i < ends[j]."""
+    """`[N]`: token j is token i, or precedes it in its rows, if and only if j <= i < ends[j]."""
     index: ArrayT  # type: ignore[assignment]  # it hides tuple.index
     """`[B, L]`: where each input token is in the tree, and -1 at padding."""
 
