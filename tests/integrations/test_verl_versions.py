@@ -57,7 +57,7 @@ def test_verls_method_names_only_keys_that_the_adapter_knows():
     }
     results = {"distillation_losses", "entropy", "log_probs", "student_mass", "sum_pi_squared", "teacher_mass"}
     quoted = set(re.findall(r"""["'](\w+)["']""", inspect.getsource(adapter.verl_prepare_model_outputs)))
-    assert quoted == settings | inputs | results
+    assert quoted == settings | inputs | results | {"fused_linear_aux"}  # which only verl's own route reads
 
 
 def test_an_older_version_is_refused(load_again, pretend_installed):
