@@ -18,9 +18,8 @@ from grpo_jax.semantics.tree.builder import Flags
 from grpo_jax.semantics.tree.rows import TextRows
 from grpo_jax.semantics.tree.scheduler import Budget, Schedule
 from grpo_torch.arrays import from_host
-from grpo_torch.models import rotary
 from grpo_torch.models.batch import ModelBatch
-from grpo_torch.models.layouts import Pass, idle_pass
+from grpo_torch.models.layouts import Pass
 from grpo_torch.models.lm_head.intercept import HeadIntercept, HeadOperands, InPlaceOf, why_not_plain
 from grpo_torch.models.lm_head.placeholder import tied_to
 from grpo_torch.models.lm_head.transform import LogitTransform
@@ -29,6 +28,7 @@ from grpo_torch.models.packing import Packing
 from grpo_torch.models.passes import Layout, LayoutName, Passes, choose_layout
 from grpo_torch.models.probe.cache import ProbeCache, Probed, ProbeResult, cache_of, probed
 from grpo_torch.models.randomness import RandomState
+from grpo_torch.models.rotary import original_frequencies
 from grpo_torch.models.scorers import HeadScorer, LogitsScorer, Scorer
 from grpo_torch.models.snapshot import restoring
 from grpo_torch.tree.attention import UnfitForTreeError
@@ -84,7 +84,6 @@ class _Attempt(Generic[R]):
         batch, self.known, self.probe = self.batch, cache_of(self.model), plan.probe
         self.obstacle = _head_obstacle(self.model)
         self.guess = self.obstacle or self.known.transform
-        self.reset = idle_pass(batch) if plan.needs_rotary_resets() else None
         self.parts: list[Tensor] = []
         # Uploaded before the first pass, behind which a large copy would wait.
         scored = [batch.rows.scored_in(each.scored_rows) for each in passes]
@@ -162,18 +161,14 @@ class _Attempt(Generic[R]):
         )
         return scores
 
-    def _keeping_the_model(self) -> contextlib.AbstractContextManager[None]:
-        if self.probe.harmed_without_gradient and not torch.is_grad_enabled():
-            return restoring(self.model.modules)
-        return _NOTHING if self.model.rotary_limit is None else restoring(rotary.caching(self.model.modules))
-
     def _run(self, number: int) -> tuple[R | Tensor, Output]:
-        with self._keeping_the_model():
-            if self.reset is not None:
-                with torch.no_grad():
-                    self.reset.run(self.model, unseen=True)
-            with torch.no_grad() if self.passes[number].silent else _NOTHING:
-                return self._from_logits(number) if isinstance(self.guess, str) else self._from_head(number, self.guess)
+        modules, does_harm = self.model.modules, self.probe.harmed_without_gradient and not torch.is_grad_enabled()
+        with (
+            restoring(modules) if does_harm else _NOTHING,
+            _NOTHING if self.model.rotary_limit is None else original_frequencies(modules),
+            torch.no_grad() if self.passes[number].silent else _NOTHING,
+        ):
+            return self._from_logits(number) if isinstance(self.guess, str) else self._from_head(number, self.guess)
 
     def run(self) -> tuple[R, Output]:
         self.parts += (cast(Tensor, self._run(number)[0]) for number in range(len(self.passes) - 1))

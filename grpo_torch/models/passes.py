@@ -130,13 +130,6 @@ class Passes:
         passes += [self._pass(rows)._replace(scored_rows=rows) for rows in plan.live]
         return [*passes, self._pass(self.needed)] if self.routes and len(passes) > 1 else passes
 
-    def needs_rotary_resets(self) -> bool:
-        """Whether frequencies have grown, and a pass would keep them. DDP hands rank 0's to all."""
-        if (limit := self.model.rotary_limit) is None or not limit.grows:
-            return False
-        keeps_them = bool(self.wrapping.peers) or int(self.reaches.max(initial=0)) > limit.short
-        return bool(self._agree([keeps_them and limit.has_grown(self.model.modules)])[0])
-
     def _pass(self, chosen: Ints) -> Pass:
         batch = self.batch
         if not len(chosen) and len(self.lengths) and batch.others:  # made-up tokens would not reach the vision tower

@@ -1,12 +1,14 @@
 """Rotary frequencies that follow the longest row of a pass, so that rows would change each other."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
 from grpo_jax.semantics.tree.builder import Ints
+from grpo_torch.models.snapshot import restoring
 
 _CACHED_LENGTH = "max_seq_len_cached"
 
@@ -42,11 +44,17 @@ class RotaryLimit(NamedTuple):
         """How far each row may be padded without changing its kind."""
         return np.where(reaches > self.short, reaches if self.grows else np.iinfo(np.int64).max, self.short)
 
-    def has_grown(self, modules: Sequence[nn.Module]) -> bool:
-        lengths = (x for module in caching(modules) for name, x in vars(module).items() if _CACHED_LENGTH in name)
-        return any(length > self.length for length in lengths)
 
-
-def caching(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """Those that remember the frequencies of their last pass."""
-    return [module for module in modules if _CACHED_LENGTH in vars(module)]
+@contextlib.contextmanager
+def original_frequencies(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """For one pass, whatever ran before it. A short pass would not reset them in transformers 5.9."""
+    caching = [module for module in modules if _CACHED_LENGTH in vars(module)]
+    with restoring(caching):
+        for module in caching:
+            for name, current in list(module.named_buffers(recurse=False)):
+                original = getattr(module, name.replace("inv_freq", "original_inv_freq"), None)
+                if name.endswith("inv_freq") and original is not None:
+                    setattr(module, name, original.to(current.device, copy=True))
+            if (length := vars(module).get("original_max_seq_len")) is not None:
+                vars(module).update({name: length for name in vars(module) if name.endswith(_CACHED_LENGTH)})
+        yield

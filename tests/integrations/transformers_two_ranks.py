@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import itertools
 import sys
 
@@ -26,6 +27,7 @@ from tiny_models import assert_matches, expected_against, tiny_model
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from transformers.distributed import DistributedConfig
 from two_ranks import import_deepspeed, join, leave, shard
 
 import grpo_torch
@@ -235,8 +237,10 @@ def under_tensor_parallelism(folder):
     if dist.get_rank() == 0:
         model.save_pretrained(folder)
     dist.barrier()
-    plan = transformers.distributed.DistributedConfig(tp_size=2)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan)
+    plan = {"tp_plan": "auto"}
+    if "tp_size" in inspect.signature(DistributedConfig).parameters:  # where later releases take it
+        plan = {"distributed_config": DistributedConfig(tp_size=2)}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **plan)
     for has_gradient in (False, True, False):
         with torch.set_grad_enabled(has_gradient):
             torch.testing.assert_close(our_loss(model, batch).logps.double(), wanted, atol=1e-4, rtol=0)

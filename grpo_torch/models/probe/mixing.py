@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Function
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -69,8 +69,12 @@ def _tensors(*values: object) -> list[Tensor]:
 
 def _is_in_a_launcher() -> bool:
     """Whether the running code belongs to an autograd function, and not to a module inside one."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next((x for x in callers if x in (Function.__module__, nn.Module.__module__)), None) == Function.__module__
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == nn.Module.__module__:
+            break
+        if any(isinstance(x, FunctionCtx) for x in frame.f_locals.values()):
+            return True
+    return False
 
 
 class MixingWatch(TorchFunctionMode):
