@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
-from workloads.updates import DEVICE, GPU, LONG_PROMPT, REASONING, Workload, draw, random_model
+from workloads.models import random_model
+from workloads.rollouts import DEVICE, GPU, LONG_PROMPT, REASONING, Workload, draw
 
 BASE = Workload((900, 1100), 250, 1024)
 SIZES = {

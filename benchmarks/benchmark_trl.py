@@ -32,8 +32,9 @@ from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallba
 
 from grpo_torch.integrations.trl import GRPOTrainer
 from harness.timing import host_speed
+from workloads.models import Family, random_model
 from workloads.prompts import image_processor, prompt_dataset, word_tokenizer
-from workloads.updates import GPU, LONG_PROMPT, LONG_REASONING, REASONING, SHRINK, Family, Workload, draw, random_model
+from workloads.rollouts import GPU, LONG_PROMPT, LONG_REASONING, REASONING, SHRINK, Workload, draw
 
 TOLERANCE = 0.01  # relative; the trainers round to bfloat16 at different points
 MEMORY_TARGET = 1.05

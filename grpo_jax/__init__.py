@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from grpo_jax.semantics.arguments.validators import LossContractError
     from grpo_jax.semantics.distributed.contracts import GRPOLossContract, LogprobContract, ShardingSpec
     from grpo_jax.semantics.result import GRPOLossResult
-    from grpo_jax.semantics.tree.builder import TokenTree
-    from grpo_jax.tree import token_tree
+    from grpo_jax.semantics.tree.interface import TokenTree
+    from grpo_jax.tree import token_tree, tree_attention
 
 __version__ = "0.3.0"  # of both packages; the build reads it too
 
@@ -55,13 +55,14 @@ __all__ = [
     "token_logps",
     "token_logps_and_entropy",
     "token_tree",
+    "tree_attention",
 ]
 
 _MODULES = (
     *("semantics.distributed.contracts", "semantics.arguments.options", "semantics.result"),
     *("advantages", "logps", "loss", "objective", "linear", "rollouts", "metrics"),
     *("distributed.functions", "distributed.registry"),
-    *("tree", "semantics.tree.builder"),  # in this order, as both have a token_tree
+    *("tree", "semantics.tree.interface"),  # in this order, as both have a token_tree
 )
 
 

@@ -8,7 +8,7 @@ from grpo_jax.semantics.arguments.options import Objective, TokenNormalizer
 from grpo_jax.semantics.arguments.validators import LossContractError
 from grpo_jax.semantics.distributed.contracts import GRPOLossContract, LogprobContract, ShardingSpec
 from grpo_jax.semantics.result import GRPOLossResult
-from grpo_jax.semantics.tree.builder import TokenTree
+from grpo_jax.semantics.tree.interface import TokenTree
 from grpo_torch.advantages import group_advantages
 from grpo_torch.distributed.functions import (
     distributed_grpo_loss,
@@ -22,7 +22,7 @@ from grpo_torch.loss import grpo_loss
 from grpo_torch.metrics import combine_metrics
 from grpo_torch.objective import grpo_loss_from_logps
 from grpo_torch.rollouts import rollout_metrics, rollout_weights
-from grpo_torch.tree import token_tree
+from grpo_torch.tree import token_tree, tree_attention
 
 __all__ = [
     "GRPOLossContract",
@@ -50,6 +50,7 @@ __all__ = [
     "token_logps",
     "token_logps_and_entropy",
     "token_tree",
+    "tree_attention",
 ]
 
 

@@ -5,7 +5,8 @@ from datasets import Dataset
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from workloads.updates import GPU, IMAGE_TOKENS, VOCABULARY
+from workloads.models import IMAGE_TOKENS
+from workloads.rollouts import GPU, VOCABULARY
 
 _IMAGE_SIDE = 1024 if GPU else 128  # a token covers 32 × 32 pixels
 _TEMPLATE = (

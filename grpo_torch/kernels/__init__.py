@@ -6,12 +6,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from grpo_jax.semantics.kernels import Kernels
-from grpo_jax.semantics.kernels.backends import Backend, BackendTable
+from grpo_jax.semantics.kernels.backends import Backend, BackendTable, leaves_the_kernels
 from grpo_torch.kernels.native import NativeKernels
 
 
@@ -65,6 +66,25 @@ BACKENDS = BackendTable[torch.device, Tensor](
 
 def can_fuse(backend: str, device: torch.device) -> bool:
     return BACKENDS.load(backend, device).fused_matmul is not None
+
+
+def attention_obstacle(dtype: torch.dtype, is_wide: bool) -> str | None:
+    """Why Triton's attention cannot take such operands. `is_wide` says that a head has more than 256 columns."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"they take bfloat16 and float16, and query is {dtype}"
+    return "they take heads of at most 256" if is_wide else None
+
+
+def takes_attention_kernels(backend: object, device: torch.device, dtype: torch.dtype, is_wide: bool) -> bool:
+    is_tuned = BACKENDS.choose(backend, device) == "triton"
+    return is_tuned and not leaves_the_kernels(attention_obstacle(dtype, is_wide), "native")
+
+
+@functools.cache
+def attention_kernels() -> ModuleType:
+    from grpo_torch.kernels.triton import attention
+
+    return attention
 
 
 def select(backend: str | None, like: Tensor) -> Kernels[Tensor]:

@@ -18,6 +18,7 @@ from grpo_jax.semantics.tree.builder import Flags
 from grpo_jax.semantics.tree.rows import TextRows
 from grpo_jax.semantics.tree.scheduler import Budget, Schedule
 from grpo_torch.arrays import from_host
+from grpo_torch.models.attention import UnfitForTreeError
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.layouts import Pass
 from grpo_torch.models.lm_head.intercept import HeadIntercept, HeadOperands, InPlaceOf, why_not_plain
@@ -31,7 +32,6 @@ from grpo_torch.models.randomness import RandomState
 from grpo_torch.models.rotary import original_frequencies
 from grpo_torch.models.scorers import HeadScorer, LogitsScorer, Scorer
 from grpo_torch.models.snapshot import restoring
-from grpo_torch.tree.attention import UnfitForTreeError
 from grpo_torch.tree.gather import gather
 
 R = TypeVar("R", covariant=True)

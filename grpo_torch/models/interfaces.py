@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from grpo_torch.models.batch import TOKEN_TYPES
-from grpo_torch.models.masks import pattern_of
-from grpo_torch.tree.attention import (
-    Attention,
+from grpo_torch.models.attention import (
+    OwnAttention,
+    PassTree,
     TreeMask,
     UnfitForTreeError,
     attend_on_rows,
     attend_on_tree,
 )
-from grpo_torch.tree.paths import Block, Paths
+from grpo_torch.models.batch import TOKEN_TYPES
+from grpo_torch.models.masks import pattern_of
+from grpo_torch.tree.paths import Rectangle
 
 _TABLE_IN_USE = threading.RLock()
 _NOTE = "_grpo_rows"
@@ -33,12 +34,14 @@ def _rows_of(mask: object) -> TreeMask | None:
     return rows if rows is not None and cast(Tensor, mask)._version == version else None
 
 
-def attend(own: Attention, *args: Any, **options: Any) -> object:
+def attend(own: OwnAttention, *args: Any, **options: Any) -> object:
     """Any other mask goes straight to the model's own function."""
     mask = args[4] if len(args) > 4 else options.get("attention_mask")
     if not isinstance(mask, TreeMask):
         rows = None if torch.compiler.is_compiling() or len(args) != 5 else _rows_of(mask)
-        return (rows and attend_on_rows(args[1], args[2], args[3], rows, options)) or own(*args, **options)
+        return (rows and attend_on_rows(own, args[0], args[1], args[2], args[3], rows, **options)) or own(
+            *args, **options
+        )
     for name in TOKEN_TYPES:  # a model without a use for them hands them on, and on a tree they are all 0
         options.pop(name, None)
     if has_torch_function_variadic(args[1]):  # so that a watcher sees one operation
@@ -56,7 +59,7 @@ def _route_attention() -> None:
 
     look_up = table.get_interface
 
-    def get_interface(attn_implementation: str, default: Attention) -> Callable[..., object]:
+    def get_interface(attn_implementation: str, default: OwnAttention) -> Callable[..., object]:
         return functools.partial(attend, look_up(attn_implementation, default))
 
     table.get_interface = get_interface  # type: ignore[method-assign,assignment]
@@ -72,13 +75,13 @@ def _is_checkpointed() -> bool:
     return False
 
 
-def _no_blocks(_: Block) -> object:
+def _unusable(_: Rectangle) -> object:
     """It is raised only when the mask is used, as a model may build masks that no layer takes."""
     raise UnfitForTreeError("its attention mask is neither causal nor a sliding window")
 
 
 @torch.compiler.disable
-def _tree_mask(own: Callable[..., object], paths: Paths, thread: int, standard: bool, **given: Any) -> object:
+def _tree_mask(own: Callable[..., object], tree: PassTree, thread: int, standard: bool, **given: Any) -> object:
     from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
     if threading.get_ident() != thread:
@@ -86,29 +89,29 @@ def _tree_mask(own: Callable[..., object], paths: Paths, thread: int, standard: 
     if _is_checkpointed():
         raise UnfitForTreeError("it builds its attention mask inside a checkpoint")
     if (pattern := pattern_of(given["mask_function"])) is None or not pattern.causal:
-        return TreeMask(paths, None, _no_blocks, standard=False)
+        return TreeMask(tree, None, _unusable, standard=False)
 
     window = pattern.window
     function = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
     plain = {**given, "mask_function": function, "local_size": window, "batch_size": 1, "attention_mask": None}
 
     @functools.cache
-    def of_block(block: Block) -> object:
+    def of_rows(shape: Rectangle) -> object:
         # Without a mask, older releases would align the causal one at the last key.
-        may_skip = given.get("allow_is_causal_skip", True) and block.queries == block.keys
-        sizes = {"q_length": block.queries, "q_offset": block.first, "kv_length": block.keys}
+        may_skip = given.get("allow_is_causal_skip", True) and shape.queries == shape.keys
+        sizes = {"q_length": shape.queries, "q_offset": shape.first, "kv_length": shape.keys}
         return own(**{**plain, **sizes, "use_vmap": False, "allow_is_causal_skip": may_skip})
 
-    return TreeMask(paths, window, torch.compiler.disable(of_block), standard)
+    return TreeMask(tree, window, torch.compiler.disable(of_rows), standard)
 
 
 def _noted_mask(
-    padding: Tensor, own: Callable[..., object], paths: Paths, thread: int, standard: bool, **given: Any
+    padding: Tensor, own: Callable[..., object], tree: PassTree, thread: int, standard: bool, **given: Any
 ) -> object:
     """The model's own mask, with a note if it is plainly causal on rows with this `padding` on their right.
 
-    With a mask, PyTorch computes the scores above the diagonal too, and cuDNN plans each new shape for some 0.2 s. The
-    one kernel does neither. Whatever else the model does with its mask, it does with the real one.
+    With a mask, PyTorch computes the scores above the diagonal too, and cuDNN plans each new shape for some 0.2 s. Our
+    kernels do neither. Whatever else the model does with its mask, it does with the real one.
     """
     if torch.compiler.is_compiling() or threading.get_ident() != thread:
         return own(**given)
@@ -119,25 +122,26 @@ def _noted_mask(
         return mask
     pattern = pattern_of(given["mask_function"])
     if pattern is not None and pattern.causal and torch.equal(seen, padding.to(seen)):
-        setattr(mask, _NOTE, (TreeMask(paths, pattern.window, _no_blocks, standard), mask._version))
+        setattr(mask, _NOTE, (TreeMask(tree, pattern.window, _unusable, standard), mask._version))
     return mask
 
 
 @contextlib.contextmanager
-def masks_on(paths: Paths, padding: Tensor | None = None) -> Iterator[None]:
+def masks_on(tree: PassTree, padding: Tensor | None = None) -> Iterator[None]:
     """Meanwhile, each mask that a model builds in this thread is a `TreeMask`, or with `padding`, may carry one."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as table
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     _route_attention()
-    if (implementation := paths.implementation) not in table:
+    if (implementation := tree.implementation) not in table:
         raise UnfitForTreeError(f"its attention, {implementation!r}, takes no mask from transformers")
     home = getattr(ALL_ATTENTION_FUNCTIONS.get(implementation), "__module__", "")
+    is_theirs = implementation == "eager" or home.startswith("transformers.")  # an eager function is met in its layer
     with _TABLE_IN_USE:
         own = table[implementation]
-        standard = home.startswith("transformers.") and own.__module__.startswith("transformers.")
+        standard = is_theirs and own.__module__.startswith("transformers.")
         build = _tree_mask if padding is None else functools.partial(_noted_mask, padding)
-        table[implementation] = functools.partial(build, own, paths, threading.get_ident(), standard)
+        table[implementation] = functools.partial(build, own, tree, threading.get_ident(), standard)
         try:
             yield
         finally:

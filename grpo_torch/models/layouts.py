@@ -11,11 +11,11 @@ from torch import Tensor
 from grpo_jax.semantics.tree.builder import Ints, build_tree, ranges
 from grpo_jax.semantics.tree.scheduler import NO_ROWS
 from grpo_torch.arrays import from_host
+from grpo_torch.models import attention
+from grpo_torch.models.attention import PassTree
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.interfaces import masks_on
 from grpo_torch.models.model import Model, Output
-from grpo_torch.tree import attention
-from grpo_torch.tree.paths import Paths
 
 _TREE_INPUTS = ("input_ids", "position_ids", "attention_mask")
 
@@ -27,13 +27,13 @@ class Pass(NamedTuple):
     shape: tuple[int, int]
     tokens: Ints  # those of the batch that it holds
     places: Ints  # of each of them
-    paths: Paths | None = None  # if our attention may run
+    tree: PassTree | None = None  # if our attention may run
     padding: Tensor | None = None  # its attention mask, if that is on padded rows
     scored_rows: Ints = NO_ROWS
     silent: bool = False
 
     def run(self, model: Model, unseen: bool = False, **more: object) -> Output:
-        with contextlib.nullcontext() if self.paths is None else masks_on(self.paths, self.padding):
+        with contextlib.nullcontext() if self.tree is None else masks_on(self.tree, self.padding):
             return model.run({**self.inputs, **more}, unseen)
 
     @property
@@ -42,7 +42,7 @@ class Pass(NamedTuple):
 
     @property
     def is_tree(self) -> bool:
-        return self.paths is not None and self.padding is None
+        return self.tree is not None and self.padding is None
 
     def places_of(self, tokens: Ints) -> Ints:
         return self.places[np.searchsorted(self.tokens, tokens)]
@@ -66,8 +66,8 @@ def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: st
     # Even a mask of ones must be given: without one, transformers would look for packed rows in the positions.
     inputs = dict(zip(_TREE_INPUTS, from_host(columns[:, None], batch.device), strict=True))
     inputs |= {name: batch.per_token[name].new_zeros(1, size, device=batch.device) for name in batch.token_types}
-    paths = Paths(tree.branches, tree.paths, batch.device, implementation)
-    return Pass({**batch.settings, **inputs}, (1, size), batch.rows.tokens(chosen, lengths), tree.places, paths)
+    walked = PassTree(tree.branches, tree.paths, batch.device, implementation)
+    return Pass({**batch.settings, **inputs}, (1, size), batch.rows.tokens(chosen, lengths), tree.places, walked)
 
 
 def _rectangle(batch: ModelBatch, tokens: Ints, places: Ints, ids: Ints, others: Mapping[str, object]) -> Pass:
@@ -87,12 +87,12 @@ def padded_pass(batch: ModelBatch, chosen: Ints, width: int, others: Mapping[str
     return _rectangle(batch, tokens, places, np.zeros((len(chosen), width), np.int64), others)
 
 
-def with_one_kernel(padded: Pass, model: Model, device: torch.device) -> Pass:
+def with_kernels(padded: Pass, model: Model, device: torch.device) -> Pass:
     """Lets rows that are padded on the right attend without a mask, where the model would call PyTorch's attention."""
-    if model.implementation != "sdpa" or not attention.has_one_kernel(device):
+    if model.implementation != "sdpa" or not attention.has_kernels(device):
         return padded
-    paths = Paths.without_forks(*padded.shape, device, model.implementation)
-    return padded._replace(paths=paths, padding=cast(Tensor, padded.inputs["attention_mask"]))
+    tree = PassTree.without_forks(*padded.shape, device, model.implementation)
+    return padded._replace(tree=tree, padding=cast(Tensor, padded.inputs["attention_mask"]))
 
 
 def pass_in_place(batch: ModelBatch, embedded_ids: int | None) -> Pass:

@@ -18,7 +18,7 @@ from grpo_torch.models.layouts import (
     padded_pass,
     pass_in_place,
     tree_pass,
-    with_one_kernel,
+    with_kernels,
     with_positions,
 )
 from grpo_torch.models.model import Model
@@ -146,7 +146,7 @@ class Passes:
 
     def _padded(self, chosen: Ints, others: dict[str, object]) -> Pass:
         padded = padded_pass(self.batch, chosen, int(self.widths[chosen].max()), others)
-        return with_one_kernel(padded, self.model, self.batch.device) if self.probe.padding.is_harmless else padded
+        return with_kernels(padded, self.model, self.batch.device) if self.probe.padding.is_harmless else padded
 
     def _refuse(self, cause: str, remedy: str) -> ValueError:
         name = self.batch.beyond_text[0]

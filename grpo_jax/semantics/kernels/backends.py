@@ -36,6 +36,13 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def leaves_the_kernels(obstacle: str | None, portable: str) -> bool:
+    """Whether there is an obstacle to attention's kernels, of which the caller then hears once."""
+    if obstacle is not None:
+        _warn_once(f"Attention on the tree takes the slower {portable!r} backend and not our kernels: {obstacle}.")
+    return obstacle is not None
+
+
 class BackendTable(Generic[Device, A]):
     """`rows` run from the fastest to the portable backend, which is last and runs anywhere."""
 

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from grpo_jax.semantics.formulas import attention as host_attention
 from grpo_jax.semantics.formulas import divergence as host_divergence
 from grpo_jax.semantics.formulas import fused as host_fused
 from grpo_jax.semantics.formulas import score_ids as host_score_ids
@@ -26,6 +27,7 @@ class DeviceOps:
 
     abs, exp, exp2, fma, log2 = tl.abs, tl.exp, tl.exp2, tl.fma, tl.log2
     maximum, where, zeros_like = tl.maximum, tl.where, tl.zeros_like
+    minimum, max, sum, expand_dims, broadcast_to = tl.minimum, tl.max, tl.sum, tl.expand_dims, tl.broadcast_to
 
 
 def _jit(function: types.FunctionType, module: types.ModuleType) -> object:
@@ -48,7 +50,7 @@ def _compiled(module: types.ModuleType) -> Any:
         return module
     copy = types.ModuleType(module.__name__)
     for name, value in vars(module).items():
-        if isinstance(value, float):
+        if isinstance(value, (int, float)):
             setattr(copy, name, tl.constexpr(value))
         elif isinstance(value, types.FunctionType) and value.__module__ == module.__name__:
             setattr(copy, name, _jit(value, copy))
@@ -63,6 +65,7 @@ terms = _compiled(host_terms)
 fused = _compiled(host_fused)
 dv = _compiled(host_divergence)
 score_ids = _compiled(host_score_ids)
+att = _compiled(host_attention)
 EXCLUDED = tl.constexpr(host_softmax.EXCLUDED)
 LOWEST = tl.constexpr(host_softmax.LOWEST)
 CUSTOM = tl.constexpr(host_terms.CUSTOM)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from grpo_torch.models.attention import UnfitForTreeError
 from grpo_torch.models.batch import TOKEN_TYPES, ModelBatch
 from grpo_torch.models.layouts import padded_pass
 from grpo_torch.models.lm_head.transform import LogitTransform
@@ -21,7 +22,6 @@ from grpo_torch.models.probe.passes import PROMPT, Conditions, Prober, probing
 from grpo_torch.models.probe.tree import tree_obstacle
 from grpo_torch.models.turns import turn
 from grpo_torch.models.wrappers import Wrapping, is_sharded
-from grpo_torch.tree.attention import UnfitForTreeError
 
 _ADAPTER_STATE = ("active_adapter", "_disable_adapters")
 _SETS_OF_TYPES = [names for count in range(3) for names in itertools.combinations(TOKEN_TYPES, count)]

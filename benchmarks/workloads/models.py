@@ -1,8 +1,7 @@
-"""The batches and models of the whole-update benchmarks, with new lengths at every step."""
+"""The models of the whole-update benchmarks."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import numpy as np
 import torch
 from transformers import (
     AutoConfig,
@@ -12,40 +11,11 @@ from transformers import (
     PreTrainedModel,
 )
 
-GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
-VOCABULARY = 151_936 if GPU else 1000
-SHRINK = 1 if GPU else 32  # without a GPU, lengths and widths are divided by this
-
-
-class Workload(NamedTuple):
-    """Prompts are uniform in length, and completions lognormal."""
-
-    prompts: tuple[int, int]
-    median: int
-    limit: int
-    spread: float = 0.6
-    rows: int = 32
-    group: int = 8
-
-
-REASONING = Workload((60, 200), 600, 2048)
-LONG_PROMPT = Workload((1500, 2500), 250, 1024)
-LONG_REASONING = Workload((60, 200), 6000, 16_384, rows=8)
+from workloads.rollouts import DEVICE, GPU, SHRINK, TEXT_IDS, VOCABULARY
 
 Family = Literal["qwen2.5", "experts", "qwen3.5", "latent", "qwen3-vl"]
-IMAGE_TOKENS = {"<|vision_start|>": VOCABULARY - 4, "<|vision_end|>": VOCABULARY - 3}
-IMAGE_TOKENS |= {"<|image_pad|>": VOCABULARY - 2, "<|video_pad|>": VOCABULARY - 1}
-
-
-def draw(workload: Workload, rng: np.random.Generator) -> tuple[list[list[int]], list[list[int]]]:
-    """One prompt for each group, and one completion for each row. Id 0 ends a text, and is not drawn."""
-    prompts = rng.integers(*workload.prompts, workload.rows // workload.group, endpoint=True)
-    completions = rng.lognormal(np.log(workload.median), workload.spread, workload.rows).round().clip(2, workload.limit)
-    return tuple(
-        [rng.integers(1, min(IMAGE_TOKENS.values()), max(int(length) // SHRINK, 2)).tolist() for length in lengths]
-        for lengths in (prompts, completions)
-    )
+_MARKS = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
+IMAGE_TOKENS = dict(zip(_MARKS, range(TEXT_IDS, VOCABULARY), strict=True))
 
 
 def _text_config(
