@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from counting import COMPLETION_LENGTH, PROMPT_LENGTH
 
-from grpo_jax import TokenTree
+from grpo_jax import TokenTree, tree_attention
 
 WIDTH, HEADS, LAYERS = 64, 4, 2
 # Shapes are static under jit, so a support has room for this many ids, and the sampler keeps no more.
@@ -20,13 +20,7 @@ def attend(qkv: jax.Array, tree: TokenTree[jax.Array] | None) -> jax.Array:
     """[B, L, 3, heads, D] to [B, L, heads, D], or on a tree the same with N in place of B and L."""
     if tree is None:
         return jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2), is_causal=True)
-    # Only attention mixes tokens, so only it needs the rows. Their padding, an index of -1, goes to their ends.
-    rows = jnp.take_along_axis(tree.index, jnp.argsort(tree.index < 0, stable=True), axis=1)
-    attended = attend(qkv[rows], None)
-    # The rows that share a token agree on its value, so any one of them serves.
-    numbers = jnp.arange(rows.size).reshape(rows.shape)
-    places = jnp.zeros_like(tree.ids).at[rows].set(numbers, mode="drop", wrap_negative_indices=False)
-    return attended.reshape(rows.size, *attended.shape[2:])[places]
+    return tree_attention(*jnp.unstack(qkv, axis=1), tree)
 
 
 @jax.tree_util.register_dataclass

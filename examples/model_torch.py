@@ -11,7 +11,7 @@ import torch
 from counting import COMPLETION_LENGTH, PROMPT_LENGTH
 from torch import Tensor, nn
 
-from grpo_torch import TokenTree
+from grpo_torch import TokenTree, tree_attention
 
 WIDTH, HEADS, LAYERS = 64, 4, 2
 
@@ -20,12 +20,7 @@ def attend(qkv: Tensor, tree: TokenTree[Tensor] | None) -> Tensor:
     """[B, L, 3, heads, D] to [B, L, heads, D], or on a tree the same with N in place of B and L."""
     if tree is None:
         return nn.functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True).transpose(1, 2)
-    # Only attention mixes tokens, so only it needs the rows. Their padding, an index of -1, goes to their ends.
-    rows = tree.index.gather(1, (tree.index < 0).argsort(stable=True))
-    # The rows that share a token agree on its value, so any one of them serves. The spare last place takes the padding.
-    places = rows.new_zeros(len(qkv) + 1)
-    places[rows.flatten()] = torch.arange(rows.numel(), device=rows.device)
-    return attend(qkv[rows], None).flatten(0, 1)[places[:-1]]
+    return tree_attention(*qkv.unbind(1), tree)
 
 
 class Block(nn.Module):

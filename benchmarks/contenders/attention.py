@@ -16,6 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 import grpo_jax
 import grpo_torch
 from grpo_jax.semantics.tree.builder import build_tree, offsets_of
+from grpo_torch.tree import schedule_of
 from grpo_torch.tree.gather import gather
 from grpo_torch.tree.paths import Rectangle, over_rectangles, paths_of
 from workloads.rollouts import DEVICE, GPU
@@ -128,7 +129,7 @@ def eager_on_copies(problem: Problem) -> Bind | None:
     """What a model with sinks has: scores in memory, here on rectangles of rows."""
     if not problem.sinks:
         return None
-    rectangles, group = paths_of(problem.tree()._schedule).rectangles("eager"), problem.heads[0] // problem.heads[1]
+    rectangles, group = paths_of(schedule_of(problem.tree())).rectangles("eager"), problem.heads[0] // problem.heads[1]
 
     def on_rows(sinks: Tensor, shape: Rectangle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         distance = (

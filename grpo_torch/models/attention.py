@@ -81,7 +81,7 @@ class _Layer(NamedTuple):
     mask: TreeMask
     options: dict[str, Any]
 
-    def __call__(self, shape: Rectangle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def on_rows(self, shape: Rectangle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         options, mask = self.options, self.mask.of_rows(shape)
         if options.get("position_ids") is not None:
             positions = torch.arange(shape.first, shape.first + shape.queries, device=query.device)
@@ -121,9 +121,11 @@ def _tried(layer: _Layer, operands: tuple[Tensor, ...]) -> tuple[bool, bool] | N
     drawn[0] *= sizes[:, None] / (attention.scale * width**0.5)
     query, key, value = (x.bfloat16().to(device, torch.float32) for x in drawn)
     with torch.autocast(device.type, enabled=False):
-        found, errors = layer(_TRIAL, query, key, value).transpose(1, 2), {}
+        found, errors = layer.on_rows(_TRIAL, query, key, value).transpose(1, 2), {}
         for capped, sunk in itertools.product(*([False] if x is None else [True, False] for x in (softcap, sinks))):
-            wanted = from_scores(layer.attention(width, capped), 0, query, key, value, *[sinks] * sunk)
+            wanted = from_scores(
+                layer.attention(width, capped), 0, query, key, value, *[options["s_aux"]] if sunk else ()
+            )
             errors[capped, sunk] = float((found - wanted).norm() / wanted.norm()) if found.shape == wanted.shape else 1
     best = min(errors, key=errors.__getitem__)
     return best if errors[best] < _TRIAL_TOLERANCE else None
@@ -155,7 +157,7 @@ def _as_the_function_does(layer: _Layer, operands: tuple[Tensor, ...]) -> Tensor
     if (applied := _applied(layer, operands)) is not None:
         return _as_tree_attention(layer, operands, *applied)
     tree = layer.mask.tree
-    return over_rectangles(layer, paths_of(tree.schedule).rectangles(tree.implementation), *operands)
+    return over_rectangles(layer.on_rows, paths_of(tree.schedule).rectangles(tree.implementation), *operands)
 
 
 def attend_on_tree(

@@ -13,6 +13,9 @@ from grpo_torch.autodiff import breaks_the_graph
 from grpo_torch.tree.attention import attend, autocast_dtype
 from grpo_torch.tree.paths import uploaded
 
+# An attribute of a tree's `index`. On the tuple, the compiler would not see it, and DDP and FSDP would drop it.
+_SCHEDULE = "_grpo_schedule"
+
 
 @breaks_the_graph
 def token_tree(
@@ -35,14 +38,18 @@ def token_tree(
     tree, schedule = shared.token_tree(
         xp, lambda x: torch.from_numpy(x).to(input_ids.device), input_ids, attention_mask, size, fixed=size is not None
     )
-    tree._schedule = uploaded(schedule, input_ids.device)
+    setattr(tree.index, _SCHEDULE, uploaded(schedule, input_ids.device))
     return tree
 
 
 @breaks_the_graph
 def _found_again(tree: TokenTree[Tensor]) -> Schedule[Tensor]:
-    tree._schedule = uploaded(shared.lost_schedule(xp, tree, fixed=False), tree.ids.device)
-    return tree._schedule
+    setattr(tree.index, _SCHEDULE, schedule := uploaded(shared.lost_schedule(xp, tree, fixed=False), tree.ids.device))
+    return schedule
+
+
+def schedule_of(tree: TokenTree[Tensor]) -> Schedule[Tensor]:
+    return getattr(tree.index, _SCHEDULE) if hasattr(tree.index, _SCHEDULE) else _found_again(tree)
 
 
 def tree_attention(
@@ -77,5 +84,5 @@ def tree_attention(
     cast = [x.to(autocast_dtype(x)) if isinstance(x, Tensor) else x for x in (query, key, value)]
     query, key, value, sinks = shared.checked_operands(xp, cast[0], cast[1], cast[2], tree, sinks)
     attention = shared.attention_of(query.shape[2], scale, window, softcap)
-    schedule = _found_again(tree) if tree._schedule is None else tree._schedule
+    schedule = schedule_of(tree)
     return attend(query, key, value, sinks, schedule, attention, backend)

@@ -65,9 +65,10 @@ def attend(
     attention: Attention,
     backend: object = None,
 ) -> Tensor:
-    is_compiling, width = torch.compiler.is_compiling(), max(query.shape[2], value.shape[2])
+    is_compiling = torch.compiler.is_compiling()
+    is_wide = True if max(query.shape[2], value.shape[2]) > 256 else False  # noqa: SIM210  # so that it is no symbol
     takes_kernels = _operators().takes_kernels if is_compiling else takes_attention_kernels
-    if takes_kernels(backend, query.device, query.dtype, bool(width > 256)):
+    if takes_kernels(backend, query.device, query.dtype, is_wide):
         return _InKernels.apply(query, key, value, sinks, schedule, attention)
     portably = _operators().Portably.apply if is_compiling else native.attend
     return portably(query, key, value, sinks, schedule, attention)

@@ -64,7 +64,7 @@ def attend_backward(
     return _Gradients(*attention_kernels().attend_backward(*given))
 
 
-@operator(_output)
+@operator(lambda *given: _output(*given))
 def attend_portably(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, schedule: Schedule[Tensor], attention: Attention
 ) -> Tensor:

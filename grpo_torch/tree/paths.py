@@ -108,8 +108,8 @@ def uploaded(schedule: Schedule[Ints], device: torch.device) -> Schedule[Tensor]
 def paths_of(schedule: Schedule[Tensor]) -> Paths:
     """Only a copy of what `uploaded` returned has to be read back."""
     if schedule.branches not in _PATHS:
-        tables = (np.array(x.tolist(), np.int64).reshape(x.shape) for x in (schedule.branches, schedule.paths))
-        _PATHS[schedule.branches] = Paths(*tables, device=schedule.paths.device)
+        branches, paths = (np.array(x.tolist(), np.int64).reshape(x.shape) for x in (schedule.branches, schedule.paths))
+        _PATHS[schedule.branches] = Paths(branches, paths, schedule.paths.device)
     return _PATHS[schedule.branches]
 
 

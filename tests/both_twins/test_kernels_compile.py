@@ -47,6 +47,15 @@ def test_the_gradient_starts_its_loads_together_and_spills_nothing():
     assert capped.count("L") == 2 and "S" not in capped
 
 
+@pytest.mark.parametrize(
+    ("target", "copies"), [("sm90", ["cp.async.bulk.tensor"]), ("sm86", ["cp.async.cg"]), ("gfx942", [])]
+)
+def test_attention_fits_each_gpu_and_loads_ahead(target, copies):
+    report = offline_triton(target, "attention_variants")
+    assert report["kernels"] == ["attend_kernel", "query_gradient_kernel", "key_gradient_kernel"]
+    assert (report["copies"], report["compiled_by_a_new_tree"]) == ([copies] * 3, 0)
+
+
 def test_on_rocm_a_large_tensor_does_not_get_a_small_one_s_kernel():
     assert offline_triton("gfx942", "small_then_large")["pointers_of_32_bits"] == [3, 3, 1]
 

@@ -5,6 +5,8 @@ import pytest
 from trees import assert_exact, attended, errors, exact, group, problem, random_rows
 from twins import BFLOAT16, DEVICE
 
+from grpo_torch.tree import schedule_of
+
 ON_GPU = DEVICE.type == "cuda"
 KERNELS = ("triton", "pallas")
 pytestmark = pytest.mark.filterwarnings("error:Attention on the tree takes")
@@ -34,7 +36,7 @@ def test_a_prompt_whose_queries_are_split_into_parts(twin):
     rng = np.random.default_rng(0)
     for window in (None, 150):
         given = problem(rng, group(rng, 140, [300, 1, 290, 33, 400]), heads=(1, 1), window=window)
-        assert given.tree._schedule.parts[0, 2] == 4
+        assert schedule_of(given.tree).parts[0, 2] == 4
         assert_exact(twin.backend, given)
 
 
@@ -79,7 +81,7 @@ def outputs_by_row(backend, rows, table, **options):
 
 
 def matmul_in_float64(a, b, dtype, matmul=np.matmul):
-    """For Pallas's interpreter. A CPU's float32 matmul rounds a row by its place in the tile, which a GPU's does not."""
+    """For Pallas's interpreter. Unlike a GPU's, a CPU's float32 matmul rounds a row by its place in the tile."""
     return matmul(a, b, dtype=np.float64).astype(dtype)
 
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import topologies
 
 import grpo_jax
@@ -98,11 +99,37 @@ def compiled_kernels(loss, leaves, device):
     return lowered.out_info[1].provenance["backend"], kernels
 
 
+def attention_kernels(device, width, value_width, sharded=False, **options):
+    def total(operands, tree):
+        *heads, sinks = operands
+        return grpo_jax.tree_attention(*heads, tree, sinks=sinks, **options).sum()
+
+    gradient, mesh = jax.grad(total), jax.sharding.Mesh([device], "x")
+    if sharded:
+        gradient = jax.shard_map(gradient, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    shapes = (1001, 6, width), (1001, 2, width), (1001, 2, value_width), (6,)
+    given = [np.zeros(shape, jnp.bfloat16) for shape in shapes], grpo_jax.token_tree(np.ones((2, 900), int), size=1001)
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P())), given
+    )
+    return jax.jit(gradient).lower(*placed).compile().as_text().count('custom_call_target="mosaic_gpu')
+
+
+ATTENTION = {
+    "heads of 64": ((64, 64), {"window": 128}),
+    "heads of 128": ((128, 128), {"sharded": True}),
+    "latent attention": ((192, 128), {}),
+    "heads of 256": ((256, 256), {"window": 128, "softcap": 50.0}),
+}
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", "Using the slower")
     device = pretend_an_h100()
     known = cases(device)
-    for name in sys.argv[1:] or known:
-        backend, kernels = compiled_kernels(*known[name], device)
+    for name in sys.argv[1:] or [*known, *ATTENTION]:
+        if name in ATTENTION:
+            backend, kernels = "pallas", attention_kernels(device, *ATTENTION[name][0], **ATTENTION[name][1])
+        else:
+            backend, kernels = compiled_kernels(*known[name], device)
         print(f"{name}: {kernels} kernels of {backend}")
         assert backend == "pallas" and kernels >= 2

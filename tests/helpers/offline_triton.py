@@ -23,7 +23,8 @@ from grpo_jax.semantics.records import Backward, RowStats, Slopes, Softmax
 from grpo_torch.kernels import BACKENDS
 
 TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
-SHARED_BYTES = {"sm90": 227 * 1024, "gfx942": 64 * 1024}
+TARGETS |= {"sm86": GPUTarget("cuda", 86, 32)}
+SHARED_BYTES = {"sm90": 227 * 1024, "sm86": 99 * 1024, "gfx942": 64 * 1024}
 
 
 def _with_addresses(x):
@@ -185,6 +186,32 @@ def gradient_schedules(driver):
     letters = {"LDG.E.EF.128": "L", "MUFU.EX2": "e", "STL": "S"}
     listings = [get_sass(kernel.binary) for kernel in driver.kernels if kernel.name == "row_gradient_kernel"]
     return ["".join(map(letters.get, re.findall("|".join(letters), text))).strip("e") for text in listings]
+
+
+def attention_variants(driver):
+    """The widest heads of each tiling, which must fit shared memory. Then other trees, which must compile nothing."""
+    driver.check_direct_launches()
+
+    def attend(tokens, width, value_width, **options):
+        tree = grpo_torch.token_tree(torch.arange(tokens).view(2, -1))
+        shapes = (4, width), (2, width), (2, value_width)
+        operands = [torch.zeros(tokens, *shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+        grpo_torch.tree_attention(*operands, tree, backend="triton", **options).sum().backward()
+
+    attend(6, 128, 128)
+    plain = [kernel for kernel in driver.kernels if not kernel.name.startswith("add_parts")]
+    attend(6, 256, 256, window=3, softcap=5.0, sinks=torch.zeros(4))
+    if driver.target == "sm90":
+        attend(6, 192, 128)
+        attend(6, 64, 64)
+    before = len(driver.kernels)
+    attend(1024, 128, 128, scale=0.5)
+    attend(2, 256, 256, window=16, softcap=1.0, sinks=torch.zeros(4))
+    return {
+        "kernels": [kernel.name for kernel in plain],
+        "compiled_by_a_new_tree": len(driver.kernels) - before,
+        "copies": [sorted({*re.findall(r"cp\.async\.(?:bulk\.tensor|cg)", kernel.ptx)}) for kernel in plain],
+    }
 
 
 def small_then_large(driver):

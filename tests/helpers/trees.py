@@ -61,10 +61,11 @@ def problem(rng, rows, heads=(2, 1), widths=(64, 64), dtype=BFLOAT16, sinks=Fals
 
 def exact(given):
     """The output and the gradients. Each token is scored in the first row that has it."""
-    leaves = [torch.tensor(x.astype(np.float64), device=DEVICE, requires_grad=True) for x in given.operands]
+    device = DEVICE if len(given.upstream) > 10_000 else "cpu"  # workers take turns on a GPU, which is slow
+    leaves = [torch.tensor(x.astype(np.float64), device=device, requires_grad=True) for x in given.operands]
     (query, key, value, *sinks), options = leaves, given.options
     output = query.new_zeros(given.upstream.shape)
-    upstream, done = torch.tensor(given.upstream.astype(np.float64), device=DEVICE), torch.zeros(len(query), dtype=bool)
+    upstream, done = torch.tensor(given.upstream.astype(np.float64), device=device), torch.zeros(len(query), dtype=bool)
     for row in given.tree.index:
         row = row[row >= 0]
         for places in (~done[row]).nonzero()[:, 0].split(1024):
@@ -72,7 +73,7 @@ def exact(given):
             scores = torch.einsum("qhd,khd->hqk", query[row[places]], k) * options.get("scale", k.shape[2] ** -0.5)
             if cap := options.get("softcap"):
                 scores = cap * torch.tanh(scores / cap)
-            distance = (places[:, None] - torch.arange(len(row))).to(DEVICE)
+            distance = (places[:, None] - torch.arange(len(row))).to(device)
             scores = scores.masked_fill((distance < 0) | (distance >= (options.get("window") or len(row))), -torch.inf)
             weights = torch.cat([scores, *(x[:, None, None].expand(-1, len(places), 1) for x in sinks)], 2).softmax(2)
             attended = torch.einsum("hqk,khd->qhd", weights[..., : len(row)], v)

@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -28,7 +31,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import grpo_torch
 from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
-from grpo_torch.tree import attention
+from grpo_torch.models import attention
 
 BATCH = make_groups()
 EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 16}
@@ -334,8 +337,8 @@ def test_a_checkpoint_around_each_layer_takes_the_tree():
     assert_right(model, BATCH, "tree", wanted)
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="the one kernel needs a GPU")
-def test_the_one_kernel_compiles_into_the_models_graph():
+@pytest.mark.skipif(DEVICE != "cuda", reason="the kernels need a GPU to be compiled")
+def test_the_kernels_compile_into_the_models_graph():
     torch.compiler.reset()
     model, graphs = tiny_model("qwen2").train(), []
     model.gradient_checkpointing_enable()
@@ -346,7 +349,7 @@ def test_the_one_kernel_compiles_into_the_models_graph():
             result = our_loss(compiled, batch, layout="tree")
         result.loss.backward()
         assert_gradients(gradients_of(model), expected(model, batch)[2], 0.1)
-    assert any("varlen" in graph.print_readable(False) for graph in graphs)
+    assert any("grpo.attend" in graph.print_readable(False) for graph in graphs)
 
 
 def test_attention_dropout_is_kept():
@@ -378,49 +381,81 @@ def test_other_models_still_compile_whole():
         assert_right(compiled, BATCH, "padded", expected(model, BATCH))
 
 
-def rows_of_many_lengths(
-    query, key, value, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, **_
-):
-    """What PyTorch's kernel computes."""
-    assert query_offsets.diff().max() <= most_queries
-    assert key_offsets.diff().max() == most_keys
-    parts = []
-    for a, b, c, d in zip(query_offsets, query_offsets[1:], key_offsets, key_offsets[1:], strict=False):
-        distance = torch.arange(d - c)[a - b :, None] - torch.arange(d - c)
-        seen = (distance >= 0) & ((distance <= window_size[0]) | (window_size[0] < 0))
-        operands = (x.transpose(0, 1) for x in (query[a:b], key[c:d], value[c:d]))
-        parts.append(nn.functional.scaled_dot_product_attention(*operands, seen, scale=scale, enable_gqa=True))
-    return torch.cat(parts, 1).transpose(0, 1)
-
-
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """On a CPU, the one kernel is stood in for, in float32."""
-    calls, kernel = [], attention.varlen_attn if DEVICE == "cuda" else rows_of_many_lengths
-    monkeypatch.setattr(attention, "varlen_attn", lambda *args, **more: calls.append(1) or kernel(*args, **more))
+    """Whether each call had a cap, and sinks. On a CPU, the portable backend stands in for the kernels."""
+    calls, attend = [], attention.attend
+
+    def noted(query, key, value, sinks, schedule, options):
+        calls.append((options.softcap is not None, sinks is not None))
+        return attend(query, key, value, sinks, schedule, options)
+
+    monkeypatch.setattr(attention, "attend", noted)
     if DEVICE == "cpu":
-        monkeypatch.setattr(attention, "has_one_kernel", lambda _: True)
-        monkeypatch.setattr(attention, "_fused_dtype", lambda query, *_: query.dtype)
+        monkeypatch.setattr(attention, "has_kernels", lambda _: True)
+        monkeypatch.setattr(attention, "attention_obstacle", lambda *_: None)
     return calls
 
 
-def assert_right_in_one_kernel(model, layout, reference=None, **keywords):
+def assert_right_in_half_precision(model, layout, reference=None):
     wanted = expected(reference or model, BATCH)
-    if DEVICE == "cpu":
-        return assert_right(model, BATCH, layout, wanted, layout=layout, **keywords)
     with torch.autocast(DEVICE, torch.float16):
-        result = our_loss(model, BATCH, layout=layout, **keywords)
+        result = our_loss(model, BATCH, layout=layout)
     (1024 * result.loss).backward()
     assert_gradients([x / 1024 for x in gradients_of(model)], wanted[2], 0.05)
 
 
+def assert_right_in_the_kernels(model, layout, reference=None):
+    if DEVICE == "cuda":
+        return assert_right_in_half_precision(model, layout, reference)
+    assert_right(model, BATCH, layout, expected(reference or model, BATCH), layout=layout)
+
+
 @pytest.mark.parametrize("layout", ["tree", "padded"])
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_which_attention_takes_one_kernel(kernel_calls, kind, layout):
+def test_which_attention_takes_the_kernels(kernel_calls, kind, layout):
     model = tiny_model(kind).train()
     model.gradient_checkpointing_enable()
-    assert_right_in_one_kernel(model, layout)
-    assert bool(kernel_calls) == (kind not in ("gemma2", "gpt_oss"))
+    assert_right_in_the_kernels(model, layout)
+    is_eager = kind in ("gemma2", "gpt_oss")
+    assert set(kernel_calls) == (set() if is_eager and layout == "padded" else {(kind == "gemma2", kind == "gpt_oss")})
+
+
+def test_the_kernels_themselves_in_a_model(monkeypatch, request):
+    if DEVICE == "cpu" and "TRITON_INTERPRET" not in os.environ:  # which must be set before Triton is imported
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "--confcutdir",
+            request.path.parent,
+            f"{request.path}::{request.node.name}",
+        ]
+        subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, check=True, timeout=600)
+        return
+    monkeypatch.setattr(attention, "attend", functools.partial(attention.attend, backend="triton"))
+    for kind in ("qwen2", "gemma2", "gpt_oss"):
+        model = tiny_model(kind).train()
+        model.gradient_checkpointing_enable()
+        assert_right_in_half_precision(model, "tree")
+
+
+def test_a_cap_that_the_models_attention_ignores_is_left_out(kernel_calls):
+    assert_right_in_the_kernels(tiny_model("gemma2", attn_implementation="sdpa"), "tree")
+    assert set(kernel_calls) == {(False, False)}
+
+
+@pytest.mark.parametrize("is_disguised", [False, True])
+def test_another_attention_function_is_the_one_that_runs(kernel_calls, monkeypatch, is_disguised):
+    from transformers.models.llama import modeling_llama
+
+    def halved(*args, own=modeling_llama.eager_attention_forward, **options):
+        return own(*args, **options)[0] / 2, None
+
+    halved.__module__ = modeling_llama.__name__ if is_disguised else __name__
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", halved)
+    assert_right_in_the_kernels(tiny_model(attn_implementation="eager"), "tree")
+    assert not kernel_calls
 
 
 @pytest.mark.parametrize("change", ["a copy", "in place", "the padding", "a checkpoint"])
@@ -439,7 +474,7 @@ def test_padded_rows_keep_a_mask_that_the_model_changes(kernel_calls, change):
     else:
         for module in [model.model] if change == "the padding" else model.model.layers:
             module.register_forward_pre_hook(hide_the_second_token, with_kwargs=True)
-    assert_right_in_one_kernel(model, "padded")
+    assert_right_in_the_kernels(model, "padded")
     assert not kernel_calls
 
 
@@ -451,15 +486,14 @@ def test_compiled_padded_rows_compile_nothing_new(kernel_calls, fullgraph):
     options = {"dynamic": True, "fullgraph": fullgraph}
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward, **options)
     for _ in range(3):
-        assert_right_in_one_kernel(compiled, "padded", model)
+        assert_right_in_the_kernels(compiled, "padded", model)
         counts.append(len(graphs))
     assert counts[0] == counts[-1] > 0
 
 
-def test_without_flash_attention_the_model_attends_in_blocks(kernel_calls):
+def test_the_tree_does_not_need_flash_attention():
     with sdpa_kernel(SDPBackend.MATH):
-        assert_right_in_one_kernel(tiny_model(), "tree")
-    assert not kernel_calls
+        assert_right_in_the_kernels(tiny_model(), "tree")
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.bool, torch.bfloat16])

@@ -28,11 +28,9 @@ class _Fields(NamedTuple, Generic[ArrayT]):
 
 
 class TokenTree(_Fields[ArrayT], Generic[ArrayT]):
-    """Each distinct prefix of a batch's rows, once and in depth-first order: `ids`, `positions`, `ends` and `index`.
+    """Each distinct prefix of a batch's rows, once and in depth-first order: `ids`, `positions`, `ends` and `index`."""
 
-    Beside these fields, it carries the tables by which `tree_attention` walks it.
-    """
-
+    # In JAX, further leaves: the tables by which `tree_attention` walks it.
     _schedule: Schedule[ArrayT] | None = None
     _paging: Paging[ArrayT] | None = None
 
@@ -79,9 +77,11 @@ def lost_schedule(xp: Framework[A], tree: TokenTree[A], fixed: bool) -> Schedule
     index = xp.to_numpy(tree.index).astype(np.int64)
     branches = Branches.of(rows := [row[row >= 0] for row in index])
     paths = branches.paths()
-    if branches.own.sum() > len(tree.ids) or not all(map(np.array_equal, paths, (rows[row] for row in branches.rows))):
+    if branches.own.sum() > tree.ids.shape[0] or not all(
+        map(np.array_equal, paths, (rows[row] for row in branches.rows))
+    ):
         raise ValueError("tree.index does not describe a tree of tree.ids. Pass the tree as token_tree returns it.")
-    return schedule_of(branches, paths, len(tree.ids), index.shape[1] if fixed else None)
+    return schedule_of(branches, paths, tree.ids.shape[0], index.shape[1] if fixed else None)
 
 
 def checked_operands(

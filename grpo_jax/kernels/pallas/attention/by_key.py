@@ -87,7 +87,7 @@ class ByKey:
             return state[0] + 1, step(lax.div(index, group), work.key_head * group + lax.rem(index, group), *state)
 
         if window is None:
-            return loop(work.first * group, pl.cdiv(work.stop, QUERIES) * group, one, (jnp.int32(0), carry))
+            return loop(work.first * group, (work.stop + QUERIES - 1) // QUERIES * group, one, (jnp.int32(0), carry))
 
         def branch_step(index: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
             branch = tiles.record(Branch, given.schedule.branches, index)
@@ -150,10 +150,9 @@ class ByKey:
 
             is_edge = (start < work.part.key + row + ROWS) | (start + QUERIES > work.part.nearest_end)
             weights = lax.cond(is_edge | (window is not None), lambda: weigh(masked(z, start, slot)), lambda: weigh(z))
-            pulled = by_weight[...] if wanted[0] else None
-            by_key, by_value = (tiles.Sums(*pair, self.interpreted) for pair in zip(sums, totals, strict=True))
             if wanted[0]:
-                slopes = att.dot_slopes(z, weights, pulled, of_queries(slot, 1), softcap).astype(dtype)
+                slopes = att.dot_slopes(z, weights, by_weight[...], of_queries(slot, 1), softcap).astype(dtype)
+            by_key, by_value = (tiles.Sums(*pair, self.interpreted) for pair in zip(sums, totals, strict=True))
             if wanted[1]:
                 by_value.queue(weights.astype(dtype), upstream)
             if wanted[0]:

@@ -22,6 +22,7 @@ from grpo_jax.kernels.pallas.mosaic import Ref
 from grpo_jax.semantics.formulas import attention as att
 from grpo_jax.semantics.formulas.attention import Packing
 from grpo_jax.semantics.formulas.softmax import EXCLUDED, LOWEST
+from grpo_jax.semantics.records import present
 from grpo_jax.semantics.tree.interface import Attention
 from grpo_jax.semantics.tree.schedule import PAGE
 
@@ -68,7 +69,7 @@ class _Softmax(NamedTuple):
     shrink: Array | None = None
 
     def shrunk(self) -> list[Array]:
-        return [x * att.along(XP, self.shrink, x) for x in self.totals]
+        return [x * att.along(XP, present(self.shrink), x) for x in self.totals]
 
 
 def _own_rows(start: Array | int = 0) -> Any:
@@ -237,7 +238,7 @@ class ByQuery:
             position, slot = _positions(at), memory.query_ring.slot(at.query_turn)
             query, upstream = (Tiles(views).operand(slot, _own_rows()) for views in memory.queries)
             log2_total, mean = (
-                tiles.load_rows(ref.at[at.key_head, _own_rows(at.walk.place)])
+                tiles.load_rows(present(ref).at[at.key_head, _own_rows(at.walk.place)])
                 for ref in (given.log2_totals, given.means)
             )
 

@@ -62,7 +62,8 @@ def record(kind: Callable[..., Record], table: Ref, row: Position, first: Positi
 
 
 def loop(first: Position, stop: Position, step: Callable[[Array, Any], Any], carry: Any = None) -> Any:
-    return lax.fori_loop(jnp.int32(first), jnp.int32(stop), step, carry)
+    # Under shard_map, jax 0.11 marks a loaded value as varying and a sum as not, and the counter must keep its type.
+    return lax.fori_loop(jnp.int32(first) + 0, jnp.int32(stop), step, carry)
 
 
 class Tiles:
@@ -169,17 +170,17 @@ def launch(
     compute: Callable[..., None],
     given: object,
     results: object,
-    scratch: object,
+    scratch: tuple[Any, ...],
     programs: int,
     groups: int,
     name: str,
     interpreted: bool,
 ) -> Any:
     """One warpgroup runs `load`, and `groups` others run `compute`. Each gets the three trees as references."""
-    (inputs, given_tree), (outputs, result_tree) = jax.tree.flatten(given), jax.tree.flatten(results)
+    inputs, outputs, structure = jax.tree.leaves(given), jax.tree.leaves(results), jax.tree.structure((given, results))
 
     def body(*refs: Ref) -> None:
-        trees = given_tree.unflatten(refs[: len(inputs)]), result_tree.unflatten(refs[len(inputs) : -1]), refs[-1]
+        trees = (*jax.tree.unflatten(structure, refs[:-1]), refs[-1])
 
         def role(work: Callable[..., None], registers: int, action: Any) -> None:
             if groups > 1:
@@ -203,4 +204,4 @@ def launch(
         interpret=interpreted and plgpu.InterpretGPUParams(),
     )
     found = jax.custom_batching.sequential_vmap(lambda *xs: call(*xs))(*inputs)
-    return result_tree.unflatten(varying_like(list(found), inputs))
+    return jax.tree.unflatten(jax.tree.structure(results), varying_like(list(found), inputs))

@@ -41,13 +41,13 @@ class Visits(NamedTuple):
     """Only tiles that have a query. With the empty ones among them, some programs would get far less to do."""
 
     table: Ref  # a `Walk`, and then each `Slab`
-    used: Ref  # how many rows
+    stops: Ref  # the row after each block's last
 
     @staticmethod
     def of(blocks: Array, packing: Packing, keys: int, window: int | None) -> "Visits":
         counts = att.query_tiles(Block(*blocks.T).count, packing)
         rows = jnp.arange(len(blocks) * TILE * packing.group // packing.rows, dtype=jnp.int32)
-        stops = counts.cumsum(dtype=jnp.int32)
+        stops = jnp.where(jnp.tri(len(blocks), dtype=bool), counts, 0).sum(1, dtype=jnp.int32)  # cumsum takes 3 kernels
         passed = stops <= rows[:, None]
         number, tile = passed.sum(1, dtype=jnp.int32), rows - jnp.where(passed, counts, 0).sum(1, dtype=jnp.int32)
         block = Block(*blocks.at[number].get(mode="clip").T)
@@ -59,7 +59,7 @@ class Visits(NamedTuple):
         )
         offsets, heads = att.query_of(tile[:, None], jnp.arange(0, packing.rows, SLAB, dtype=jnp.int32), packing)
         slabs = jnp.stack(Slab(block.start[:, None] + offsets, heads, block.count[:, None] - offsets), 2)
-        return Visits(jnp.concatenate([jnp.stack(walk, 1), slabs.reshape(len(rows), -1)], 1), stops[-1:])
+        return Visits(jnp.concatenate([jnp.stack(walk, 1), slabs.reshape(len(rows), -1)], 1), stops)
 
 
 class Visit(NamedTuple):
@@ -83,7 +83,7 @@ def each_visit(
     The key heads go one by one, so that their keys stay in L2. The programs deal tiles forth and back, which evens out
     their falling cost.
     """
-    program, used = lax.axis_index("program"), visits.used[0]
+    program, used = lax.axis_index("program"), visits.stops[visits.stops.shape[0] - 1]
 
     def dealt(deal: Array) -> Array:
         return deal * programs + jnp.where(deal & 1 == 0, program, programs - 1 - program)

@@ -65,7 +65,7 @@ def _operand(x: Value) -> Value:
 @triton.jit
 def gather(heads: Value, places: Value, W: tl.constexpr) -> Value:
     """Any of `[N · heads, D]`. The columns that fill up the last strip are 0."""
-    tile = ()
+    tile: Value = ()
     for strip in tl.static_range(W.strips):
         column = strip * W.strip + tl.arange(0, W.strip)[None, :]
         at = heads + places[:, None] * W.columns + column
@@ -76,7 +76,7 @@ def gather(heads: Value, places: Value, W: tl.constexpr) -> Value:
 @triton.jit
 def fetch(descriptor: Value, token: Value, head: Value, W: tl.constexpr) -> Value:
     """Neighbouring tokens of `[N, heads · D]`, by Hopper's copy engine. The next head fills up the last strip."""
-    tile = ()
+    tile: Value = ()
     for strip in tl.static_range(W.strips):
         tile += (_operand(descriptor.load([token, head * W.columns + strip * W.strip])),)
     return tile
@@ -96,7 +96,7 @@ def store(heads: Value, places: Value, inside: Value, tile: Value, W: tl.constex
 
 @triton.jit
 def zeros(ROWS: tl.constexpr, W: tl.constexpr) -> Value:
-    tile = ()
+    tile: Value = ()
     for _ in tl.static_range(W.strips):
         tile += (tl.zeros((ROWS, W.strip), tl.float32),)
     return tile
@@ -104,7 +104,7 @@ def zeros(ROWS: tl.constexpr, W: tl.constexpr) -> Value:
 
 @triton.jit
 def times(tile: Value, factor: Value) -> Value:
-    result = ()
+    result: Value = ()
     for strip in tl.static_range(len(tile)):
         result += (tile[strip] * factor,)
     return result
@@ -121,7 +121,7 @@ def dots(left: Value, right: Value) -> Value:
 
 @triton.jit
 def add_weighted(totals: Value, weights: Value, tile: Value) -> Value:
-    result = ()
+    result: Value = ()
     for strip in tl.static_range(len(tile)):
         result += (tl.dot(weights, tile[strip], totals[strip]),)
     return result
