@@ -14,7 +14,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -148,8 +148,10 @@ def main() -> None:
         names = arguments.cases[first : first + cores]
         with context.Manager() as manager, ProcessPoolExecutor(len(names), context, max_tasks_per_child=1) as pool:
             one = partial(measure, arguments.contenders, arguments.seed, manager.Barrier(len(names)), manager.Lock())
-            for name, cases[name] in zip(names, pool.map(one, map(CASES.get, names)), strict=True):
-                print(describe(name, cases[name]), flush=True)
+            running = {pool.submit(one, CASES[name]): name for name in names}
+            for done in as_completed(running):
+                cases[running[done]] = done.result()
+                print(describe(running[done], done.result()), flush=True)
     print(device := torch.cuda.get_device_name() if GPU else "No GPU: toy lengths on the CPU. The times mean nothing.")
     if arguments.output:
         arguments.output.write_text(json.dumps({"device": device, "cases": cases}, indent=1) + "\n")

@@ -80,7 +80,6 @@ def takes_attention_kernels(backend: object, device: torch.device, dtype: torch.
     return is_tuned and not leaves_the_kernels(attention_obstacle(dtype, is_wide), "native")
 
 
-@functools.cache
 def attention_kernels() -> ModuleType:
     from grpo_torch.kernels.triton import attention
 

@@ -123,7 +123,7 @@ def test_compiled():
     wanted = expected(model, BATCH)
     assert_own_logits(compiled, wanted, BATCH)
     count = len(graphs)
-    assert any("scaled_dot_product_attention" in graph.code for graph in graphs)
+    assert any("grpo.attend" in graph.print_readable(False) for graph in graphs)
     assert_own_logits(compiled, wanted, BATCH)
     assert len(graphs) == count
 
