@@ -54,6 +54,7 @@ def test_attention_fits_each_gpu_and_loads_ahead(target, copies):
     report = offline_triton(target, "attention_variants")
     assert report["kernels"] == ["attend_kernel", "query_gradient_kernel", "key_gradient_kernel"]
     assert (report["copies"], report["compiled_by_a_new_tree"]) == ([copies] * 3, 0)
+    assert report["counters_of_branches"] == 2  # the branch, and the first tile of queries that is not done
 
 
 def test_on_rocm_a_large_tensor_does_not_get_a_small_one_s_kernel():

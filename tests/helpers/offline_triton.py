@@ -47,7 +47,7 @@ class Driver:
         def text(suffix):
             return "".join(Path(path).read_text() for file, path in files.items() if file.endswith(suffix))
 
-        self.kernels.append(SimpleNamespace(name=name, ttir=text(".ttir"), ptx=text(".ptx")))
+        self.kernels.append(SimpleNamespace(name=name, ttir=text(".ttir"), ttgir=text(".ttgir"), ptx=text(".ptx")))
 
     def get_current_target(self):
         return TARGETS[self.target]
@@ -201,6 +201,7 @@ def attention_variants(driver):
     attend(6, 128, 128)
     plain = [kernel for kernel in driver.kernels if not kernel.name.startswith("add_parts")]
     attend(6, 256, 256, window=3, softcap=5.0, sinks=torch.zeros(4))
+    windowed = next(kernel for kernel in reversed(driver.kernels) if kernel.name == "key_gradient_kernel")
     if driver.target == "sm90":
         attend(6, 192, 128)
         attend(6, 64, 64)
@@ -209,6 +210,7 @@ def attention_variants(driver):
     attend(2, 256, 256, window=16, softcap=1.0, sinks=torch.zeros(4))
     return {
         "kernels": [kernel.name for kernel in plain],
+        "counters_of_branches": re.search(r"scf\.while .* : \((.*)\) ->", windowed.ttgir)[1].count("i32"),
         "compiled_by_a_new_tree": len(driver.kernels) - before,
         "copies": [sorted({*re.findall(r"cp\.async\.(?:bulk\.tensor|cg)", kernel.ptx)}) for kernel in plain],
     }

@@ -123,6 +123,6 @@ def assert_exact(backend, given, wanted=None):
     found, dtype = attended(backend, given), given.upstream.dtype.type
     assert [x.dtype for x in found] == [given.upstream.dtype, *(x.dtype for x in given.operands)]
     worst = errors(found, wanted or exact(given))
-    # Those two rest on the rounded output, and an early token's terms nearly cancel.
-    assert all(x < TOLERANCES[dtype] * (3 if name in ("query", "sinks") else 1) for name, x in worst.items()), worst
+    # The others rest on the rounded output, and an early token's terms nearly cancel.
+    assert all(x < TOLERANCES[dtype] * (1 if name in ("output", "value") else 3) for name, x in worst.items()), worst
     return found

@@ -120,11 +120,14 @@ def key_gradient_kernel(
     given = query, upstream, per_query, query_tiles, upstream_tiles, per_query_tiles
     options = positions, scale, softcap, window, tokens
     if S.windowed:
-        for index in steps(part.first_branch, part.stop_branch):
+        # Not a `for`: Triton 3.6 would drop `first` from what it carries, as only an inner loop's bounds use it.
+        index = part.first_branch
+        while index < part.stop_branch:
             at = branches + index * _BRANCH_FIELDS
             branch = Branch(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
             begin, first = att.queries_in_window(XP, part, branch, first, stop, window, S.packing.rows)
             sums = _add_queries(sums, begin, first, held, given, options, S)
+            index += 1
     else:
         sums = _add_queries(sums, first, tl.cdiv(stop, S.packing.rows), held, given, options, S)
     places = part.parts <= MERGED, place, own < tokens, (number // MERGED * att.TILE + row) * S.key_heads + key_head
