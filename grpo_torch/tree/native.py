@@ -91,6 +91,12 @@ def _on_rectangle(
     return (torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]).transpose(1, 2)
 
 
+def _descendants(flags: Tensor, ends: Tensor) -> Tensor:
+    """Of the flagged tokens, with those themselves."""
+    counts = flags.flatten().int()
+    return (nn.functional.pad(counts, (0, 1)).index_add(0, ends, -counts).cumsum(0)[:-1] > 0).view_as(flags)
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, schedule: Schedule[Tensor], attention: Attention
 ) -> Tensor:
@@ -100,12 +106,10 @@ def attend(
         nothing = sum(x[:0].sum().to(query.dtype) for x in (query, key, value, sinks) if x is not None)
         return query.new_zeros(tokens, query.shape[1], value.shape[2]) + nothing
     with torch.autocast(query.device.type, enabled=False):
-        is_finite = key.isfinite().all(2, keepdim=True) & value.isfinite().all(2, keepdim=True)
+        is_finite = (key.isfinite().all((1, 2)) & value.isfinite().all((1, 2)))[:, None, None]
         own = functools.partial(_on_rectangle, attention, [] if sinks is None else [sinks])
         output = over_rectangles(
             own, paths.rectangles("sdpa"), query, key.where(is_finite, 0), value.where(is_finite, 0)
         )
-    reach = schedule.ends[:tokens, None, None].masked_fill(is_finite, 0).cummax(0).values
-    is_spoilt = reach > torch.arange(tokens, device=query.device)[:, None, None]
-    output = output if paths.size == tokens else nn.functional.pad(output, (0, 0, 0, 0, 0, tokens - paths.size))
-    return output.masked_fill(is_spoilt.repeat_interleave(query.shape[1] // key.shape[1], 1), torch.nan)
+    output = output.masked_fill(_descendants(~is_finite[: paths.size], schedule.ends[: paths.size]), torch.nan)
+    return output if paths.size == tokens else nn.functional.pad(output, (0, 0, 0, 0, 0, tokens - paths.size))

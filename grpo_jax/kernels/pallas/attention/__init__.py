@@ -16,9 +16,9 @@ from grpo_jax.semantics.tree.schedule import Tables
 
 # For the forward pass and the queries' gradient, by a key's and a value's widths. Each fills shared memory.
 _TILINGS = {
-    (64, 64): (Tiling(2, 128, 4, 2), Tiling(2, 128, 4, 2)),
+    (64, 64): (Tiling(2, 128, 4, 2, 1), Tiling(2, 128, 4, 2, 1)),
     (128, 128): (Tiling(2, 128, 2, 2), Tiling(2, 128, 2, 1)),
-    (192, 128): (Tiling(2, 64, 3, 1), Tiling(2, 64, 2, 1)),
+    (192, 128): (Tiling(2, 128, 2, 1, 1), Tiling(2, 64, 2, 1)),
     (256, 256): (Tiling(2, 64, 2, 1), Tiling(1, 64, 2, 1)),
 }
 

@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     keys: int
     key_slots: int
     query_slots: int
+    staged: int = 2  # strips of the result that are stored at once
 
 
 class Given(NamedTuple):
@@ -267,7 +268,7 @@ class ByQuery:
         plgpu.wait_smem_to_gmem(0)
 
     def _launch(self, compute: Callable[..., None], given: Given, results: object, name: str) -> Any:
-        (groups, keys, key_slots, query_slots), rows = self.tiling, self.packing.rows
+        (groups, keys, key_slots, query_slots, staged), rows = self.tiling, self.packing.rows
         memory = functools.partial(Tiles.memory, dtype=given.queries[0].dtype, interpreted=self.interpreted)
         query_widths = [x.shape[1] // self.heads for x in given.queries]
         width, value_width = (x[0].shape[1] // self.key_heads for x in (given.keys, given.values))
@@ -275,7 +276,7 @@ class ByQuery:
             [memory(query_slots, rows, each) for each in query_widths],
             memory(key_slots, keys, width),
             memory(key_slots, keys, value_width),
-            memory(groups, ROWS, min(max(width, value_width), 2 * STRIP)),
+            memory(groups, ROWS, staged * STRIP),
             Ring.memory(query_slots, sum(query_widths) // STRIP * rows // SLAB, groups),
             Ring.memory(key_slots, width // STRIP * keys // PAGE, groups),
             Ring.memory(key_slots, value_width // STRIP * keys // PAGE, groups),
