@@ -57,7 +57,8 @@ def _fused(attention: Attention, ahead: int, query: Tensor, key: Tensor, value: 
     """The operands take the one form that has a fused kernel on each device."""
     (scale, window, _), columns = attention, value.shape[3]
     mask = None if ahead == 0 and (window is None or window >= query.shape[2]) else _seen(ahead, query, key, window)
-    width = -(-max(query.shape[3], columns) // 8) * 8
+    width = max(query.shape[3], columns)
+    width += 0 if query.is_cpu else -width % 8
     query, key, value = (
         x if x.shape[3] == width else nn.functional.pad(x, (0, width - x.shape[3])) for x in (query, key, value)
     )
@@ -66,7 +67,7 @@ def _fused(attention: Attention, ahead: int, query: Tensor, key: Tensor, value: 
     output = nn.functional.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=query.is_cpu
     )
-    return output[..., :columns]
+    return output if width == columns else output[..., :columns]
 
 
 def _on_rectangle(
@@ -84,10 +85,12 @@ def _on_rectangle(
             return _Recomputed.apply(functools.partial(from_scores, attention, ahead), *operands, *sinks)
 
     outputs = []
-    for first, some in zip(range(shape.first, shape.keys, step), query.split(step, 2), strict=False):
+    for number, some in enumerate(query.split(step, 2) if step < shape.queries else [query]):
+        first = shape.first + number * step
         start = 0 if window is None else max(first - window + 1, 0) // _KEY_ALIGNMENT * _KEY_ALIGNMENT
-        keys = slice(start, -(-(first + some.shape[2]) // 32) * 32)
-        outputs.append(function(first - start, some, key[:, :, keys], value[:, :, keys]))
+        stop = -(-(first + some.shape[2]) // 32) * 32
+        seen = (key, value) if start == 0 and stop >= shape.keys else (key[:, :, start:stop], value[:, :, start:stop])
+        outputs.append(function(first - start, some, *seen))
     return (torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]).transpose(1, 2)
 
 
@@ -105,11 +108,13 @@ def attend(
     if not paths.size:  # zeros, which have a gradient
         nothing = sum(x[:0].sum().to(query.dtype) for x in (query, key, value, sinks) if x is not None)
         return query.new_zeros(tokens, query.shape[1], value.shape[2]) + nothing
+    own = functools.partial(_on_rectangle, attention, [] if sinks is None else [sinks])
+    on_rows = functools.partial(over_rectangles, own, paths.rectangles("sdpa"), query)
     with torch.autocast(query.device.type, enabled=False):
-        is_finite = (key.isfinite().all((1, 2)) & value.isfinite().all((1, 2)))[:, None, None]
-        own = functools.partial(_on_rectangle, attention, [] if sinks is None else [sinks])
-        output = over_rectangles(
-            own, paths.rectangles("sdpa"), query, key.where(is_finite, 0), value.where(is_finite, 0)
-        )
-    output = output.masked_fill(_descendants(~is_finite[: paths.size], schedule.ends[: paths.size]), torch.nan)
+        if query.is_cpu and (key.detach().sum() + value.detach().sum()).isfinite():  # a GPU would have to wait
+            output = on_rows(key, value)
+        else:
+            is_finite = (key.isfinite().all((1, 2)) & value.isfinite().all((1, 2)))[:, None, None]
+            is_spoilt = _descendants(~is_finite[: paths.size], schedule.ends[: paths.size])
+            output = on_rows(key.where(is_finite, 0), value.where(is_finite, 0)).masked_fill(is_spoilt, torch.nan)
     return output if paths.size == tokens else nn.functional.pad(output, (0, 0, 0, 0, 0, tokens - paths.size))
