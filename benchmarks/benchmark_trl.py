@@ -58,11 +58,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "reasoning": Case(REASONING, 0.59),
+    "reasoning": Case(REASONING, 0.57),
     "reasoning_half_silent": Case(REASONING, 0.38, half_silent=True),
-    "long_prompt": Case(LONG_PROMPT, 0.21),
+    "long_prompt": Case(LONG_PROMPT, 0.20),
     "long_prompt_half_silent": Case(LONG_PROMPT, 0.16, half_silent=True),
-    "long_reasoning": Case(LONG_REASONING, 1.0, micro_batch=1),
+    "long_reasoning": Case(LONG_REASONING, 0.72, micro_batch=1),
     "qwen3.5_reasoning": Case(REASONING, 1.0, family="qwen3.5"),
     "qwen3.5_long_prompt": Case(LONG_PROMPT, 1.0, family="qwen3.5"),
     "latent_attention": Case(REASONING, 1.0, family="latent"),

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import ROOT, run_all
 
 from contenders import common
 from harness import chart, timing
@@ -69,6 +70,13 @@ def test_the_command_prints_and_saves_its_results(tmp_path):
     timed = {row["label"] for row in rows if "gradient_error" in row and "ms" in row}
     assert timed == {OURS, "eager PyTorch"}
     assert command("--from-json", output).stdout == done.stdout
+
+
+def test_the_attention_benchmark_runs(tmp_path):
+    arguments = "--cases", "sinks_and_window", "--contenders", "native", "xla", "eager", "--output", tmp_path / "a.json"
+    run_all([[ROOT / "benchmarks/benchmark_attention.py", *arguments]])
+    (found,) = json.loads((tmp_path / "a.json").read_text())["cases"].values()
+    assert min(found[name][which] for name in ("cudnn_ms", "native", "xla", "eager") for which in range(2)) > 0
 
 
 def test_the_other_suites_match_the_plain_formula():
