@@ -95,4 +95,4 @@ def tree_attention(
         tables = _tables(shared.lost_schedule(xp, tree, fixed=True))
     else:
         tables = Tables(tree._schedule, tree._paging)
-    return attend(tuple(map(xp.asarray, operands)), checked_sinks, tables, attention, backend)
+    return attend(tuple(map(xp.asarray, operands)), checked_sinks, tables, tree.index.shape[1], attention, backend)

@@ -75,10 +75,10 @@ def _kernels_obstacle(query: Array, value: Array, platform: str) -> str | None:
     return None
 
 
-@arrays.with_standard_promotion
-def attend(
-    operands: Operands, sinks: Array | None, tables: Tables[Array], attention: Attention, backend: object
+def _on_one_device(
+    operands: Operands, sinks: Array | None, tables: Tables[Array], longest: int, attention: Attention, backend: object
 ) -> Array:
+    """No row has more than `longest` tokens."""
     (query, _, value), platform = operands, arrays.platform(operands[0])
     is_tuned = BACKENDS.choose(backend, platform) == "pallas"
     if not tables.schedule.paths.size or not len(query):
@@ -92,6 +92,21 @@ def attend(
         return _attend_jitted(PallasAttention(attention, platform == "cpu"), operands, sinks, tables)
     if sinks is None and fits_cudnn(query, value, tables.schedule, attention.softcap, _generation(platform)):
         return _on_rows_jitted(operands, tables.schedule, attention, "cudnn")
-    # A GPU waits for its host at each step of a loop, so it takes large ones.
-    blocks, keys = (2, 128) if platform == "cpu" else (8, 512)
-    return _attend_jitted(TiledAttention(attention, blocks, keys), operands, sinks, tables)
+    return _attend_jitted(TiledAttention.fitted(attention, tables.schedule, longest, platform), operands, sinks, tables)
+
+
+@arrays.with_standard_promotion
+def attend(
+    operands: Operands, sinks: Array | None, tables: Tables[Array], longest: int, attention: Attention, backend: object
+) -> Array:
+    """On an Explicit mesh, each device takes the heads that it has of the queries, and all the tokens."""
+    local = functools.partial(_on_one_device, longest=longest, attention=attention, backend=backend)
+    (query, key, _), sharding = operands, jax.typeof(operands[0]).sharding
+    if not (axes := sharding.mesh.explicit_axes):
+        return local(operands, sinks, tables)
+    mesh, (tokens, heads, _) = getattr(query, "sharding", sharding).mesh, sharding.spec  # a tracer has no `sharding`
+    kept = None if key.shape[1] % (query.shape[1] // sharding.shard_shape(query.shape)[1]) else heads
+    specs = jax.P(None, kept), jax.P(kept), jax.P()
+    given = jax.reshard((operands, sinks, tables), tuple(jax.NamedSharding(mesh, spec) for spec in specs))
+    output = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs[0], axis_names=set(axes))(*given)
+    return jax.reshard(output, jax.NamedSharding(mesh, jax.P(tokens, heads)))

@@ -49,7 +49,15 @@ def _rows(x: Array, tokens: Array) -> Array:
 class TiledAttention:
     attention: Attention
     blocks: int  # at a time
+    queries: int  # that a block can have
     keys: int
+
+    @classmethod
+    def fitted(cls, attention: Attention, schedule: Schedule[Array], longest: int, platform: str) -> "TiledAttention":
+        """To rows of at most `longest` tokens. A GPU waits for its host at each step of a loop, so it takes few."""
+        scores, most_keys = (1 << 15, 128) if platform == "cpu" else (1 << 19, 512)
+        queries, keys = min(longest, TILE), min(longest, most_keys)
+        return cls(attention, min(scores // (queries * keys), len(schedule.blocks)), queries, keys)
 
     def _over_blocks(self, schedule: Schedule[Array], visit: Callable[[_Blocks, Carry], Carry], carry: Carry) -> Carry:
         """Blocks are sorted by position, so those that go together have about as many keys."""
@@ -58,7 +66,7 @@ class TiledAttention:
         def step(index: Array, carry: Carry) -> Carry:
             block, offsets = (
                 Block(*lax.dynamic_slice_in_dim(table, index * self.blocks, self.blocks).T),
-                jnp.arange(TILE),
+                jnp.arange(self.queries),
             )
             tokens = jnp.where(offsets < block.count[:, None], block.start[:, None] + offsets, len(schedule.ends))
             first, stop, *_ = att.key_tiles(
@@ -74,7 +82,7 @@ class TiledAttention:
         positions = (at.first + step)[:, None] * self.keys + jnp.arange(self.keys)
         is_key = positions < at.block.stop[:, None]
         tokens = jnp.where(is_key, _rows(paths, at.block.path[:, None] + positions), len(key))
-        distance = (at.block.position[:, None] - positions)[..., None] + jnp.arange(TILE)
+        distance = (at.block.position[:, None] - positions)[..., None] + jnp.arange(self.queries)
         seen = att.sees(distance, window) & is_key[..., None]
         z, factor = att.scores_of(_XP, _einsum("bqhgd,bkhd->bkhgq", q, _rows(key, tokens)), scale, softcap)
         return tokens, z, jnp.where(seen[:, :, None, None], z, EXCLUDED), factor
@@ -93,7 +101,7 @@ class TiledAttention:
                 added = _einsum("bkhgq,bkhd->bhgqd", weights, _rows(value, tokens))
                 return top, total, state[2] * shrink[..., None] + added
 
-            zeros = jnp.zeros((self.blocks, *heads, TILE), precise)
+            zeros = jnp.zeros((self.blocks, *heads, self.queries), precise)
             start = zeros + LOWEST, zeros, jnp.zeros((*zeros.shape, value.shape[2]), precise)
             top, total, sums = lax.fori_loop(0, at.steps, step, varying_like(start, (operands, schedule)))
             share, log2_total = att.softmax_end(_XP, top, total, None if sinks is None else sinks.reshape(*heads, 1))

@@ -75,6 +75,7 @@ def test_jax_compiles_once_and_takes_scan_and_checkpoint(jax_twin):
 
     if jax_twin.backend == "pallas" and DEVICE.type == "cpu":  # a checkpoint refuses the interpreter's callbacks
         attend = attender(grpo_jax, "pallas")
+        attend(jax_tree(small(0)), *small(0).operands).block_until_ready()  # whose first use empties jit's caches
     step = jax.jit(functools.partial(jax_step, one_layer))
     for given in map(small, range(3)):
         assert_close(step(jax_tree(given), given.operands, given.upstream), given)
@@ -92,6 +93,21 @@ def test_a_tree_for_each_shard(how):
     found = jax.jit(step)(*stacked)
     for shard, given in enumerate(problems):
         assert_close([np.asarray(x)[shard] for x in found], given)
+
+
+@pytest.mark.parametrize("spec", [jax.P(None, "x"), jax.P("x"), jax.P(None, ("x", "y")), jax.P()], ids=str)
+def test_operands_that_an_explicit_mesh_splits(spec):
+    """Heads stay split if the key heads can be. Four devices cannot split two."""
+    given, mesh = (
+        small(0, heads=(4, 2), sinks=True, dtype=np.float32),
+        jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu")[:4]),
+    )
+    specs = spec, *[jax.P() if "y" in str(spec) else spec] * 2, jax.P()
+    with jax.set_mesh(mesh):
+        operands, upstream = jax.device_put((given.operands, given.upstream), (specs, spec))
+        found = jax.jit(functools.partial(jax_step, attender(grpo_jax, "xla")))(jax_tree(given), operands, upstream)
+    assert found[0].sharding.is_equivalent_to(upstream.sharding, 3)
+    assert_close(found, given)
 
 
 def test_jax_with_64_bits_and_strict_promotion(jax_twin, request):
