@@ -38,6 +38,7 @@ class PassTree:
     def __init__(self, branches: Branches, paths: list[Ints], device: torch.device, implementation: str) -> None:
         self.size, self.implementation = int(branches.own.sum()), implementation
         self.schedule = uploaded(schedule_of(branches, paths, self.size), device)
+        self._copies: dict[torch.device, Schedule[Tensor]] = {}
 
     @classmethod
     def without_forks(cls, rows: int, width: int, device: torch.device, implementation: str) -> "PassTree":
@@ -46,9 +47,11 @@ class PassTree:
 
     def schedule_on(self, device: torch.device) -> Schedule[Tensor]:
         """A model's layers may lie on several devices."""
-        return (
-            self.schedule if self.schedule.ends.device == device else Schedule(*(x.to(device) for x in self.schedule))
-        )
+        if device == self.schedule.ends.device:
+            return self.schedule
+        if device not in self._copies:
+            self._copies[device] = Schedule(*(x.to(device) for x in self.schedule))
+        return self._copies[device]
 
 
 class TreeMask:
