@@ -440,8 +440,16 @@ def test_the_kernels_themselves_in_a_model(monkeypatch, request):
         assert_right_in_half_precision(model, "tree")
 
 
-def test_a_cap_that_the_models_attention_ignores_is_left_out(kernel_calls):
-    assert_right_in_the_kernels(tiny_model("gemma2", attn_implementation="sdpa"), "tree")
+def test_a_cap_that_the_models_attention_ignores_is_left_out(kernel_calls, monkeypatch):
+    """As "sdpa" does in transformers 5.17. Later releases refuse the cap."""
+    from transformers.models.gemma2 import modeling_gemma2
+
+    @functools.wraps(own := modeling_gemma2.eager_attention_forward)
+    def uncapped(*args, softcap, **options):
+        return own(*args, **options)
+
+    monkeypatch.setattr(modeling_gemma2, "eager_attention_forward", uncapped)
+    assert_right_in_the_kernels(tiny_model("gemma2"), "tree")
     assert set(kernel_calls) == {(False, False)}
 
 
