@@ -124,5 +124,6 @@ def assert_exact(backend, given, wanted=None):
     assert [x.dtype for x in found] == [given.upstream.dtype, *(x.dtype for x in given.operands)]
     worst = errors(found, wanted or exact(given))
     # The others rest on the rounded output, and an early token's terms nearly cancel.
-    assert all(x < TOLERANCES[dtype] * (1 if name in ("output", "value") else 3) for name, x in worst.items()), worst
+    factors = {"output": 1, "value": 1, "key": 2, "query": 3, "sinks": 3}
+    assert all(x < TOLERANCES[dtype] * factors[name] for name, x in worst.items()), worst
     return found
