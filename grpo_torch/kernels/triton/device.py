@@ -37,6 +37,11 @@ def nearest_bfloat16(x: Value) -> Value:
 
 
 @triton.jit
+def dot_operand(x: Value) -> Value:
+    return x.to(tl.float32) if IN_INTERPRETER else x  # which cannot compute in bfloat16
+
+
+@triton.jit
 def only_if(flag: Value, mask: Value) -> Value:
     """Triton 3.9's interpreter broadcasts a compared scalar as an integer, which no load takes as its mask."""
     return (flag & mask) != 0 if IN_INTERPRETER else flag & mask

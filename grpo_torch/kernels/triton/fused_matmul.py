@@ -14,7 +14,7 @@ from grpo_jax.semantics.kernels.head import Gathered, Hold, Linear
 from grpo_jax.semantics.records import Backward, Softmax
 from grpo_torch import arrays
 from grpo_torch.kernels.triton.arguments import multiprocessors
-from grpo_torch.kernels.triton.device import load_each, load_row_factors, nearest_bfloat16
+from grpo_torch.kernels.triton.device import dot_operand, load_each, load_row_factors, nearest_bfloat16
 from grpo_torch.kernels.triton.finish import finish
 from grpo_torch.kernels.triton.formulas import EXCLUDED, IN_INTERPRETER, LOWEST, XP, fused, sm
 from grpo_torch.kernels.triton.launch import INTERPRETED, Argument, Kernel, Launcher, Value, kernel
@@ -38,11 +38,6 @@ class Product:
     @property
     def tiles(self) -> int:
         return -(-self.width // TILE_COLUMNS)
-
-
-@triton.jit
-def _operand(x: Value) -> Value:
-    return x.to(tl.float32) if IN_INTERPRETER else x  # which cannot compute in bfloat16
 
 
 @triton.jit
@@ -127,7 +122,7 @@ def _logits(
     row, tile = (first + within % height) * ROWS, within // height
     x = tl.zeros((ROWS, COLUMNS), tl.float32)
     for depth in range(0, P.hidden_size, DEPTH):
-        x = tl.dot(_operand(states.load([row, depth])), _operand(weight.load([tile * COLUMNS, depth])).T, x)
+        x = tl.dot(dot_operand(states.load([row, depth])), dot_operand(weight.load([tile * COLUMNS, depth])).T, x)
     if bias is not None:
         column = tile * COLUMNS + tl.arange(0, COLUMNS)
         x += tl.load(bias + column, column < P.width, 0.0).to(tl.float32)[None, :]

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from grpo_jax.semantics.formulas.attention import Packing
-from grpo_torch.kernels.triton.device import nearest_bfloat16
+from grpo_torch.kernels.triton.device import dot_operand, nearest_bfloat16
 from grpo_torch.kernels.triton.formulas import IN_INTERPRETER
 from grpo_torch.kernels.triton.launch import INTERPRETED, Value
 
@@ -58,18 +58,13 @@ steps = _interpreted_range if INTERPRETED else tl.range
 
 
 @triton.jit
-def _operand(x: Value) -> Value:
-    return x.to(tl.float32) if IN_INTERPRETER else x  # which cannot compute in bfloat16
-
-
-@triton.jit
 def gather(heads: Value, places: Value, W: tl.constexpr) -> Value:
     """Any of `[N · heads, D]`. The columns that fill up the last strip are 0."""
     tile: Value = ()
     for strip in tl.static_range(W.strips):
         column = strip * W.strip + tl.arange(0, W.strip)[None, :]
         at = heads + places[:, None] * W.columns + column
-        tile += (_operand(tl.load(at, column < W.columns, 0.0) if W.strips * W.strip > W.columns else tl.load(at)),)
+        tile += (dot_operand(tl.load(at, column < W.columns, 0.0) if W.strips * W.strip > W.columns else tl.load(at)),)
     return tile
 
 
@@ -78,13 +73,13 @@ def fetch(descriptor: Value, token: Value, head: Value, W: tl.constexpr) -> Valu
     """Neighbouring tokens of `[N, heads · D]`, by Hopper's copy engine. The next head fills up the last strip."""
     tile: Value = ()
     for strip in tl.static_range(W.strips):
-        tile += (_operand(descriptor.load([token, head * W.columns + strip * W.strip])),)
+        tile += (dot_operand(descriptor.load([token, head * W.columns + strip * W.strip])),)
     return tile
 
 
 @triton.jit
 def rounded(x: Value, dtype: tl.constexpr) -> Value:
-    return nearest_bfloat16(x) if IN_INTERPRETER and dtype == tl.bfloat16 else _operand(x.to(dtype))
+    return nearest_bfloat16(x) if IN_INTERPRETER and dtype == tl.bfloat16 else dot_operand(x.to(dtype))
 
 
 @triton.jit
