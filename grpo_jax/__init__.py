@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from grpo_jax.logps import ratio_kl, token_logps, token_logps_and_entropy
     from grpo_jax.loss import grpo_loss
     from grpo_jax.metrics import combine_metrics
+    from grpo_jax.models.loss.functions import model_grpo_loss_and_grad, model_token_logps
     from grpo_jax.objective import grpo_loss_from_logps
     from grpo_jax.rollouts import rollout_metrics, rollout_weights
     from grpo_jax.semantics.arguments.options import Objective, TokenNormalizer
@@ -49,6 +50,8 @@ __all__ = [
     "linear_grpo_loss",
     "linear_token_logps",
     "linear_token_logps_and_entropy",
+    "model_grpo_loss_and_grad",
+    "model_token_logps",
     "ratio_kl",
     "rollout_metrics",
     "rollout_weights",
@@ -63,6 +66,7 @@ _MODULES = (
     *("advantages", "logps", "loss", "objective", "linear", "rollouts", "metrics"),
     *("distributed.functions", "distributed.registry"),
     *("tree", "semantics.tree.interface"),  # in this order, as both have a token_tree
+    "models.loss.functions",
 )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from grpo_jax.semantics.tree.builder import Flags
+from grpo_jax.semantics.tree.builder import Flags, Ints
 from grpo_jax.semantics.tree.rows import TextRows
 from grpo_jax.semantics.tree.scheduler import Budget, Schedule
 from grpo_torch.arrays import from_host
@@ -236,7 +236,7 @@ def probe_model(model: Model, batch: ModelBatch, layout: LayoutName | None = Non
         return found.result
 
 
-def schedule_rows(model: Model, batch: ModelBatch, budget: Budget, silent: Flags | None = None) -> Schedule:
+def schedule_rows(model: Model, batch: ModelBatch, budget: Budget, silent: Flags | None = None) -> Schedule[Ints]:
     """Cuts a batch that is too large for one call of `score_model` into several, as many on every rank."""
     probe = probe_model(model, batch)
     if _head_obstacle(model) is None and not isinstance(cache_of(model).transform, str):

@@ -106,15 +106,17 @@ class Passes:
     def _agree(self, values: Sequence[float]) -> list[float]:
         return self.wrapping.greatest(values, self.batch.device)
 
-    def _schedule(self, kinds: Ints, budget: Budget, by_length: bool, silent: Flags | None, varies: bool) -> Schedule:
-        packer: Packer = TreePacker(self.batch.rows, self.lengths, budget)
+    def _schedule(
+        self, kinds: Ints, budget: Budget, by_length: bool, silent: Flags | None, varies: bool
+    ) -> Schedule[Ints]:
+        packer: Packer[Ints] = TreePacker(self.batch.rows, self.lengths, budget)
         if not self.is_tree:
             packer = PaddedPacker(self.widths, kinds, budget, self.cost if by_length else None)
         agree = self._agree if self.wrapping.peers and (varies or silent is not None) else None
         may_split = self.parts_freely and not self.probe.harmed_without_gradient
         return schedule(packer, self.needed, silent, self.cost, agree, may_split)
 
-    def for_calls(self, silent: Flags | None) -> Schedule:
+    def for_calls(self, silent: Flags | None) -> Schedule[Ints]:
         """Rows for several calls, each within the budget, and each with its own backward pass."""
         return self._schedule(np.zeros_like(self.kinds), self.budget, True, silent, True)
 

@@ -7,7 +7,7 @@ import re
 from processes import ROOT
 
 TWINS, SHARED = ("grpo_jax", "grpo_torch"), "grpo_jax.semantics"
-MODELS = "grpo_torch.models"
+MODELS = "grpo_torch.models", "grpo_jax.models"
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for twin in TWINS
@@ -37,9 +37,10 @@ def documented_heights():
     for height, (place, cell) in enumerate(re.findall(r"^\| (Twin|Shared) \| (.*?) \|", table, re.MULTILINE)[::-1]):
         for name in re.findall(r"`([\w/]+?)/?`", cell):
             paths = [f"{root}.{name.replace('/', '.')}" for root in (TWINS if place == "Twin" else [SHARED])]
+            paths = [name.replace("/", ".")] if name.startswith(TWINS) else paths
             paths = [path.removesuffix(".__init__") for path in paths]
             assert FILES.keys() & paths, f"{name} does not exist"
-            heights |= dict.fromkeys(paths, height)
+            heights |= dict.fromkeys(paths, height)  # so a row that names one twin counts if it is higher
     return heights
 
 
@@ -48,7 +49,7 @@ def test_no_module_imports_from_a_higher_layer():
 
     def height(module):
         parent = module.rpartition(".")[0]
-        assert module in heights or parent not in (*TWINS, SHARED, MODELS), f"the table lacks {module}"
+        assert module in heights or parent not in (*TWINS, SHARED, *MODELS), f"the table lacks {module}"
         return heights[module] if module in heights else height(parent)
 
     pairs = [(name, other) for name, others in IMPORTS.items() for other in others & FILES.keys()]
@@ -58,13 +59,13 @@ def test_no_module_imports_from_a_higher_layer():
 
 def test_adapters_use_only_the_interface_for_running_a_model():
     adapters = [others for name, others in IMPORTS.items() if ".integrations." in name]
-    inside = (f"{MODELS}.", "grpo_torch.tree.", f"{SHARED}.tree")
-    assert sum(MODELS in others for others in adapters) > 5
+    inside = (*(f"{twin}.{package}." for twin in TWINS for package in ("models", "tree")), f"{SHARED}.tree")
+    assert all(sum(models in others for others in adapters) > 3 for models in MODELS)
     assert [other for others in adapters for other in others if other.startswith(inside)] == []
 
 
 def test_the_trl_adapter_imports_nothing_private():
-    own, public = "grpo_torch.integrations.trl", {"grpo_torch", MODELS, "grpo_jax.integrations.versions"}
+    own, public = "grpo_torch.integrations.trl", {"grpo_torch", MODELS[0], "grpo_jax.integrations.versions"}
     imported = {other for name in FILES if name.startswith(own) for other in IMPORTS[name] & FILES.keys()}
     assert {other for other in imported if not other.startswith(own)} == public
 

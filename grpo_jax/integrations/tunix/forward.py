@@ -8,8 +8,8 @@ from jax import Array
 from tunix.rl import common
 
 from grpo_jax.integrations.tunix.head import LinearHead, OtherHead, find_head
-from grpo_jax.integrations.tunix.program import Program
 from grpo_jax.integrations.versions import is_newer
+from grpo_jax.models.program import Program
 
 
 class ModelTokens(NamedTuple):

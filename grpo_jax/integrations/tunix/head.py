@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 from jax.typing import DTypeLike
 
-from grpo_jax.integrations.tunix.program import Atom, Program, dtype_of, shape_of, summed_axis
+from grpo_jax.models.program import Atom, Program, dtype_of, shape_of, summed_axis
 
 _MATMUL_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 

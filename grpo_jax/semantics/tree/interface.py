@@ -89,9 +89,15 @@ def checked_operands(
 ) -> tuple[A, A, A, A | None]:
     if not isinstance(tree, TokenTree):
         raise TypeError(f"tree must be what token_tree returns, got {type(tree).__name__}.")
+    like = checks.array(xp, "query", query, "floating")
+    return checked_heads(xp, query, key, value, checks.array(xp, "tree.ids", tree.ids, "integer", like).shape[0], sinks)
+
+
+def checked_heads(
+    xp: Framework[A], query: object, key: object, value: object, tokens: int, sinks: object
+) -> tuple[A, A, A, A | None]:
     q = checks.array(xp, "query", query, "floating")
     k, v = checks.array(xp, "key", key, "floating", q), checks.array(xp, "value", value, "floating", q)
-    tokens = checks.array(xp, "tree.ids", tree.ids, "integer", q).shape[0]
     for name, x in (("query", q), ("key", k), ("value", v)):
         if x.ndim != 3 or x.shape[0] != tokens or 0 in x.shape[1:]:
             raise ValueError(

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from grpo_jax.semantics.tree.builder import Flags, Ints
+
+PassT = TypeVar("PassT")
 
 NO_ROWS = np.zeros(0, np.int64)
 _FORWARD_SHARE = 0.3  # of a pass with a gradient, on the host and on the device
@@ -37,35 +39,40 @@ class Budget(NamedTuple):
     width_multiple: int | None = None  # of padded rows; None leaves it to `round_up`
 
 
-class Packer(Protocol):
-    def passes(self, chosen: Ints, least: int) -> list[Ints]:
-        """The ascending rows of each pass. If fewer than `least` passes would do, some may be empty."""
+class Packer(Protocol[PassT]):
+    """A pass is its ascending rows, or a record that has them."""
 
-    def time(self, rows: Ints, cost: Cost) -> float:
-        """Of a pass of these rows, with a gradient."""
+    def passes(self, chosen: Ints, least: int) -> list[PassT]:
+        """If fewer than `least` passes would do, empty ones are added for the ranks that must take part."""
+
+    def time(self, one: PassT, cost: Cost, /) -> float:
+        """Of a pass with a gradient."""
 
 
-class Schedule(NamedTuple):
-    """The rows of each pass. A pass may be empty, because another rank needs it. At least one is live."""
+class Schedule(NamedTuple, Generic[PassT]):
+    silent: list[PassT]
+    live: list[PassT]
 
-    silent: list[Ints]
-    live: list[Ints]
+    def time(self, packer: Packer[PassT], cost: Cost) -> float:
+        forward, both = (sum(packer.time(one, cost) for one in kind) for kind in self)
+        return _FORWARD_SHARE * forward + both
 
 
 def schedule(
-    packer: Packer, needed: Ints, silent: Flags | None, cost: Cost, agree: Agreement | None, may_split: bool = True
-) -> Schedule:
+    packer: Packer[PassT],
+    needed: Ints,
+    silent: Flags | None,
+    cost: Cost,
+    agree: Agreement | None,
+    may_split: bool = True,
+) -> Schedule[PassT]:
     """Passes for the `needed` rows. The `silent` ones get no gradient, if that saves the slowest rank time.
 
     All ranks get as many passes of each kind. Without `may_split`, no rank sets its silent rows apart.
     """
 
-    def passes(is_silent: Flags, least_silent: int, least_live: int) -> Schedule:
+    def passes(is_silent: Flags, least_silent: int, least_live: int) -> Schedule[PassT]:
         return Schedule(packer.passes(needed[is_silent], least_silent), packer.passes(needed[~is_silent], least_live))
-
-    def time(plan: Schedule) -> float:
-        forward, both = (sum(packer.time(rows, cost) for rows in kind) for kind in plan)
-        return _FORWARD_SHARE * forward + both
 
     none = np.zeros(len(needed), bool)
     flags = none if silent is None or not may_split else silent[needed]
@@ -73,7 +80,7 @@ def schedule(
     if agree is None and not flags.any():
         return whole
     split = passes(flags, 0, 1) if flags.any() else whole
-    times = [0.0, 0.0] if silent is None else [time(split), time(whole)]
+    times = [0.0, 0.0] if silent is None else [split.time(packer, cost), whole.time(packer, cost)]
     own = [*times, not may_split, *map(len, split), len(whole.live)]
     split_time, whole_time, vetoed, silent_count, live_count, whole_count = own if agree is None else agree(own)
     if not vetoed and (cost.always_splits or split_time < whole_time):

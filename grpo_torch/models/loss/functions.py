@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from grpo_jax.semantics.arguments.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, SecondHeadKeywords, refuse_unknown
+from grpo_jax.semantics.arguments.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
 from grpo_jax.semantics.arguments.requests import Request
 from grpo_jax.semantics.distributed.preflight import Report, run_and_exchange
+from grpo_jax.semantics.functions.models import refuse_taken
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.distributed.axes import Group
 from grpo_torch.distributed.ranks import ProcessGroup
@@ -28,20 +29,14 @@ from grpo_torch.models.scorers import Scorer
 from grpo_torch.models.wrappers import Wrapping
 
 _TAKEN_KEYWORDS = {
-    "action_ids": "The actions are the last positions of input_ids.",
-    "logits_offset": "The shift follows from the shapes of input_ids and completion_mask.",
     "position_ids": "Pass it as model_inputs={'position_ids': ...}.",
     "tp_group": "For a head that is split by vocabulary, call linear_grpo_loss on the model's hidden states.",
     "reduce_hidden_grad": "It belongs to tp_group.",
-    "bias": "The model's own bias is used.",
-    **dict.fromkeys(("ref_logits", *SecondHeadKeywords.__annotations__), "Pass model_grpo_loss a ref_model."),
 }
 
 
 def _check_keywords(keywords: Collection[str], known: Collection[str]) -> None:
-    for name in keywords:
-        if name in _TAKEN_KEYWORDS:
-            raise TypeError(f"{name} is not a keyword here. {_TAKEN_KEYWORDS[name]}")
+    refuse_taken(keywords, "a ref_model", _TAKEN_KEYWORDS)
     try:
         refuse_unknown(keywords, known)
     except TypeError as error:

@@ -1,0 +1,1 @@
+"""The loss and the log-probabilities of a whole model."""

@@ -1,0 +1,1 @@
+"""Whether a model gives each row of a tree what that row would get alone."""
