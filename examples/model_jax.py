@@ -1,7 +1,9 @@
 """GPT-2's architecture for the JAX examples: random or pretrained weights, the forward pass, and sampling."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -9,18 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from counting import COMPLETION_LENGTH, PROMPT_LENGTH
 
-from grpo_jax import TokenTree, tree_attention
-
 WIDTH, HEADS, LAYERS = 64, 4, 2
 # Shapes are static under jit, so a support has room for this many ids, and the sampler keeps no more.
 TOP_K = 64
-
-
-def attend(qkv: jax.Array, tree: TokenTree[jax.Array] | None) -> jax.Array:
-    """[B, L, 3, heads, D] to [B, L, heads, D], or on a tree the same with N in place of B and L."""
-    if tree is None:
-        return jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2), is_causal=True)
-    return tree_attention(*jnp.unstack(qkv, axis=1), tree)
 
 
 @jax.tree_util.register_dataclass
@@ -32,17 +25,24 @@ class Transformer:
     layers: int = field(metadata={"static": True})
     heads: int = field(metadata={"static": True})
 
-    def hidden(self, tokens: jax.Array, tree: TokenTree[jax.Array] | None = None) -> jax.Array:
-        """Tokens [B, L] to final hidden states [B, L, H]. Given their `tree`, each distinct prefix is computed once."""
-        ids, positions = (tokens, jnp.arange(tokens.shape[1])) if tree is None else (tree.ids, tree.positions)
+    def forward(
+        self, ids: jax.Array, positions: jax.Array, attend: Callable[..., jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The final hidden states and the output layer. Only `attend` mixes tokens, so these may be a tree."""
         x = self.weights["wte.weight"][ids] + self.weights["wpe.weight"][positions]
         for block in (f"h.{layer}" for layer in range(self.layers)):
             qkv = self._linear(f"{block}.attn.c_attn", self._norm(f"{block}.ln_1", x))
-            attended = attend(qkv.reshape(*ids.shape, 3, self.heads, -1), tree)
+            attended = attend(*jnp.unstack(qkv.reshape(*ids.shape, 3, self.heads, -1), axis=2))
             x += self._linear(f"{block}.attn.c_proj", attended.reshape(x.shape))
             inner = self._linear(f"{block}.mlp.c_fc", self._norm(f"{block}.ln_2", x))
             x += self._linear(f"{block}.mlp.c_proj", jax.nn.gelu(inner))
-        return self._norm("ln_f", x) if tree is None else self._norm("ln_f", x)[tree.index]
+        return self._norm("ln_f", x), self.head_weight
+
+    def hidden(self, tokens: jax.Array) -> jax.Array:
+        """Rows of tokens [B, L] to final hidden states [B, L, H]."""
+        return self.forward(tokens, jnp.arange(tokens.shape[1]), partial(jax.nn.dot_product_attention, is_causal=True))[
+            0
+        ]
 
     @property
     def head_weight(self) -> jax.Array:
@@ -51,9 +51,9 @@ class Transformer:
     def head(self, hidden: jax.Array) -> jax.Array:
         return hidden @ self.head_weight.T
 
-    def __call__(self, tokens: jax.Array, tree: TokenTree[jax.Array] | None = None) -> jax.Array:
+    def __call__(self, tokens: jax.Array) -> jax.Array:
         """Tokens [B, L] to logits [B, L, V]."""
-        return self.head(self.hidden(tokens, tree))
+        return self.head(self.hidden(tokens))
 
     def _linear(self, name: str, x: jax.Array) -> jax.Array:
         return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]

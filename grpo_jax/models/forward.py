@@ -21,7 +21,7 @@ from grpo_jax.semantics.arguments.validators import integer
 from grpo_jax.semantics.tree.builder import Flags
 from grpo_jax.semantics.tree.rows import TextRows
 from grpo_jax.semantics.tree.scheduler import NO_ROWS, Cost
-from grpo_jax.semantics.tree.shapes import FixedPass, Job, Shapes
+from grpo_jax.semantics.tree.shapes import FixedPass, Job, Shapes, expected_width
 
 Output = TypeVar("Output")
 Output_co = TypeVar("Output_co", covariant=True)
@@ -133,16 +133,16 @@ class Model:
         rows: TextRows,
         given_for: Callable[[Slots], PyTree],
         *,
-        width: int,
         max_tokens: object,
         differentiate: bool,
+        width: int | None = None,
         silent: Flags | None = None,
     ) -> Run[Output]:
         """Queues the passes, of which there is at least one, and waits for none.
 
         Args:
             given_for: What `scorer` is given in a pass that holds these slots.
-            width: What later batches' rows will probably not exceed.
+            width: What no batch's rows will exceed, if that is known.
             silent: The rows that need no gradient.
         """
         limit = None if max_tokens is None else integer("max_tokens", max_tokens, 1)
@@ -154,7 +154,7 @@ class Model:
         programs, shards = self._programs, self.placement.shards
         with programs.lock:
             shapes = programs.shapes[differentiate]
-            scored, live = shapes.schedule(Job(rows, silent, shards, self._cost, width), limit)
+            scored, live = shapes.schedule(Job(rows, silent, shards, self._cost, width or expected_width(rows)), limit)
         if not differentiate:
             scored, live = live, []
         if not scored and not live:

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 
 from grpo_jax.arrays import xp
 from grpo_jax.models.attention import TreeAttention
+from grpo_jax.semantics import host
 from grpo_jax.semantics.arguments import operands
 from grpo_jax.semantics.tree.builder import Ints, build_tree, offsets_of
-from grpo_jax.semantics.tree.rows import TextRows
+from grpo_jax.semantics.tree.rows import TextRows, read_rows
 from grpo_jax.semantics.tree.schedule import Tables, paging_of, schedule_of
 from grpo_jax.semantics.tree.scheduler import NO_ROWS
 from grpo_jax.semantics.tree.shapes import FixedPass, Shape
@@ -96,6 +97,13 @@ class Trees:
         head, placement = self.run(forward, params), self.attention.placement
         by_slot, given = jax.P(None, *placement.spec()), [(x, placement.spec()) for x in (head.hidden, self.places)]
         return head._replace(hidden=placement.on_shards(gathered, by_slot, *given))
+
+
+def rows_of(input_ids: object, attention_mask: object, completion_mask: object, cu_seqlens: object = None) -> TextRows:
+    """From NumPy arrays, which are as `model_grpo_loss_and_grad` takes them."""
+    ids = host.xp.require_array("input_ids", input_ids, None)
+    present = None if attention_mask is None else host.xp.require_array("attention_mask", attention_mask, None)
+    return read_rows(host.xp, ids, present, host.xp.require_array("completion_mask", completion_mask, None), cu_seqlens)
 
 
 def _padded(values: Ints, size: int, fill: int) -> Ints:

@@ -1,4 +1,4 @@
-"""Calls a model with the inputs that Tunix gives it."""
+"""Calls a model with the padded inputs that Tunix gives it, and scores a head."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,11 @@ from flax import nnx
 from jax import Array
 from tunix.rl import common
 
-from grpo_jax.integrations.tunix.head import LinearHead, OtherHead, find_head
+from grpo_jax import linear_token_logps_and_entropy
 from grpo_jax.integrations.versions import is_newer
-from grpo_jax.models.program import Program
+from grpo_jax.models import Head, OtherHead, Program, find_head
+from grpo_jax.semantics.sources.head.plan import default_chunk_tokens
+from grpo_jax.sources.head import LEAST_CHUNK_TOKENS
 
 
 class ModelTokens(NamedTuple):
@@ -22,6 +24,17 @@ class ModelTokens(NamedTuple):
     segment_positions: Array | None = None
     routed_experts: Array | None = None
     token_mask: Array | None = None
+
+
+class ScoringOptions(NamedTuple):
+    """The static arguments of `compute_per_token_logps`."""
+
+    pad_id: int
+    eos_id: int
+    temperature: float | None = 1.0
+    stop_gradient: bool = True
+    return_entropy: bool = False
+    chunk_size: int = 0
 
 
 def _logits(model: nnx.Module, tokens: ModelTokens, pad_id: int, eos_id: int) -> Array:
@@ -52,10 +65,22 @@ def _logits(model: nnx.Module, tokens: ModelTokens, pad_id: int, eos_id: int) ->
 
 def run_to_head(
     graphdef: nnx.GraphDef, state: nnx.State, tokens: ModelTokens, pad_id: int, eos_id: int
-) -> LinearHead | OtherHead:
+) -> Head | OtherHead:
     """Each sequence of a packed row attends as it would in a row of its own."""
 
     def logits_of(state: nnx.State) -> Array:
         return _logits(nnx.merge(graphdef, state), tokens, pad_id, eos_id)
 
     return find_head(Program(logits_of, state))
+
+
+def from_head(head: Head, ids: Array, mask: Array | None, options: ScoringOptions, rows: int) -> tuple[Array, Array]:
+    """The log-probabilities and the entropy. Tunix's chunks have `chunk_size` tokens of each of its `rows`."""
+    chunk_tokens, default = options.chunk_size * rows, default_chunk_tokens(head.weight.shape[1], LEAST_CHUNK_TOKENS)
+    return linear_token_logps_and_entropy(
+        **head._asdict(),
+        action_ids=ids,
+        mask=mask,
+        temperature=options.temperature or 1.0,  # 0 means greedy sampling
+        chunk_tokens=chunk_tokens if 0 < chunk_tokens < default else None,
+    )

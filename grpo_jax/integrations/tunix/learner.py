@@ -1,6 +1,6 @@
-"""Makes the learners that have our policy loss score their batches as it does.
+"""Puts the learners that have our policy loss on the tree, and makes them score their batches as that loss does.
 
-The wrapped methods are those that learners override to score a batch. No public one runs on the thread that does so.
+The wrapped scoring methods are those that learners override. No public one runs on the thread that scores a batch.
 """
 
 import functools
@@ -12,8 +12,10 @@ from tunix.rl.rl_cluster import Mode
 
 from grpo_jax.integrations.tunix.loss import POLICY_LOSS
 from grpo_jax.integrations.tunix.scoring import our_scoring
+from grpo_jax.integrations.tunix.update import Update
 from grpo_jax.integrations.versions import is_newer
 
+_STEPS = "jit_train_and_eval_step"
 _SCORING_METHODS = {
     GRPOLearner: ["_generate_and_compute_advantage"],
     AgenticLearner: ["_process_results", "_compute_packed_logps"],
@@ -27,13 +29,26 @@ def _wrapped(method: Callable[..., object]) -> Callable[..., object]:
             return method(self, *arguments, **keywords)
         if isinstance(self, GRPOLearner) and not is_newer("tunix"):  # once the batch is packed, it no longer shows this
             self.algo_config.max_response_length = self.rl_engine.get_rollout_config(Mode.TRAIN).max_tokens_to_generate
-        with our_scoring():
+        update = vars(self.rl_engine.actor_trainer).get(_STEPS)
+        with our_scoring(tree=update.tree() if isinstance(update, Update) else None):
             return method(self, *arguments, **keywords)
+
+    return wrapped
+
+
+def _with_update(initialise: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(initialise)
+    def wrapped(self: GRPOLearner | AgenticLearner, *arguments: object, **keywords: object) -> None:
+        initialise(self, *arguments, **keywords)
+        if self.algo_config.policy_loss_fn == POLICY_LOSS:
+            setattr(self.rl_engine.actor_trainer, _STEPS, Update(self))
 
     return wrapped
 
 
 def install() -> None:
     for learner, names in _SCORING_METHODS.items():
+        if not is_newer("tunix"):
+            learner.__init__ = _with_update(learner.__init__)  # type: ignore[misc]
         for name in vars(learner).keys() & names:  # a newer release may lack one
             setattr(learner, name, _wrapped(getattr(learner, name)))

@@ -8,6 +8,7 @@ from tunix.rl.grpo.grpo_learner import GRPOConfig
 from tunix.sft import utils
 
 from grpo_jax.integrations.tunix import objective
+from grpo_jax.integrations.tunix.computed import Computed
 from grpo_jax.integrations.tunix.protocols import Config, Example
 from grpo_jax.integrations.tunix.scoring import our_scoring
 from grpo_jax.integrations.tunix.unknown import unknown_arguments, unknown_fields
@@ -19,7 +20,7 @@ POLICY_LOSS = "grpo_jax"
 _UNDECLARED_SETTINGS = ("temperature", "epsilon_high", "epsilon_c", "max_response_length")
 
 
-def _unknown(example: Example, config: Config, keywords: dict[str, object]) -> list[str]:
+def unknown_inputs(example: Example | None, config: Config, keywords: dict[str, object]) -> list[str]:
     return [
         *unknown_arguments(keywords, ["compute_logps_chunk_size"], defaults={}),
         *(f"algo_config.{name}" for name in unknown_fields(config, GRPOConfig, _UNDECLARED_SETTINGS)),
@@ -28,12 +29,19 @@ def _unknown(example: Example, config: Config, keywords: dict[str, object]) -> l
 
 
 def grpo_loss_fn(
-    model: nnx.Module, train_example: Example, algo_config: Config, pad_id: int, eos_id: int, **keywords: object
+    model: nnx.Module,
+    train_example: Example | Computed,
+    algo_config: Config,
+    pad_id: int,
+    eos_id: int,
+    **keywords: object,
 ) -> utils.LossOutput:
     """Tunix's `"grpo"` policy loss, with the same arguments and results."""
+    if isinstance(train_example, Computed):
+        return train_example.loss_output(model)
     arguments = model, train_example, algo_config, pad_id, eos_id
     if not is_newer("tunix"):
-        unknown = _unknown(train_example, algo_config, keywords)
+        unknown = unknown_inputs(train_example, algo_config, keywords)
         if not unknown:
             return objective.loss_output(*arguments, keywords)
         warnings.warn(f"grpo-loss does not know {', '.join(unknown)}, so Tunix's own objective runs.", stacklevel=2)

@@ -7,6 +7,7 @@ from typing import cast
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 from tunix.rl import algo_core
 from tunix.sft import utils
 
@@ -19,12 +20,19 @@ _AGGREGATED = ("unreduced_pg_loss", "pg_clipfrac_lower", "entropy")
 
 
 def loss_output(
-    model: nnx.Module, example: Example, config: Config, pad_id: int, eos_id: int, keywords: Mapping[str, object]
+    model: nnx.Module,
+    example: Example,
+    config: Config,
+    pad_id: int,
+    eos_id: int,
+    keywords: Mapping[str, object],
+    scores: tuple[Array, Array] | None = None,
 ) -> utils.LossOutput:
+    """With `scores`, the model is not called."""
     sequences = Sequences.of(example)
 
     def tunixs_objective(config: Config) -> utils.LossOutput:
-        with our_scoring(mask=sequences.mask):
+        with our_scoring(mask=sequences.mask, scores=scores):
             return algo_core.grpo_loss_fn(model, example, config, pad_id, eos_id, **keywords)
 
     if sequences.starts is None:

@@ -20,12 +20,12 @@ from flax import nnx
 from jax import Array, lax
 from tunix.rl import common
 
-from grpo_jax import linear_token_logps_and_entropy, token_logps_and_entropy
-from grpo_jax.integrations.tunix.forward import ModelTokens, run_to_head
-from grpo_jax.integrations.tunix.head import LinearHead, OtherHead
+from grpo_jax import token_logps_and_entropy
+from grpo_jax.arrays import is_traced
+from grpo_jax.integrations.tunix.forward import ModelTokens, ScoringOptions, from_head, run_to_head
+from grpo_jax.integrations.tunix.tree import OnTree, Scorer
 from grpo_jax.integrations.tunix.unknown import unknown_arguments
-from grpo_jax.semantics.sources.head.plan import default_chunk_tokens
-from grpo_jax.sources.head import LEAST_CHUNK_TOKENS
+from grpo_jax.models import Head, OtherHead
 
 Scores: TypeAlias = Array | tuple[Array, Array]
 """The log-probabilities, and the entropy if that was asked for."""
@@ -34,30 +34,23 @@ _tunixs_own = common.compute_per_token_logps
 _SIGNATURE = inspect.signature(_tunixs_own)
 
 
-class ScoringOptions(NamedTuple):
-    """The static arguments of `compute_per_token_logps`."""
-
-    pad_id: int
-    eos_id: int
-    temperature: float | None = 1.0
-    stop_gradient: bool = True
-    return_entropy: bool = False
-    chunk_size: int = 0
-
-
 class _Caller(NamedTuple):
     """What the adapter tells this module through the code of Tunix that lies between them."""
 
     mask: Array | None = None
+    scores: tuple[Array, Array] | None = None
+    tree: OnTree | None = None
 
 
 _caller: ContextVar[_Caller | None] = ContextVar("caller", default=None)
 
 
 @contextlib.contextmanager
-def our_scoring(*, mask: Array | None = None) -> Iterator[None]:
-    """Tunix's calls in this block are ours. They skip the tokens outside `mask`."""
-    token = _caller.set(_Caller(mask))
+def our_scoring(
+    *, mask: Array | None = None, scores: tuple[Array, Array] | None = None, tree: OnTree | None = None
+) -> Iterator[None]:
+    """Tunix's calls in this block are ours. They skip the tokens outside `mask`, or are answered with `scores`."""
+    token = _caller.set(_Caller(mask, scores, tree))
     try:
         yield
     finally:
@@ -65,26 +58,14 @@ def our_scoring(*, mask: Array | None = None) -> Iterator[None]:
 
 
 def _by_our_kernels(
-    head: LinearHead | OtherHead, rows: slice, ids: Array, mask: Array | None, options: ScoringOptions
+    head: Head | OtherHead, rows: slice, ids: Array, mask: Array | None, options: ScoringOptions
 ) -> tuple[Array, Array]:
-    temperature = options.temperature or 1.0  # 0 means greedy sampling
-    if isinstance(head, OtherHead):
-        warnings.warn(f"{head.reason}, so grpo-loss scores the logits and not the hidden states.", stacklevel=2)
-        return token_logps_and_entropy(head.logits_at(rows), ids, mask, temperature=temperature)
-    chunk_tokens = options.chunk_size * len(ids)
-    default = default_chunk_tokens(head.weight.shape[1], LEAST_CHUNK_TOKENS)
-    return linear_token_logps_and_entropy(
-        head.hidden[:, rows],
-        head.weight,
-        ids,
-        mask,
-        bias=head.bias,
-        temperature=temperature,
-        logit_scale=head.logit_scale,
-        softcap=head.softcap,
-        logits_dtype=head.logits_dtype,
-        chunk_tokens=chunk_tokens if 0 < chunk_tokens < default else None,
+    if isinstance(head, Head):
+        return from_head(head._replace(hidden=head.hidden[:, rows]), ids, mask, options, len(ids))
+    warnings.warn(
+        f"The model's logits {head.reason}, so grpo-loss scores the logits and not the hidden states.", stacklevel=2
     )
+    return token_logps_and_entropy(head.logits_at(rows), ids, mask, temperature=options.temperature or 1.0)
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -94,7 +75,9 @@ def score(
     """`compute_per_token_logps`, with 0 outside `mask`."""
     head = run_to_head(graphdef, state, tokens, options.pad_id, options.eos_id)
     if options.chunk_size and isinstance(head, OtherHead):
-        warnings.warn(f"{head.reason}, so with a chunk_size Tunix's own code scores them.", stacklevel=2)
+        warnings.warn(
+            f"The model's logits {head.reason}, so with a chunk_size Tunix's own code scores them.", stacklevel=2
+        )
         return _tunixs_own(graphdef, state, **tokens._asdict(), **options._asdict())
     # Without a prompt, as in a packed row, nothing predicts the first token.
     skip = 0 if tokens.prompt_tokens.shape[1] else 1
@@ -109,6 +92,8 @@ def score(
 def compute_per_token_logps(*arguments: object, **keywords: object) -> Scores:
     """Tunix's function of this name, with the same arguments and results, scored as `grpo_loss_fn` scores."""
     call, caller = _SIGNATURE.bind(*arguments, **keywords), _caller.get() or _Caller()
+    if caller.scores is not None:
+        return caller.scores
     call.apply_defaults()
     given = call.arguments
     tokens, options = (
@@ -120,7 +105,12 @@ def compute_per_token_logps(*arguments: object, **keywords: object) -> Scores:
     ):
         warnings.warn(f"grpo-loss cannot use {', '.join(unknown)}, so Tunix scores these tokens.", stacklevel=2)
         return _tunixs_own(**given)
-    return score(given["graphdef"], given["state"], tokens, caller.mask, options)
+    graphdef, state = given["graphdef"], given["state"]
+    if caller.tree is not None and options.stop_gradient and not is_traced(jax.tree.leaves((state, tokens))):
+        scorer = Scorer(options, tokens.completion_tokens.shape)
+        if (scored := caller.tree.score((graphdef, state, nnx.State({})), tokens, None, scorer)) is not None:
+            return scored.scores if options.return_entropy else scored.scores[0]
+    return score(graphdef, state, tokens, caller.mask, options)
 
 
 @functools.wraps(_tunixs_own, updated=())

@@ -18,7 +18,7 @@ from grpo_jax.semantics.functions.models import empty_head, empty_reference
 from grpo_jax.semantics.kernels.objective import ObjectiveKernels
 from grpo_jax.semantics.records import Batch, Support, present
 from grpo_jax.semantics.tree.builder import offsets_of, ranges
-from grpo_jax.semantics.tree.rows import TextRows, read_rows
+from grpo_jax.semantics.tree.rows import TextRows
 
 Keywords: TypeAlias = dict[str, Any]  # each function that gets them checks them
 
@@ -33,13 +33,6 @@ def on_host(model: object, values: Mapping[str, object]) -> Keywords:
             "outside jit and grad."
         )
     return jax.tree.map(lambda x: arrays.to_numpy(x) if isinstance(x, Array) else x, dict(values))
-
-
-def rows_of(given: Keywords) -> TextRows:
-    ids, mask = (host.xp.require_array(name, given[name], None) for name in ("input_ids", "completion_mask"))
-    if (attention_mask := given["attention_mask"]) is not None:
-        host.xp.require_array("attention_mask", attention_mask, None)
-    return read_rows(host.xp, ids, attention_mask, mask, given.get("cu_seqlens"))
 
 
 def parse(given: Keywords, vocabulary: int, has_reference: bool) -> Request[host.Array]:

@@ -12,15 +12,14 @@ from jax.sharding import Mesh
 from grpo_jax.keywords import ArrayLike, HeadLossKeywords, LinearScoringKeywords
 from grpo_jax.linear import linear_grpo_loss, linear_token_logps
 from grpo_jax.models.forward import Model
-from grpo_jax.models.layouts import Forward, Head, PyTree, Slots, Trees
-from grpo_jax.models.loss.arguments import Arguments, Keywords, on_host, parse, rows_of
+from grpo_jax.models.layouts import Forward, Head, PyTree, Slots, Trees, rows_of
+from grpo_jax.models.loss.arguments import Arguments, Keywords, on_host, parse
 from grpo_jax.models.loss.results import in_callers_order, whole_result
 from grpo_jax.models.placement import placement_of
 from grpo_jax.semantics import host
 from grpo_jax.semantics.arguments.keywords import KNOWN_TO_LOSS, KNOWN_TO_SCORING, refuse_unknown
 from grpo_jax.semantics.functions.models import refuse_taken, silent_rows
 from grpo_jax.semantics.result import GRPOLossResult
-from grpo_jax.semantics.tree.shapes import expected_width
 
 _TAKEN_KEYWORDS = {
     "ref_model": "Pass the reference's parameters as ref_params, and ref_forward if its function differs.",
@@ -109,7 +108,8 @@ def model_grpo_loss_and_grad(
         raise ValueError("ref_forward needs ref_params. If it has no parameters of its own, pass ref_params=().")
     batch = {"input_ids": input_ids, "attention_mask": attention_mask, "completion_mask": completion_mask}
     given = on_host((forward, params, ref_params), {**batch, "old_logps": old_logps, "rewards": rewards, **keywords})
-    rows, placement = rows_of(given), placement_of(params, input_ids, mesh, data_axes)
+    rows = rows_of(*map(given.get, (*batch, "cu_seqlens")))
+    placement = placement_of(params, input_ids, mesh, data_axes)
     model, reference = Model(forward, params, placement, given.get("backend")), None
     if ref_params is not None:
         try:
@@ -127,7 +127,6 @@ def model_grpo_loss_and_grad(
         _Loss(arguments.options),
         rows,
         given_for,
-        width=expected_width(rows),
         max_tokens=max_tokens,
         differentiate=True,
         silent=silent_rows(host.xp, request, request.scoring.batch, rows),
@@ -156,13 +155,10 @@ def model_token_logps(
     _check_keywords(keywords, KNOWN_TO_SCORING["head"])
     batch = {"input_ids": input_ids, "attention_mask": attention_mask, "completion_mask": completion_mask}
     given = on_host((forward, params), {**batch, "cu_seqlens": cu_seqlens, **keywords})
-    rows = rows_of(given)
+    rows = rows_of(*map(given.get, (*batch, "cu_seqlens")))
     model = Model(forward, params, placement_of(params, input_ids, mesh, data_axes), given.get("backend"))
     request = parse({**given, "advantages": np.zeros(given["completion_mask"].shape)}, model.vocabulary, False)
     arguments = Arguments.of(request, given, rows, False)
-    width = expected_width(rows)
-    run = model.run(
-        _Logps(arguments.options), rows, arguments.for_scoring, width=width, max_tokens=max_tokens, differentiate=False
-    )
+    run = model.run(_Logps(arguments.options), rows, arguments.for_scoring, max_tokens=max_tokens, differentiate=False)
     places = [slots.tokens for slots in run.slots]
     return jax.device_put(in_callers_order(run.outputs, places, request.scoring.token_shape))

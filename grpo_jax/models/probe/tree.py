@@ -12,12 +12,10 @@ from jax import Array
 
 from grpo_jax.arrays import to_numpy
 from grpo_jax.models.attention import TreeAttention
-from grpo_jax.models.layouts import Forward, PyTree, Trees, lay_out
+from grpo_jax.models.layouts import Forward, PyTree, Trees, lay_out, rows_of
 from grpo_jax.models.placement import Placement
 from grpo_jax.models.probe.mixing import Mark, MixingReader, joined
-from grpo_jax.semantics import host
 from grpo_jax.semantics.tree.dealing import Room
-from grpo_jax.semantics.tree.rows import read_rows
 from grpo_jax.semantics.tree.shapes import FixedPass, Shape
 
 _SHORT, _LONG = 101, 32_771  # tokens in the two traces, or a little more
@@ -62,7 +60,7 @@ def _changes_with_its_neighbours(
     """Runs every other row of a made-up group with and without the rest, in one program."""
     ids = np.random.default_rng(0).integers(vocabulary, size=(_ROWS, _PROMPT + _BRANCH))
     ids[:, :_PROMPT], attention = ids[0, :_PROMPT], TreeAttention(placement, _SHAPE.room.tokens, _SHAPE.width, backend)
-    rows = read_rows(host.xp, ids, None, np.ones((_ROWS, _BRANCH - 1)), None)
+    rows = rows_of(ids, None, np.ones((_ROWS, _BRANCH - 1)))
     run = jax.jit(lambda trees, *model: trees.head(*model).hidden)
 
     def states(chosen: slice) -> np.ndarray:
@@ -86,6 +84,8 @@ def probe(forward: Forward, params: PyTree, placement: Placement, backend: objec
     for least in (_SHORT, _LONG):
         try:
             traces.append(trace(_prime_from(least, (forward, params))))
+        except UnfitForTreeError:
+            raise
         except Exception:  # it may need a multiple of some tile; any other error comes again below
             break
         if objection := traces[-1].mark.objection:

@@ -10,27 +10,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
-from jax.typing import DTypeLike
 
+from grpo_jax.models.layouts import Head
 from grpo_jax.models.program import Atom, Program, dtype_of, shape_of, summed_axis
 
 _MATMUL_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 
 
-class LinearHead(NamedTuple):
-    """The logits are `softcap·tanh(logit_scale·(hidden @ weight.T + bias) / softcap)`."""
-
-    hidden: Array
-    weight: Array
-    bias: Array | None
-    logit_scale: float
-    softcap: float | None
-    logits_dtype: DTypeLike | None  # as in the linear functions
-
-
 class OtherHead(NamedTuple):
     logits_at: Callable[[slice], Array]
-    reason: str  # why this is not a `LinearHead`
+    reason: str  # why this is not a `Head`. It completes "The model's logits …"
 
 
 class _NotLinear(Exception):
@@ -112,18 +101,18 @@ def _find(program: Program) -> _Found:
     return _Found(step, bias, scale, softcap)
 
 
-def find_head(program: Program) -> LinearHead | OtherHead:
+def find_head(program: Program) -> Head | OtherHead:
     """A linear head comes with its operands, for which the program is run up to its matmul."""
     try:
         matmul, bias, logit_scale, softcap = _find(program)
     except _NotLinear as reason:
-        return OtherHead(program.logits_at, f"The model's logits {reason}")
+        return OtherHead(program.logits_at, str(reason))
     hidden, weight, *offsets = program.values(matmul.invars if bias is None else [*matmul.invars, bias])
     dtype = jnp.promote_types(hidden.dtype, weight.dtype)
     (_, (hidden_axis,)), _ = matmul.params["dimension_numbers"]
     # With float32 operands, `logits_dtype=float32` is what asks for the highest precision.
     asks_precision = dtype == jnp.float32 and matmul.params["precision"] not in (None, (lax.Precision.DEFAULT,) * 2)
-    return LinearHead(
+    return Head(
         hidden.astype(dtype).reshape(*shape_of(program.logits)[:-1], -1),
         weight.T if hidden_axis == 0 else weight,
         offsets[0].reshape(-1) if offsets else None,
