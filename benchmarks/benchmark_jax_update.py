@@ -4,8 +4,8 @@
     python benchmarks/benchmark_jax_update.py --contenders tunix tunix_tree tunix_tree_xla    # needs the `tunix` extra
 
 The model has Qwen2.5-1.5B's shape, random bfloat16 weights and a checkpoint around each layer. Lengths change at every
-step. Each contender has a process of its own for each workload. It first takes steps in which the tree finds its shapes,
-and then those that are timed, with all rows live and with half of them silent. A step that compiles is not counted.
+step. Each contender has a process of its own for each workload. It first takes steps in which the tree finds its
+shapes, and then those that are timed, with all rows live and with half of them silent. A step that compiles is dropped.
 
 Without a GPU it runs toy shapes. The exit status is 1 if the gradients' norms disagree.
 """

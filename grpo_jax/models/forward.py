@@ -1,5 +1,6 @@
 """A batch's passes through a model, with a program for each shape of pass and the sum of their gradients."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable
@@ -15,7 +16,7 @@ from jax.tree_util import Partial, PyTreeDef
 from grpo_jax import arrays
 from grpo_jax.models.attention import TreeAttention
 from grpo_jax.models.layouts import Forward, Head, PyTree, Slots, Trees, lay_out
-from grpo_jax.models.placement import Placement
+from grpo_jax.models.placement import Placement, effect_of
 from grpo_jax.models.probe.tree import UnfitForTreeError, probe
 from grpo_jax.semantics.arguments.validators import integer
 from grpo_jax.semantics.tree.builder import Flags
@@ -51,10 +52,22 @@ def _has_gradient(x: object) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(x), jnp.inexact))
 
 
-class _Programs:
-    """All that is remembered of a model. Its parameters are two lists: those that have a gradient, and the others."""
+@dataclasses.dataclass(frozen=True)
+class _Identity:
+    """Of a model, whose parameters are two lists: those that have a gradient, and the others."""
 
-    def __init__(self, structure: PyTreeDef, trained: tuple[bool, ...], shardings: list[Sharding | None]) -> None:
+    structure: PyTreeDef
+    trained: tuple[bool, ...]
+    shardings: list[Sharding | None] = dataclasses.field(compare=False)  # which a step may respell
+    others: Hashable
+
+
+class _Programs:
+    """All that is remembered of a model."""
+
+    def __init__(self, model: _Identity) -> None:
+        structure, trained, shardings = model.structure, model.trained, model.shardings
+
         def whole(floats: list[Array], others: list[Array]) -> PyTree:
             parts = iter(others), iter(floats)
             return jax.tree.unflatten(structure, [next(parts[flag]) for flag in trained])
@@ -62,6 +75,9 @@ class _Programs:
         def score(scorer: Scorer[Output], floats: list[Array], *rest: Any) -> tuple[Array | None, Output]:
             others, forward, trees, given = rest
             return scorer(trees.head(forward, whole(floats, others)), given, trees)
+
+        def only_score(scorer: Scorer[Output], *rest: Any) -> Output:
+            return score(scorer, *rest)[1]
 
         def add_gradient(scorer: Scorer[Output], totals: list[Array], *rest: Any) -> tuple[list[Array], Output]:
             gradients, output = jax.grad(functools.partial(score, scorer), has_aux=True)(*rest)
@@ -74,18 +90,14 @@ class _Programs:
             return [total.astype(x.dtype) for total, x in zip(totals, floats, strict=True)]
 
         self.whole, self.lock = whole, threading.Lock()
-        self.score = jax.jit(lambda *arguments: score(*arguments)[1], static_argnums=0)
+        self.score = jax.jit(only_score, static_argnums=0)
         self.add_gradient = jax.jit(add_gradient, static_argnums=0, donate_argnums=1, out_shardings=(shardings, None))
         self.zeros, self.rounded = (jax.jit(x, out_shardings=shardings) for x in (zeros, rounded))
         self.shapes = {False: Shapes(), True: Shapes()}  # by whether there is a gradient
         self.verdict: int | str | None = None  # the probe's
 
 
-@functools.lru_cache(_REMEMBERED_MODELS)
-def _programs_for(
-    structure: PyTreeDef, trained: tuple[bool, ...], shardings: tuple[Sharding | None, ...], *identity: Hashable
-) -> _Programs:
-    return _Programs(structure, trained, list(shardings))
+_programs_for = functools.lru_cache(_REMEMBERED_MODELS)(_Programs)
 
 
 class Model:
@@ -105,10 +117,9 @@ class Model:
         self._floats, self._others = (
             [x for x, y in zip(leaves, trained, strict=True) if y == z] for z in (True, False)
         )
-        identity = function, placement, *map(jax.typeof, (*leaves, *bound))
-        self._programs = programs = _programs_for(
-            structure, trained, placement.gradient_shardings(self._floats), *identity
-        )
+        shardings, types = placement.gradient_shardings(self._floats), map(jax.typeof, (*leaves, *bound))
+        others = function, placement, *map(effect_of, shardings), *((x.shape, x.dtype) for x in types)
+        self._programs = programs = _programs_for(_Identity(structure, trained, shardings, others))
         with programs.lock:
             try:
                 programs.verdict = programs.verdict or probe(self.forward, params, placement, backend)

@@ -1,8 +1,9 @@
 """Where a model's passes run: on one device, or with a tree for each data-parallel shard of a mesh."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -53,11 +54,23 @@ class Placement:
             operands = jax.reshard(operands, tuple(NamedSharding(mesh, PartitionSpec(*spec)) for spec in explicit))
         return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=out)(*operands)
 
-    def gradient_shardings(self, params: Sequence[Array]) -> tuple[Sharding | None, ...]:
+    def gradient_shardings(self, params: Sequence[Array]) -> list[Sharding | None]:
         """Each parameter's own. One that has not been placed is where the others are, or on the whole mesh."""
         own = [x.sharding if is_concrete(x) and x.committed else None for x in params]
         usual = next(filter(None, own), None) if self.mesh is None else NamedSharding(self.mesh, PartitionSpec())
-        return tuple(sharding or usual for sharding in own)
+        return [sharding or usual for sharding in own]
+
+
+@functools.lru_cache
+def effect_of(sharding: Sharding | None) -> Hashable:
+    """The same for shardings that differ only in axes of one device, which the compiler drops from its results."""
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.explicit_axes:
+        return sharding
+    mesh = sharding.mesh
+    split = [
+        (axis, name) for axis, entry in enumerate(sharding.spec) for name in names_of(entry) if mesh.shape[name] > 1
+    ]
+    return mesh, sharding.memory_kind, *split
 
 
 def _named(arrays: object) -> list[NamedSharding]:

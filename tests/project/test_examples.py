@@ -128,27 +128,32 @@ def assert_sampled_from_the_nucleus(allowed, logits, tokens, top_p, top_k=None):
     assert np.take_along_axis(allowed, np.asarray(tokens)[:, counting.PROMPT_LENGTH :, None], -1).all()
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax"])
-def test_the_tree_gives_the_logits_of_the_rows(framework, monkeypatch):
-    module, example, tokens = shrink(monkeypatch, framework), load(f"train_{framework}"), rollouts()[0]
-    if framework == "torch":
-        model, tokens = module.SmallTransformer(len(counting.WORDS)).requires_grad_(False), module.torch.tensor(tokens)
-        tree = example.token_tree(tokens)
-    else:
-        model, tree = module.small_transformer(len(counting.WORDS), 0), example.tree_of(tokens)
+def test_the_tree_gives_the_logits_of_the_rows(monkeypatch):
+    module, example = shrink(monkeypatch, "torch"), load("train_torch")
+    model, tokens = (
+        module.SmallTransformer(len(counting.WORDS)).requires_grad_(False),
+        module.torch.tensor(rollouts()[0]),
+    )
+    tree = example.token_tree(tokens)
     assert len(tree.ids) < 0.6 * np.prod(tokens.shape)
     np.testing.assert_allclose(model(tokens, tree), model(tokens), atol=2e-3)
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax"])
-def test_the_tree_of_padded_rows_gives_the_logits_of_each_alone(framework, monkeypatch):
-    module, tokens = shrink(monkeypatch, framework), rollouts()[0][:6]
+def test_jax_scores_on_the_tree_what_it_samples_from(monkeypatch):
+    module, (tokens, _, mask) = shrink(monkeypatch, "jax"), rollouts()
+    import grpo_jax
+
+    model, actions = module.small_transformer(len(counting.WORDS), 0), tokens[:, counting.PROMPT_LENGTH :]
+    wanted = grpo_jax.token_logps(model(tokens), actions, mask, logits_offset=counting.LOGITS_OFFSET)
+    found = grpo_jax.model_token_logps(module.Transformer.forward, model, tokens, completion_mask=mask)
+    np.testing.assert_allclose(found, wanted, atol=2e-3)
+
+
+def test_the_tree_of_padded_rows_gives_the_logits_of_each_alone(monkeypatch):
+    module, tokens = shrink(monkeypatch, "torch"), rollouts()[0][:6]
     present = np.random.default_rng(0).random(tokens.shape) < 0.7
-    if framework == "torch":
-        model, convert = module.SmallTransformer(len(counting.WORDS)).requires_grad_(False), module.torch.tensor
-    else:
-        model, convert = module.small_transformer(len(counting.WORDS), 0), np.asarray
-    token_tree = importlib.import_module(f"grpo_{framework}").token_tree
+    model, convert = module.SmallTransformer(len(counting.WORDS)).requires_grad_(False), module.torch.tensor
+    token_tree = importlib.import_module("grpo_torch").token_tree
     logits = np.asarray(model(convert(tokens), token_tree(convert(tokens), convert(present), size=tokens.size)))
     for row, found, kept in zip(tokens, logits, present, strict=True):
         np.testing.assert_allclose(found[kept], model(convert(row[kept][None]))[0], atol=2e-3)

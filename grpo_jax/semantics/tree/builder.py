@@ -29,7 +29,8 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 
 def _common_prefix(a: Ints, b: Ints) -> int:
     length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
+    differs = a[:length] != b[:length]
+    return first if length and differs[first := int(differs.argmax())] else length
 
 
 class Branches(NamedTuple):
