@@ -22,6 +22,8 @@ LEAST_CHUNK_TOKENS = 1536
 ROW_MULTIPLE = 256  # the fused matmul pads a chunk to this
 SMALL_CHUNK_TOKENS = 1024  # shapes are static, so what is left over takes these rather than a whole chunk
 WALK_TOKENS, RUN_IDS, RUN_WEIGHTS = 4096, 16384, 33 << 20  # the most of each in a block; 33 suits 132 multiprocessors
+MOST_WHOLE_BLOCKS = 6  # of tokens in one block, beyond which its run of ids would be too short
+NEARLY_ALL = 0.9
 
 
 def plan_for(scoring: Scoring[Array], axes: Axes[Array], can_fuse: bool) -> HeadPlan:
@@ -145,11 +147,17 @@ def resume(first: FirstMatmul[Array], carried: HeldChunk[Array], read: object) -
     return _tokens(first, index, False, (read, carried)), produce
 
 
+def _even_runs(ids: int, most: int) -> int:
+    """The ids of each. The last run overlaps its neighbour by a few."""
+    runs = -(-ids // max(most, 256))
+    return min(-(-ids // (256 * runs)) * 256, ids)
+
+
 def _block(first: FirstMatmul[Array]) -> tuple[int, int]:
-    """The tokens and ids of a block. The runs are equal, so the last overlaps its neighbour by a few ids."""
+    """The tokens and ids of a block."""
     (ids, width), chunk_tokens = first.head.weight.shape, first.plan.chunk_tokens
-    runs = -(-ids // max(min(RUN_IDS, RUN_WEIGHTS // max(width, 1), 16 * chunk_tokens), 256))
-    return min(WALK_TOKENS, 4 * chunk_tokens), min(-(-ids // (256 * runs)) * 256, ids)
+    most = min(RUN_IDS, RUN_WEIGHTS // max(width, 1), 16 * chunk_tokens)
+    return min(WALK_TOKENS, 4 * chunk_tokens), _even_runs(ids, most)
 
 
 def walk_bytes(first: FirstMatmul[Array], tokens: int) -> int:
@@ -161,8 +169,30 @@ def walk_bytes(first: FirstMatmul[Array], tokens: int) -> int:
 def walk(
     first: FirstMatmul[Array], tokens: Chunk[Array], done: Backward[Array], like: Inputs[Array | None]
 ) -> Gradients[Array]:
+    """If nearly all tokens have a slope, each block takes them all. The device then never waits for the host to read
+    their number, and the matmuls add up dH themselves.
+    """
+    (rows, size), slots = _block(first), len(tokens.indices)
+    in_blocks = partial(_walk, first, tokens, done, like, rows, size)
+    if first.axes.sums_parameters or slots > MOST_WHOLE_BLOCKS * rows:
+        return in_blocks()  # where devices sum their runs, all must have the same ones
+    size = _even_runs(len(first.head.weight), min(rows * size // slots, size))
+    return lax.cond(
+        tokens.filled >= NEARLY_ALL * slots, partial(_walk, first, tokens, done, like, None, size), in_blocks
+    )
+
+
+def _walk(
+    first: FirstMatmul[Array],
+    tokens: Chunk[Array],
+    done: Backward[Array],
+    like: Inputs[Array | None],
+    rows: int | None,
+    size: int,
+) -> Gradients[Array]:
     """A bias of -inf rules out the overlap and the vocabulary's padding, whose places only the device knows."""
-    (hidden, weight, bias), (rows, size), softmax = first.head, _block(first), first.shard.softmax
+    (hidden, weight, bias), softmax = first.head, first.shard.softmax
+    of_all = None if rows else first.rows_of(tokens, done)
     runs, own_softmax = -(-len(weight) // size), softmax._replace(vocab_size=size)
 
     def run_from_the_end(number: Array, totals: Gradients[Array]) -> Gradients[Array]:
@@ -176,7 +206,7 @@ def walk(
             return jnp.where((columns >= own_start) & (columns < softmax.vocab_size), columns - start, -1)
 
         def recompute(chunk: Chunk[Array], stats: RowStats[Array]) -> tuple[RowStats[Array], LogitGradient[Array]]:
-            states, known, sparse = first.rows_of(chunk, done)
+            states, known, sparse = of_all or first.rows_of(chunk, done)
             known = known._replace(batch=known.batch._replace(actions=in_run(present(known.batch.actions))))
             sparse = None if sparse is None else sparse._replace(columns=in_run(sparse.columns))
             return stats, LogitGradient(first.gradient(run._replace(hidden=states), known, sparse, own_softmax, 0))
@@ -184,8 +214,11 @@ def walk(
         def add(
             chunk: Chunk[Array], stats: RowStats[Array], block: ChunkMatrix[Array], sums: Gradients[Array]
         ) -> Gradients[Array]:
-            gradient, states, (of_states, of_weight, of_bias, _) = block.matrix, first.kernels.take(chunk, hidden), sums
-            if of_states is not None:  # behind a barrier, so that the sum is one pass over these rows, in place
+            gradient, (of_states, of_weight, of_bias, _) = block.matrix, sums
+            states = first.kernels.take(chunk, hidden) if of_all is None else of_all[0]
+            if of_states is not None and rows is None:
+                of_states += product(gradient, run.weight)
+            elif of_states is not None:  # behind a barrier, so that the sum is one pass over these rows, in place
                 new = lax.optimization_barrier(product(gradient, run.weight))
                 new += lax.dynamic_slice_in_dim(of_states, chunk.start, len(states))
                 of_states = lax.dynamic_update_slice_in_dim(of_states, new, chunk.start, 0)
@@ -193,7 +226,10 @@ def walk(
             return Inputs(of_states, add_product(present(of_weight), gradient.T, states, chunk.start), of_bias)
 
         sums = Inputs(totals.scores, *jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), jnp.float32), totals[1:]))
-        sums = over_chunks(tokens, rows, recompute, done.stats, add, sums)[1]
+        if rows is None:
+            sums = add(tokens, *recompute(tokens, done.stats), sums)
+        else:
+            sums = over_chunks(tokens, rows, recompute, done.stats, add, sums)[1]
 
         def put(total: Array, part: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(total, first.axes.over_tokens(part).astype(total.dtype), start, 0)
@@ -202,5 +238,5 @@ def walk(
 
     of_states = None if like.scores is None else jnp.zeros((len(tokens.indices), weight.shape[1]), jnp.float32)
     of_bias = None if like.bias is None else jnp.zeros(len(weight), jnp.float32)
-    totals = Inputs(of_states, jnp.zeros(weight.shape, present(like.weight).dtype), of_bias)
+    totals = Inputs(of_states, lax.empty(weight.shape, present(like.weight).dtype), of_bias)
     return lax.fori_loop(0, runs, run_from_the_end, arrays.varying_like(totals, tokens.indices))

@@ -45,6 +45,13 @@ def test_options(twin, walks, name):
     assert "vocab_size" not in case or not first.grads[1][650:].any()
 
 
+def test_with_nearly_all_tokens_and_with_fewer(twin, walks):
+    head = head_for(twin)
+    for masked in range(3):
+        given = {"action_ids": EDGES, "completion_mask": np.arange(EDGES.size).reshape(EDGES.shape) >= masked}
+        check_head(twin, head, make_case(logits_of(head), **given, clip_eps=9.0, softcap=30.0, **TWO_PASSES))
+
+
 def test_a_weight_alone_with_tiles_and_a_steep_bias(twin, walks):
     """An empty row has the bias for its logits, and a silent one may be NaN."""
     head = head_for(twin)
