@@ -18,17 +18,18 @@ from contenders.jax_updates import HEAD_WIDTH, HEADS, INNER, LAYERS, MICRO_BATCH
 from workloads.rollouts import VOCABULARY
 
 
-def _model() -> qwen2.Qwen2:
+def _drawn(seed: int, is_norm: bool, shape: tuple[int, ...]) -> jax.Array:
+    return is_norm + 0.02 * jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+
+
+def _model(mesh: jax.sharding.Mesh) -> qwen2.Qwen2:
     sizes = {"num_layers": LAYERS, "embed_dim": WIDTH, "hidden_dim": INNER, "num_heads": HEADS, "head_dim": HEAD_WIDTH}
     settings = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16, "remat_config": qwen2.RematConfig.DECODER}
     config = dataclasses.replace(qwen2.ModelConfig.qwen2p5_1p5b(), vocab_size=VOCABULARY, **sizes, **settings)
     graphdef, state = nnx.split(nnx.eval_shape(lambda: qwen2.Qwen2(config, rngs=nnx.Rngs(0))))
     leaves, structure = jax.tree.flatten_with_path(state)
-
-    def drawn(seed: int, path: object, shape: tuple[int, ...]) -> jax.Array:
-        return ("norm" in str(path)) + 0.02 * jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
-
-    return nnx.merge(graphdef, structure.unflatten(drawn(n, path, x.shape) for n, (path, x) in enumerate(leaves)))
+    weights = [_drawn(seed, "norm" in str(path), x.shape) for seed, (path, x) in enumerate(leaves)]
+    return nnx.merge(graphdef, structure.unflatten(jax.device_put(weights, jax.NamedSharding(mesh, jax.P()))))
 
 
 def in_tunix(batches: Iterator[Batch], policy_loss_fn: str) -> Iterator[Step]:
@@ -48,7 +49,7 @@ def in_tunix(batches: Iterator[Batch], policy_loss_fn: str) -> Iterator[Step]:
         rollout_config=RolloutConfig(max_prompt_length=lengths[0], max_tokens_to_generate=lengths[1], temperature=1.0),
     )
     with mesh:
-        model = _model()
+        model = _model(mesh)
     cluster = rl_cluster.RLCluster(actor=model, tokenizer=MockVocab(), cluster_config=config)
     del model
 

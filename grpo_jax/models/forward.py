@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -48,8 +49,9 @@ class Run(NamedTuple, Generic[Output]):
     backward_tokens: int
 
 
-def _has_gradient(x: object) -> bool:
-    return bool(jnp.issubdtype(jnp.result_type(x), jnp.inexact))
+@functools.cache
+def _has_gradient(dtype: np.dtype) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,12 +115,13 @@ class Model:
         self.forward = forward if isinstance(forward, Partial) else Partial(forward)
         self.placement, self.backend = placement, backend
         (leaves, structure), (bound, function) = jax.tree.flatten(params), jax.tree.flatten(self.forward)
-        trained = tuple(map(_has_gradient, leaves))
+        types = [(x.shape, x.dtype) for x in map(jax.typeof, (*leaves, *bound))]
+        trained = tuple(_has_gradient(dtype) for _, dtype in types[: len(leaves)])
         self._floats, self._others = (
             [x for x, y in zip(leaves, trained, strict=True) if y == z] for z in (True, False)
         )
-        shardings, types = placement.gradient_shardings(self._floats), map(jax.typeof, (*leaves, *bound))
-        others = function, placement, *map(effect_of, shardings), *((x.shape, x.dtype) for x in types)
+        shardings = placement.gradient_shardings(self._floats)
+        others = function, placement, *map(effect_of, shardings), *types
         self._programs = programs = _programs_for(_Identity(structure, trained, shardings, others))
         with programs.lock:
             try:
@@ -129,12 +132,12 @@ class Model:
             raise UnfitForTreeError(programs.verdict)
         self.vocabulary = programs.verdict
         platform = arrays.platform(next(filter(arrays.is_concrete, leaves), np.zeros(())), placement.mesh)  # type: ignore[arg-type]
-        least = max(_LEAST_TOKENS, _WORK_OF_LAUNCHING / max(sum(map(np.size, (*leaves, *bound))), 1))
+        least = max(_LEAST_TOKENS, _WORK_OF_LAUNCHING / max(sum(math.prod(shape) for shape, _ in types), 1))
         self._cost = Cost(_LEAST_TOKENS_ON_A_CPU if platform == "cpu" else least)
 
     def _gradients(self, totals: list[Array]) -> PyTree:
         """As `jax.grad` gives them."""
-        if any(total.dtype != jnp.result_type(x) for total, x in zip(totals, self._floats, strict=True)):
+        if any(total.dtype != jax.typeof(x).dtype for total, x in zip(totals, self._floats, strict=True)):
             totals = self._programs.rounded(totals, self._floats)
         return self._programs.whole(totals, [np.zeros(np.shape(x), jax.dtypes.float0) for x in self._others])  # type: ignore[misc]
 

@@ -79,7 +79,7 @@ def prepare(copy: nnx.Module) -> None:
             raise UnfitForTreeError("without a GPU, use_flash_attention is splash attention, which takes no tree")
         if f"{type(module).__module__}.{type(module).__name__}" in _WINDOWED:
             module.attn_type = type(module.attn_type).GLOBAL
-            object.__setattr__(module, "__class__", _passing_its_window(type(module)))
+            object.__setattr__(module, "__class__", _passing_its_window(module.__class__))
 
 
 def install() -> None:

@@ -23,7 +23,7 @@ def _packed(ids: np.ndarray, segments: np.ndarray, positions: np.ndarray, wanted
     starts = present & (np.diff(segments, axis=1, prepend=0) != 0)
     scored, offsets = present & ~starts if wanted is None else wanted, np.append(np.flatnonzero(starts), ids.size)
     if not (scored & (starts | ~present)).any():
-        rows = rows_of(*(x.reshape(1, -1) for x in (ids, present, scored)), np.union1d(0, offsets))
+        rows = rows_of(ids.reshape(1, -1), present.reshape(1, -1), scored.reshape(1, -1), np.union1d(0, offsets))
         if (rows.positions == positions[present]).all():
             return rows
     raise UnfitForTreeError("a packed sequence does not count its positions from 0, or has no prompt")

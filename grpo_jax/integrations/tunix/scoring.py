@@ -96,9 +96,8 @@ def compute_per_token_logps(*arguments: object, **keywords: object) -> Scores:
         return caller.scores
     call.apply_defaults()
     given = call.arguments
-    tokens, options = (
-        cls(**{k: v for k, v in given.items() if k in cls._fields}) for cls in (ModelTokens, ScoringOptions)
-    )
+    tokens = ModelTokens(**{name: x for name, x in given.items() if name in ModelTokens._fields})
+    options = ScoringOptions(**{name: x for name, x in given.items() if name in ScoringOptions._fields})
     defaults = {name: parameter.default for name, parameter in _SIGNATURE.parameters.items()}
     if unknown := unknown_arguments(
         given, {"graphdef", "state", *ModelTokens._fields, *ScoringOptions._fields}, defaults

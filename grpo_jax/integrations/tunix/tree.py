@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,10 @@ from grpo_jax.models import (
     placement_of,
 )
 
-Scores = tuple[Array, Array]
+Scores: TypeAlias = tuple[Array, Array]
 """The log-probabilities and the entropy."""
+Parts: TypeAlias = tuple[nnx.GraphDef, nnx.State, nnx.State]
+"""A model's graph, its frozen state and its trained state."""
 
 
 def _forward(
@@ -94,14 +96,14 @@ class OnTree:
 
     def score(
         self,
-        parts: tuple[nnx.GraphDef, nnx.State, nnx.State],
+        parts: Parts,
         tokens: ModelTokens,
         mask: Array | None,
         scorer: Scorer,
         batch: object = None,
         silent: Callable[[TextRows], np.ndarray | None] = lambda rows: None,
     ) -> Scored | None:
-        """`parts` are the model's graph, its frozen state and its trained state. None if they need padded rows.
+        """None if the model or the batch needs padded rows.
 
         No pass has more tokens than a shard of the padded batch, so Tunix's settings still bound the memory.
         """

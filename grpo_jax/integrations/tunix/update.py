@@ -14,7 +14,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
 from tunix.rl.agentic.agentic_grpo_learner import GRPOLearner as AgenticLearner
 from tunix.rl.grpo.grpo_learner import GRPOLearner
 from tunix.sft import peft_trainer
@@ -24,8 +23,9 @@ from grpo_jax.integrations.tunix.computed import Computed, Objective, trained_ty
 from grpo_jax.integrations.tunix.forward import ModelTokens, ScoringOptions
 from grpo_jax.integrations.tunix.loss import unknown_inputs
 from grpo_jax.integrations.tunix.protocols import Config, Example
-from grpo_jax.integrations.tunix.tree import OnTree, Scorer
+from grpo_jax.integrations.tunix.tree import OnTree, Parts, Scorer
 from grpo_jax.models import TextRows
+from grpo_jax.semantics.records import present
 
 _OWN_STEPS = ("_train_step", "_eval_step", "create_train_step_fn", "create_eval_step_fn")
 _SHARES = ("computed_tokens/forward", "computed_tokens/backward")
@@ -64,7 +64,8 @@ class _Step:
     def __call__(self, example: Example, **keywords: object) -> tuple[Any, ...]:
         given, shares = self._compute(example)
         loss, output, *rest = self._own(given, **keywords)
-        return loss, dataclasses.replace(output, aux_metrics={**output.aux_metrics, **shares}), *rest
+        metrics = {**output.aux_metrics, **dict(zip(_SHARES, shares, strict=True))}
+        return loss, dataclasses.replace(output, aux_metrics=metrics), *rest
 
 
 class Update:
@@ -72,8 +73,8 @@ class Update:
 
     def __init__(self, learner: GRPOLearner | AgenticLearner) -> None:
         self.engine, self.config, self.trainer = learner.rl_engine, learner.algo_config, learner.rl_engine.actor_trainer
-        self._learners_own, self._objective = self._functions(), Objective(self.config, 0, 0)
-        self._tree, self._trained = OnTree(self.trainer.config.data_sharding_axis[:1]), trained_type(self.trainer.model)
+        self._learners_own, self._tree = self._functions(), OnTree(self.trainer.config.data_sharding_axis[:1])
+        self._fixed: tuple[Objective, Parts] | None = None
 
     def _functions(self) -> tuple[object, ...]:
         return self.trainer.loss_fn, self.trainer.eval_loss_fn, self.trainer.gen_model_input_fn
@@ -92,33 +93,37 @@ class Update:
         self._tree.say_once("this trainer", reason)
         return None
 
-    def _compute(self, training: bool, example: Example) -> tuple[Example | Computed, dict[str, Array | float]]:
-        objective, scored = self._objective, None
+    def _compute(self, training: bool, example: Example) -> tuple[Example | Computed, tuple[float, float]]:
+        """What Tunix's step is to be given, and the shares of tokens."""
+        (objective, parts), scored = present(self._fixed), None
         if (tree := self.tree(example)) is not None:
             chunk_size = self.engine.cluster_config.training_config.compute_logps_chunk_size
-            options = ScoringOptions(
-                objective.pad_id, objective.eos_id, objective.config.temperature, not training, True, chunk_size
-            )
-            graphdef, trained, frozen = nnx.split(self.trainer.model, self._trained, ...)
+            sampling = objective.pad_id, objective.eos_id, objective.config.temperature
+            options = ScoringOptions(*sampling, not training, True, chunk_size)
             scorer = Scorer(options, example.completion_mask.shape, objective if training else None)
             silent = functools.partial(_silent_rows, example, objective.config) if training else lambda rows: None
-            parts = graphdef, frozen, trained
             scored = tree.score(parts, _tokens_of(example), example.completion_mask, scorer, example, silent)
         if scored is None:
-            return example, dict(zip(_SHARES, (1.0, float(training)), strict=True))
-        return Computed(example, scored.scores, scored.gradients, objective), dict(
-            zip(_SHARES, scored.shares, strict=True)
-        )
+            return example, (1.0, float(training))
+        return Computed(example, scored.scores, scored.gradients, objective), scored.shares
+
+    def _fix(self) -> None:
+        """The parts hold the model's own variables, and so follow its updates. Equal settings keep their programs."""
+        model, rollout = self.trainer.model, self.engine.rollout
+        objective = Objective(copy.copy(self.config), rollout.pad_id(), rollout.eos_id())
+        if self._fixed is not None and vars(self._fixed[0].config) == vars(self.config):
+            objective = self._fixed[0]
+        trained, frozen = nnx.variables(model, trained_type(model), ...)
+        self._fixed = objective, (nnx.graphdef(model), frozen, trained)
 
     def __call__(self, skip_jit: bool = False, cache_nnx_graph: bool = False) -> tuple[Callable[..., object], ...]:
-        """Like Tunix's compiled steps, ours keep the settings that they first saw."""
-        trainer, rollout = self.trainer, self.engine.rollout
-        is_new = self._objective.config is self.config
-        if is_new or (trainer._jitted_train_step_fn is None and vars(self._objective.config) != vars(self.config)):
-            self._objective = Objective(copy.copy(self.config), rollout.pad_id(), rollout.eos_id())
+        """Ours keep the settings and the model's graph for as long as Tunix's compiled steps keep them."""
+        trainer = self.trainer
+        if self._fixed is None or trainer._jitted_train_step_fn is None or not cache_nnx_graph:
+            self._fix()
         steps = type(trainer).jit_train_and_eval_step(trainer, skip_jit, cache_nnx_graph)
         if self._functions() != self._learners_own:  # as by a later learner, whose loss may return anything
             return steps
-        return tuple(
-            _Step(own, functools.partial(self._compute, x)) for own, x in zip(steps, (True, False), strict=True)
+        return _Step(steps[0], functools.partial(self._compute, True)), _Step(
+            steps[1], functools.partial(self._compute, False)
         )
