@@ -22,8 +22,8 @@ from grpo_jax.models.probe.tree import UnfitForTreeError, probe
 from grpo_jax.semantics.arguments.validators import integer
 from grpo_jax.semantics.tree.builder import Flags
 from grpo_jax.semantics.tree.rows import TextRows
-from grpo_jax.semantics.tree.scheduler import NO_ROWS, Cost
-from grpo_jax.semantics.tree.shapes import FixedPass, Job, Shapes, expected_width
+from grpo_jax.semantics.tree.scheduler import Cost
+from grpo_jax.semantics.tree.shapes import Job, Shapes, expected_width
 
 Output = TypeVar("Output")
 Output_co = TypeVar("Output_co", covariant=True)
@@ -165,14 +165,14 @@ class Model:
                 f"Row {rows.needed_lengths.argmax()} of input_ids needs {longest} tokens in one pass, which is more "
                 f"than max_tokens={limit}. Raise max_tokens, or shorten the row."
             )
-        programs, shards = self._programs, self.placement.shards
+        programs, job = (
+            self._programs,
+            Job(rows, silent, self.placement.shards, self._cost, width or expected_width(rows)),
+        )
         with programs.lock:
-            shapes = programs.shapes[differentiate]
-            scored, live = shapes.schedule(Job(rows, silent, shards, self._cost, width or expected_width(rows)), limit)
+            scored, live = programs.shapes[differentiate].schedule(job, limit)
         if not differentiate:
-            scored, live = live, []
-        if not scored and not live:
-            scored = [FixedPass(min(shapes.known), [NO_ROWS] * shards)]
+            scored, live = [*scored, *live], []
         slots, outputs, totals = list[Slots](), list[Output](), None
         for number, one in enumerate([*scored, *live]):
             attention = TreeAttention(self.placement, one.shape.room.tokens, one.shape.width, self.backend)

@@ -1,6 +1,7 @@
 """Real `train()` calls of Tunix's own models on the tree, beside stock Tunix and float64."""
 
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from test_tunix import EOS, PAD, V, assert_close, example, flat, reward
+from test_tunix import EOS, GSPO, PAD, V, assert_close, example, flat, reward, run
 from test_tunix_heads import randomised, with_lora
 from tunix.models import gpu_kernels
 from tunix.models.gemma import model as gemma
@@ -18,6 +19,7 @@ from tunix.models.llama3 import model as llama3
 from tunix.models.qwen2 import model as qwen2
 from tunix.models.qwen3 import model as qwen3
 from tunix.models.qwen3p5 import model as qwen3p5
+from tunix.rl import algo_core
 from tunix.rl import rl_cluster as cluster_lib
 from tunix.rl.agentic import agentic_grpo_learner
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
@@ -25,8 +27,11 @@ from tunix.rl.rollout.base_rollout import RolloutConfig, RolloutOutput
 from tunix.tests import test_common as toys
 
 from grpo_jax.integrations.tunix import POLICY_LOSS
+from grpo_jax.integrations.tunix.computed import Objective
 from grpo_jax.integrations.tunix.forward import ModelTokens, ScoringOptions
 from grpo_jax.integrations.tunix.tree import OnTree, Scorer
+from grpo_jax.models import forward as model_passes
+from grpo_jax.semantics.tree.shapes import Shapes
 
 pytestmark = pytest.mark.filterwarnings("error:.*grpo-loss")
 
@@ -192,6 +197,36 @@ def test_a_mesh_and_several_iterations():
     settings = {"num_iterations": 2, "loss_algo": "gspo-token", "loss_agg_mode": "token-mean", "beta": 0.0}
     forward, backward = compared("qwen2", settings=settings, mesh_shape=(2, 2))
     assert (forward < 0.6).all() and (backward < forward).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sampler_is": "token", "seq_logprob_error_threshold": 40.0, "loss_agg_mode": "sequence-mean-token-sum-norm"},
+        {"sampler_rs": "geometric", "sampler_rs_min": 0.2, "sampler_rs_max": 1.0, "loss_algo": "gspo-token"},
+    ],
+)
+def test_what_tunix_computes_across_tokens_needs_no_other_pass(settings):
+    """The loss itself compares the sampler with the trainer here, and drops rows by that."""
+    learner = grpo_learner(make_cluster("qwen3"), POLICY_LOSS, use_rollout_logps=True, **settings)
+    trainer, batch = learner.rl_engine.actor_trainer, example(learner.rl_engine.actor_trainer.model)
+    wanted = run(algo_core.grpo_loss_fn, trainer.model, batch, learner.algo_config)
+    objective, tokens = Objective(learner.algo_config, PAD, EOS), ModelTokens(batch.prompt_ids, batch.completion_ids)
+    scorer, (graphdef, state) = (
+        Scorer(ScoringOptions(PAD, EOS, 0.9, False, True), (6, 7), objective),
+        nnx.split(trainer.model),
+    )
+    with mock.patch.object(Shapes, "_candidates", lambda _, job, *__: [job.shape_of(16)]):
+        model_passes._programs_for.cache_clear()
+        scored = OnTree(()).score((graphdef, nnx.State({}), state), tokens, batch.completion_mask, scorer, batch)
+    assert scored.shares[1] * 6 * 11 >= 32
+    assert_close(flat(scored.gradients) / wanted[0]["loss denominator"], wanted[1], 1e-4)
+
+
+def test_no_token_is_clipped_on_policy_in_bfloat16():
+    cluster = make_cluster(lambda: llama_like(qwen3, qwen3.Qwen3, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16))
+    logs, _ = trained(grpo_learner(cluster, POLICY_LOSS, num_iterations=2, beta=0.0, **GSPO))
+    assert logs["train pg_clipfrac"][0] == 0 < logs["train pg_clipfrac"][1]
 
 
 def test_packed_rows_take_the_padded_step():

@@ -112,26 +112,25 @@ class OnTree:
         if placement.mesh is not None:
             axes = tuple(name for name in jax.tree.leaves(self.data_axes) if name in placement.mesh.axis_names)
             placement = dataclasses.replace(placement, data=axes)
-        try:
-            model, subject = Model(Partial(_forward, graphdef, frozen), trained, placement), "some batches"
-            rows = read_tokens(tokens, mask, scorer.options.pad_id)
-        except UnfitForTreeError as error:
-            self.say_once(subject, error.reason)
-            return None
+        width += tokens.prompt_tokens.shape[1]
 
         def given_for(slots: Slots) -> object:
             return slots.tokens.astype(np.int32), slots.actions.astype(np.int32), batch
 
-        width += tokens.prompt_tokens.shape[1]
-        run = model.run(
-            scorer,
-            rows,
-            given_for,
-            width=width if tokens.segment_ids is None else None,
-            max_tokens=-(-count // placement.shards) * width,
-            differentiate=not scorer.options.stop_gradient,
-            silent=silent(rows),
-        )
+        try:
+            model, subject = Model(Partial(_forward, graphdef, frozen), trained, placement), "some batches"
+            run = model.run(
+                scorer,
+                rows := read_tokens(tokens, mask, scorer.options.pad_id),
+                given_for,
+                width=width if tokens.segment_ids is None else None,
+                max_tokens=-(-count // placement.shards) * width,
+                differentiate=not scorer.options.stop_gradient,
+                silent=silent(rows),
+            )
+        except UnfitForTreeError as error:
+            self.say_once(subject, error.reason)
+            return None
         scores = functools.reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), run.outputs)
         gradients = None if run.gradients is None else jax.tree.leaves(run.gradients)
         return Scored(scores, gradients, (run.tokens / (count * width), run.backward_tokens / (count * width)))

@@ -20,6 +20,7 @@ from grpo_jax.semantics.tree.shapes import FixedPass, Shape
 
 _SHORT, _LONG = 101, 32_771  # tokens in the two traces, or a little more
 _ROWS, _PROMPT, _BRANCH = 24, 6, 3
+_NOISE_MARGIN = 3  # over what two runs differ by, if the device adds in any order
 _SHAPE = Shape(Room(128, _ROWS, 128), _PROMPT + _BRANCH)
 
 
@@ -68,9 +69,16 @@ def _changes_with_its_neighbours(
         compared = (slots.tokens >= 0) & (slots.tokens // (_BRANCH - 1) % 2 == 1)
         return to_numpy(run(trees, forward, params))[0, compared]
 
-    among, alone = states(slice(None)), states(slice(1, None, 2))
-    errors = np.linalg.norm(np.float64(among) - np.float64(alone), axis=1) / np.linalg.norm(np.float64(alone), axis=1)
-    return not np.quantile(errors, 0.75) <= max(float(jnp.finfo(among.dtype).eps), 1e-5)
+    alone, again, among = states(slice(1, None, 2)), states(slice(1, None, 2)), states(slice(None))
+
+    def change(other: np.ndarray) -> float:
+        """Of most tokens, as a router may tip either way at a few."""
+        moved, size = (
+            np.linalg.norm(x, axis=1) for x in (other.astype(float) - alone.astype(float), alone.astype(float))
+        )
+        return float(np.quantile(moved / np.maximum(size, 1e-30), 0.75))
+
+    return change(among) > max(float(jnp.finfo(among.dtype).eps), 1e-5, _NOISE_MARGIN * change(again))
 
 
 def probe(forward: Forward, params: PyTree, placement: Placement, backend: object) -> int:

@@ -17,15 +17,17 @@ from grpo_jax.semantics.tree.builder import Branches, Flags, Ints
 from grpo_jax.semantics.tree.dealing import Groups, Room
 from grpo_jax.semantics.tree.packers import round_up
 from grpo_jax.semantics.tree.rows import TextRows
-from grpo_jax.semantics.tree.scheduler import Cost, Schedule, schedule
+from grpo_jax.semantics.tree.scheduler import NO_ROWS, Cost, Schedule, schedule
 
 DEFAULT_MAX_TOKENS = 12_288
 _HEADROOM = 1.5  # for longer rows, and for more of them
 _LEAST_TOKENS = 16
-_MIXED_PASSES = 5  # all others have the largest shape
+_MOST_SCORED_COPIES, _LARGEST_TABLE = 8, 1 << 23  # so that tokens bound the memory, however many rows share them
+_MIXED_PASSES, _MOST_MIXES = 5, 126  # all other passes have the largest shape
 _TOLERATED = 1.11  # computed tokens over distinct ones
 _PATIENCE = 1  # batches' worth of padding beyond that
 _REST = 4  # times as much, after a search that found nothing
+_MOST_SHAPES = 6  # unless a row fits none of them
 _USUAL_SHAPES, _LEAST_GAIN, _LEAST_GAIN_OF_MORE = 3, 0.02, 0.15
 _REMEMBERED_BATCHES, _REMEMBERED_ROWS = 24, 1024
 _NEARLY_BEST = 1.06
@@ -67,10 +69,10 @@ class Job:
 
     def shape_of(self, tokens: int) -> Shape:
         """With room for this batch's rows and scored tokens in proportion."""
-        share = tokens / max(self.total.tokens, 1)
-        rows = min(math.ceil(_HEADROOM * share * self.total.rows) + 2, max(len(self._scored), 1))
-        scored = _rounded(max(tokens + rows, _HEADROOM * share * self.total.scored))
-        return Shape(Room(tokens, rows, scored), min(tokens, max(self.width, self.longest)))
+        share, width = _HEADROOM * tokens / max(self.total.tokens, 1), min(tokens, max(self.width, self.longest))
+        rows = max(min(math.ceil(share * self.total.rows) + 2, len(self._scored), _LARGEST_TABLE // width), 1)
+        scored = min(max(tokens + rows, share * self.total.scored), _MOST_SCORED_COPIES * tokens)
+        return Shape(Room(tokens, rows, _rounded(scored)), width)
 
     def schedule(self, shapes: Sequence[Shape]) -> Schedule[FixedPass]:
         return schedule(_Packer(self, shapes), self.needed, self.silent, self.cost, None)
@@ -93,9 +95,11 @@ class _Packer(NamedTuple):
         shapes, shards = self.shapes, self.job.shards
         largest = max(shapes)
         costs = dict(zip(shapes, self.job.cost.of([shape.room.tokens for shape in shapes]).tolist(), strict=True))
-        mixes = chain.from_iterable(combinations_with_replacement(shapes, n) for n in range(_MIXED_PASSES + 1))
+        mixed = max(n for n in range(1, _MIXED_PASSES + 1) if n == 1 or math.comb(len(shapes) + n, n) <= _MOST_MIXES)
+        mixes = chain.from_iterable(combinations_with_replacement(shapes, n) for n in range(mixed + 1))
         ordered = sorted(mixes, key=lambda mix: sum(map(costs.__getitem__, mix)))
-        fixed = max(max(-(-needed // (shards * own)) for needed, own in zip(total, largest.room, strict=True)) - 3, 0)
+        if_all_largest = max(-(-needed // (shards * own)) for needed, own in zip(total, largest.room, strict=True))
+        fixed = max(if_all_largest - (mixed + 1) // 2, 0)
         while True:
             least = total.tokens / shards - fixed * largest.room.tokens
             yield from ([*[largest] * fixed, *x] for x in ordered if sum(shape.room.tokens for shape in x) >= least)
@@ -170,14 +174,16 @@ class Shapes:
         self._debt = max(self._debt + excess, min(self._debt, -_PATIENCE))
 
     def schedule(self, job: Job, max_tokens: int | None) -> Schedule[FixedPass]:
-        """No row may exceed `max_tokens`. A batch that comes twice running gets the same passes."""
+        """At least one pass. No row may exceed `max_tokens`. A batch that comes twice running gets the same passes."""
         self.known = [_widened(shape, job) for shape in self.known]
         if all(shape.width < job.longest for shape in self._usable(job, max_tokens)):
             self.known.append(self._first(job, max_tokens))
+        if not job.total.rows:
+            return Schedule([FixedPass(min(self._usable(job, max_tokens)), [NO_ROWS] * job.shards)], [])
         plan = job.schedule(self._usable(job, max_tokens))
         if not any(map(job.is_like, self._recent)):
             self._remember(job, plan)
-            if self._debt > _PATIENCE:
+            if self._debt > _PATIENCE and len(self.known) < _MOST_SHAPES:
                 self.known += (further := self._next(job, max_tokens))
                 self._debt, plan = 0 if further else -_REST * _PATIENCE, job.schedule(self._usable(job, max_tokens))
         return plan
