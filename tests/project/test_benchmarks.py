@@ -79,6 +79,14 @@ def test_the_attention_benchmark_runs(tmp_path):
     assert min(found[name][which] for name in ("cudnn_ms", "native", "xla", "eager") for which in range(2)) > 0
 
 
+def test_the_jax_update_s_benchmark_runs(tmp_path):
+    arguments = "--steps", "1", "--workloads", "nothing_to_save", "--output", tmp_path / "a.json"
+    run_all([[ROOT / "benchmarks/benchmark_jax_update.py", *arguments]])
+    found = json.loads((tmp_path / "a.json").read_text())["nothing_to_save"]
+    padded, tree = (found[name]["steps"][0][0]["gradient_norm"] for name in ("padded", "tree"))
+    assert padded > 0 and tree == pytest.approx(padded, rel=0.02)
+
+
 def test_the_other_suites_match_the_plain_formula():
     rows = small_rows("torch", (*SUITES[1:], "ratio_kl"))
     assert [row for row in rows if row["status"] != "ok"] == []

@@ -17,7 +17,7 @@ ONE_SIDED = {"inplace_backward", "tp_group", "dp_group", "reduce_hidden_grad", "
 
 @pytest.mark.parametrize("name", grpo_torch.__all__)
 def test_the_twins_export_the_same_api(name):
-    assert grpo_jax.__all__ == grpo_torch.__all__
+    assert [name for name in grpo_jax.__all__ if not name.startswith("model_")] == grpo_torch.__all__
     twins = getattr(grpo_jax, name), getattr(grpo_torch, name)
     if inspect.isfunction(twins[0]):
         one_sided = ONE_SIDED | ({"preflight"} if name.startswith("linear") else set())

@@ -13,16 +13,16 @@ nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def test_the_gradient_is_that_of_the_rows_alone():
-    (code,) = re.findall(r"needs: flax -->\n```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"needs: flax -->\n```python\n(.*?)```", (ROOT / "docs/jax-models.md").read_text(), re.DOTALL)
     with jax.default_matmul_precision("highest"):
         exec(code, names := {})
     advantages = np.asarray(group_advantages(names["rewards"], samples_per_prompt=names["GROUP"]))
     counts = names["completion_mask"].sum(1)
 
-    def attend(qkv):
-        query, key, value = qkv.transpose(1, 2, 0, 3)
-        scores = query @ key.mT / np.sqrt(qkv.shape[-1]) + np.where(np.tri(len(qkv)), 0, -np.inf)
-        return (jax.nn.softmax(scores) @ value).transpose(1, 0, 2)
+    def attend(*heads):
+        query, key, value = (x.swapaxes(1, 2) for x in heads)
+        scores = query @ key.mT / np.sqrt(key.shape[3]) + np.where(np.tri(key.shape[2]), 0, -np.inf)
+        return (jax.nn.softmax(scores) @ value).swapaxes(1, 2)
 
     def loss(policy):
         total = 0.0
@@ -30,13 +30,14 @@ def test_the_gradient_is_that_of_the_rows_alone():
             names["input_ids"], names["attention_mask"], advantages, counts, strict=True
         ):
             ids = ids[present]
-            hidden = policy(ids, np.arange(len(ids)), attend)
-            logps = jax.nn.log_softmax(hidden @ policy.embed.embedding[...].T)[np.arange(len(ids) - 1), ids[1:]]
+            hidden, weight = policy(ids[None], np.arange(len(ids))[None], attend)
+            logps = jax.nn.log_softmax(hidden[0] @ weight.T)[np.arange(len(ids) - 1), ids[1:]]
             total -= advantage * logps[-count:].sum()
         return total / counts.sum()
 
     with jax.enable_x64():
         exact = jax.tree.map(lambda x: x.astype(np.float64), names["policy"])
-        wanted = np.concatenate([np.ravel(x) for x in jax.tree.leaves(nnx.jit(nnx.grad(loss))(exact))])
-    found = np.concatenate([np.ravel(x) for x in jax.tree.leaves(names["gradient"])])
+        wanted = nnx.jit(nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam)))(exact)
+    wanted = np.concatenate([np.ravel(x) for x in jax.tree.leaves(wanted)])
+    found = np.concatenate([np.ravel(x) for x in jax.tree.leaves(names["gradients"])])
     assert np.linalg.norm(found - wanted) < 1e-5 * np.linalg.norm(wanted)
