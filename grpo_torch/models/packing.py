@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from grpo_jax.semantics.result import GRPOLossResult
 from grpo_jax.semantics.tree.builder import offsets_of, ranges
-from grpo_torch import GRPOLossResult
 from grpo_torch.arrays import from_host
 from grpo_torch.models.batch import ModelBatch
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 import grpo_torch
 from grpo_jax.semantics.arguments.options import checked_softmax
+from grpo_jax.semantics.result import GRPOLossResult
 from grpo_jax.semantics.sources.head.plan import default_chunk_tokens
-from grpo_torch import GRPOLossResult
 from grpo_torch.models.lm_head.intercept import HeadOperands
 from grpo_torch.models.lm_head.transform import LogitTransform
 from grpo_torch.models.packing import Keywords, Packing

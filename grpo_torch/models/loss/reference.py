@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo_jax.semantics.arguments.keywords import KNOWN_TO_SCORING
-from grpo_torch import GRPOLossResult
+from grpo_jax.semantics.result import GRPOLossResult
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.forward import probe_model, score_model
 from grpo_torch.models.loss.adapters import adapters_off, check_base

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from grpo_jax.semantics.arguments.requests import Request
+from grpo_jax.semantics.result import GRPOLossResult
 from grpo_jax.semantics.tree.rows import TextRows
-from grpo_torch import GRPOLossResult
 from grpo_torch.distributed.ranks import ProcessGroup
 
 
