@@ -9,10 +9,13 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-import grpo_torch
 from grpo_jax.semantics.arguments.options import checked_softmax
 from grpo_jax.semantics.result import GRPOLossResult
 from grpo_jax.semantics.sources.head.plan import default_chunk_tokens
+from grpo_torch.distributed.functions import distributed_grpo_loss
+from grpo_torch.linear import linear_grpo_loss, linear_token_logps, linear_token_logps_and_entropy
+from grpo_torch.logps import token_logps, token_logps_and_entropy
+from grpo_torch.loss import grpo_loss
 from grpo_torch.models.lm_head.intercept import HeadOperands
 from grpo_torch.models.lm_head.transform import LogitTransform
 from grpo_torch.models.packing import Keywords, Packing
@@ -82,13 +85,13 @@ class HeadScorer(NamedTuple):
         )
 
     def loss(self, keywords: Keywords) -> GRPOLossResult[Tensor]:
-        return self.packing.unpack_result(grpo_torch.linear_grpo_loss(**self._arguments(keywords, True)), keywords)
+        return self.packing.unpack_result(linear_grpo_loss(**self._arguments(keywords, True)), keywords)
 
     def logps(self, keywords: Keywords) -> Tensor:
-        return self.packing.unpack(grpo_torch.linear_token_logps(**self._arguments(keywords)))
+        return self.packing.unpack(linear_token_logps(**self._arguments(keywords)))
 
     def logps_and_entropy(self, keywords: Keywords) -> tuple[Tensor, Tensor]:
-        logps, entropy = grpo_torch.linear_token_logps_and_entropy(**self._arguments(keywords))
+        logps, entropy = linear_token_logps_and_entropy(**self._arguments(keywords))
         return self.packing.unpack(logps), self.packing.unpack(entropy)
 
 
@@ -110,17 +113,17 @@ class LogitsScorer(NamedTuple):
     def loss(self, keywords: Keywords) -> GRPOLossResult[Tensor]:
         tiles = keywords.get("num_vocab_tiles")
         if keywords.get("dp_group") is None and tiles is None:
-            result = grpo_torch.grpo_loss(self.logits[None], **self._arguments(keywords, True))
+            result = grpo_loss(self.logits[None], **self._arguments(keywords, True))
         else:
             arguments = self._arguments({**keywords, "num_vocab_tiles": 1 if tiles is None else tiles}, True, True)
-            result = grpo_torch.distributed_grpo_loss(self.logits[None], **arguments)
+            result = distributed_grpo_loss(self.logits[None], **arguments)
         return self.packing.unpack_result(result, keywords)
 
     def logps(self, keywords: Keywords) -> Tensor:
-        return self.packing.unpack(grpo_torch.token_logps(self.logits[None], **self._arguments(keywords)))
+        return self.packing.unpack(token_logps(self.logits[None], **self._arguments(keywords)))
 
     def logps_and_entropy(self, keywords: Keywords) -> tuple[Tensor, Tensor]:
-        logps, entropy = grpo_torch.token_logps_and_entropy(self.logits[None], **self._arguments(keywords))
+        logps, entropy = token_logps_and_entropy(self.logits[None], **self._arguments(keywords))
         return self.packing.unpack(logps), self.packing.unpack(entropy)
 
 

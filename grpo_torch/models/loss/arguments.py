@@ -5,11 +5,11 @@ import contextlib
 import torch
 from torch import Tensor
 
-import grpo_torch
 from grpo_jax.semantics.arguments.operands import Operands
 from grpo_jax.semantics.arguments.requests import Request, parse_loss, parse_scoring
 from grpo_jax.semantics.functions import models as shared
 from grpo_jax.semantics.tree.builder import Flags
+from grpo_torch.advantages import group_advantages
 from grpo_torch.arrays import xp
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.model import Model
@@ -60,6 +60,6 @@ def silent_rows(
         advantages = torch.ones_like(rewards)
         with contextlib.suppress(ValueError, TypeError):  # the loss raises it, and on all ranks
             groups: Keywords = {name: keywords.get(name) for name in _GROUPINGS}
-            advantages = grpo_torch.group_advantages(rewards, **groups)
+            advantages = group_advantages(rewards, **groups)
         tokens = tokens._replace(advantages=advantages[first : first + len(batch.rows.lengths)], rewards=None)
     return shared.silent_rows(xp, request, tokens, batch.rows)
