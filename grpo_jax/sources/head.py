@@ -238,5 +238,5 @@ def _walk(
 
     of_states = None if like.scores is None else jnp.zeros((len(tokens.indices), weight.shape[1]), jnp.float32)
     of_bias = None if like.bias is None else jnp.zeros(len(weight), jnp.float32)
-    totals = Inputs(of_states, lax.empty(weight.shape, present(like.weight).dtype), of_bias)
+    totals = Inputs(of_states, jnp.zeros(weight.shape, present(like.weight).dtype), of_bias)
     return lax.fori_loop(0, runs, run_from_the_end, arrays.varying_like(totals, tokens.indices))
