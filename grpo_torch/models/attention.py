@@ -3,6 +3,7 @@
 It becomes `tree_attention` where that computes the same. Otherwise the model's own function gets gathered rows.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -12,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from grpo_jax.semantics.tree.builder import Branches, Ints
+from grpo_jax.semantics.formulas.attention import Branch
+from grpo_jax.semantics.tree.builder import Branches, Flags, Ints, offsets_of
 from grpo_jax.semantics.tree.interface import Attention, attention_of
 from grpo_jax.semantics.tree.schedule import Schedule, schedule_of
+from grpo_torch.arrays import from_host
 from grpo_torch.kernels import attention_obstacle, triton_obstacle
 from grpo_torch.tree.attention import attend, autocast_dtype
 from grpo_torch.tree.native import from_scores
-from grpo_torch.tree.paths import Rectangle, over_rectangles, paths_of, uploaded
+from grpo_torch.tree.paths import Paths, Rectangle, Rectangles, over_rectangles, paths_of, uploaded
 
 OwnAttention: TypeAlias = Callable[..., tuple[Tensor, object]]
 """Transformers' interface: `(module, query, key, value, mask, **options)` with operands of `[B, heads, L, D]`."""
@@ -36,9 +39,26 @@ class PassTree:
     """Not a tuple or a dataclass, which wrappers would take apart. `implementation` names the model's attention."""
 
     def __init__(self, branches: Branches, paths: list[Ints], device: torch.device, implementation: str) -> None:
+        self.branches, self.paths = branches, paths
         self.size, self.implementation = int(branches.own.sum()), implementation
         self.schedule = uploaded(schedule_of(branches, paths, self.size), device)
         self._copies: dict[torch.device, Schedule[Tensor]] = {}
+        self.in_picture, self.tower_configs = np.zeros(self.size, bool), tuple[type, ...]()
+
+    def show(self, in_picture: Flags, tower_configs: tuple[type, ...]) -> None:
+        """A vision tower, which has one of these configs, builds masks of its own."""
+        self.in_picture, self.tower_configs = in_picture, tower_configs
+
+    @functools.cached_property
+    def pictures(self) -> tuple[Tensor, Rectangles]:
+        """The pictures' tokens, and each run of those as queries, with its row's keys up to its end."""
+        bounds, device = offsets_of(self.branches.own), self.schedule.ends.device
+        edges = np.union1d(bounds, np.flatnonzero(np.diff(self.in_picture)) + 1)
+        starts, stops = (x[self.in_picture[edges[:-1]]] for x in (edges[:-1], edges[1:]))
+        owners = np.searchsorted(bounds, starts, "right") - 1
+        places = self.branches.shared[owners] + starts - bounds[owners], offsets_of(self.branches.lengths)[owners]
+        runs = Paths(np.stack(Branch(starts, stops, *places), 1), np.concatenate(self.paths), device)
+        return from_host(np.flatnonzero(self.in_picture), device), runs.rectangles(self.implementation)
 
     @classmethod
     def without_forks(cls, rows: int, width: int, device: torch.device, implementation: str) -> "PassTree":
@@ -67,6 +87,7 @@ class TreeMask:
         self.tree, self.window = tree, window
         self.of_rows = of_rows  # the model's own mask
         self.standard = standard  # it is causal, and the functions that make and take it are transformers' own
+        self.of_pictures: list[object] = []  # the model's own for the tree's `pictures`, if their tokens see each other
 
     def __getitem__(self, index: object) -> "TreeMask":
         """A model that can drop its leading queries slices its mask even when it keeps them all."""
@@ -85,7 +106,10 @@ class _Layer(NamedTuple):
     options: dict[str, Any]
 
     def on_rows(self, shape: Rectangle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        options, mask = self.options, self.mask.of_rows(shape)
+        return self.under(self.mask.of_rows(shape), shape, query, key, value)
+
+    def under(self, mask: object, shape: Rectangle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        options = self.options
         if options.get("position_ids") is not None:
             positions = torch.arange(shape.first, shape.first + shape.queries, device=query.device)
             options = {**options, "position_ids": positions.expand(shape.rows, -1)}
@@ -163,6 +187,13 @@ def _as_the_function_does(layer: _Layer, operands: tuple[Tensor, ...]) -> Tensor
     return over_rectangles(layer.on_rows, paths_of(tree.schedule).rectangles(tree.implementation), *operands)
 
 
+@torch.compiler.disable
+def _with_pictures_seeing_ahead(layer: _Layer, operands: tuple[Tensor, ...], causal: Tensor) -> Tensor:
+    (tokens, rectangles), masks = layer.mask.tree.pictures, iter(layer.mask.of_pictures)
+    outputs = over_rectangles(lambda *given: layer.under(next(masks), *given), rectangles, *operands)
+    return causal.index_copy(0, tokens.to(causal.device), outputs.to(causal.dtype))
+
+
 def attend_on_tree(
     own: OwnAttention, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, **options: object
 ) -> tuple[Tensor, None]:
@@ -173,7 +204,8 @@ def attend_on_tree(
         _Layer(own, module, mask, options),
         tuple(x.squeeze(0).transpose(0, 1) for x in (query, key, value)),
     )
-    return (_as_tree_attention if layer.is_plain else _as_the_function_does)(layer, operands).unsqueeze(0), None
+    output = (_as_tree_attention if layer.is_plain else _as_the_function_does)(layer, operands)
+    return (_with_pictures_seeing_ahead(layer, operands, output) if mask.of_pictures else output).unsqueeze(0), None
 
 
 def has_kernels(device: torch.device) -> bool:

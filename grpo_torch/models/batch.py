@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 from grpo_jax.semantics.tree.builder import Ints
 from grpo_jax.semantics.tree.rows import TextRows, read_rows
 from grpo_torch.arrays import from_host, xp
-from grpo_torch.models.images import AT_PLACEHOLDERS
 from grpo_torch.models.model import Model
+from grpo_torch.models.pictures.keys import keys_of
+from grpo_torch.models.pictures.spans import Medium, Pictures, find_pictures
 
 _PACKING_ADVICE = "For packed sequences, pass cu_seqlens."
 _TAKEN = {
@@ -37,6 +38,10 @@ class ModelBatch(NamedTuple):
     settings: dict[str, Setting]
     per_token: dict[str, Tensor]  # positions and token types, flattened like `input_ids`
     others: dict[str, object]  # such as images, or the caller's own 4-D mask
+    keys: Ints  # of each token: rows share a prefix on the tree where these are equal
+    host_types: dict[str, Ints]  # the token types of each token
+    strays: dict[Medium, Ints]
+    pictures: tuple[Pictures, ...] = ()  # if those are all of the others, and it is certain where they belong
     unknown: tuple[str, ...] = ()  # those of the others that may refer to columns
     beyond_text: tuple[str, ...] = ()  # the inputs that a tree has no place for
     reaches: Ints | None = None  # with the caller's own positions: each row's greatest, plus 1
@@ -44,6 +49,14 @@ class ModelBatch(NamedTuple):
     @property
     def token_types(self) -> tuple[str, ...]:
         return tuple(name for name in TOKEN_TYPES if name in self.per_token)
+
+    @property
+    def needed_lengths(self) -> Ints:
+        """A row that is computed at all has all its pictures, so that a vision tower's gradient does not go missing."""
+        lengths = self.rows.needed_lengths
+        for own in self.pictures:
+            np.maximum.at(lengths, own.rows, own.stops - self.rows.offsets[own.rows])
+        return lengths
 
     @property
     def changeable_inputs(self) -> list[str]:
@@ -126,6 +139,16 @@ def _check_own_mask(rows: TextRows, mask: Tensor, shape: torch.Size) -> None:
         )
 
 
+def _with_pictures(batch: ModelBatch, model: Model, same_pictures: Ints | None) -> ModelBatch:
+    rows, media = batch.rows, [medium for medium in model.placeholders if batch.others.keys() & medium.names]
+    found = {x: find_pictures(x, model.placeholders[x], batch.others, rows, same_pictures) for x in media}
+    pictures = tuple(own for own, _ in found.values() if own is not None)
+    batch = batch._replace(strays={medium: strays for medium, (_, strays) in found.items()})
+    if batch.unknown or not media or len(pictures) < len(media):
+        return batch
+    return batch._replace(pictures=pictures, keys=keys_of(rows.ids, batch.host_types.values(), pictures, batch.others))
+
+
 def read_batch(
     model: Model,
     input_ids: Tensor,
@@ -133,15 +156,22 @@ def read_batch(
     completion_mask: Tensor,
     model_inputs: Mapping[str, object] | None = None,
     cu_seqlens: object = None,
+    same_pictures: Ints | None = None,
 ) -> ModelBatch:
-    """Reads the ids and masks from the device, which is what a layout costs in syncs."""
+    """Reads the ids and masks from the device, which is what a layout costs in syncs.
+
+    With `same_pictures`, each row has the pictures of the row that this names, and `model_inputs` list only those of
+    the rows that name themselves. Such a batch can run only if its `pictures` have been found.
+    """
     if not isinstance(model_inputs, Mapping | None):
         raise TypeError(f"model_inputs must be a dict of the model's keywords, got {type(model_inputs).__name__}.")
     if not isinstance(attention_mask, Tensor | Mapping | None):
         raise TypeError(f"attention_mask must be a tensor or None, got {type(attention_mask).__name__}.")
     padding = attention_mask if isinstance(attention_mask, Tensor) and attention_mask.ndim <= 2 else None
     rows = read_rows(xp, input_ids, padding, completion_mask, cu_seqlens)
-    batch = ModelBatch(rows, input_ids, model.device_for(input_ids), completion_mask.shape, {}, {}, {})
+    batch = ModelBatch(
+        rows, input_ids, model.device_for(input_ids), completion_mask.shape, {}, {}, {}, rows.ids, {}, {}
+    )
     for name, value in (model_inputs or {}).items():
         if value is not None:
             _refuse_taken(name, value)
@@ -158,7 +188,7 @@ def read_batch(
             _check_own_mask(rows, attention_mask, input_ids.shape)
         batch.others["attention_mask"] = attention_mask
     _check_ids(rows, model, input_ids.shape[1], bool(batch.others))
-    unknown = tuple(name for name in batch.others if name not in AT_PLACEHOLDERS or model.image_token is None)
+    unknown = tuple(name for name in batch.others if all(name not in medium.names for medium in model.placeholders))
     if unknown and len(rows.lengths) != len(input_ids):
         raise ValueError(
             f"With cu_seqlens, model_inputs cannot hold {unknown[0]}, as it is not known which part of it belongs to "
@@ -166,6 +196,14 @@ def read_batch(
         )
     positions = batch.per_token.get("position_ids")
     reaches = None if positions is None else _reaches(rows, positions, input_ids.shape[1])
-    marking = [name for name in batch.token_types if xp.to_numpy(batch.per_token[name])[rows.columns].any()]
-    beyond_text = (*unknown, *batch.others, *marking, *["position_ids"] * (reaches is not None))
-    return batch._replace(unknown=unknown, beyond_text=beyond_text, reaches=reaches)
+    batch.host_types.update(
+        {x: xp.to_numpy(batch.per_token[x])[rows.columns].astype(np.int64) for x in batch.token_types}
+    )
+    batch = _with_pictures(batch._replace(unknown=unknown, reaches=reaches), model, same_pictures)
+    is_text = ~np.isin(rows.ids, list(model.placeholders.values()))
+    marking = [name for name, values in batch.host_types.items() if values[is_text].any()]
+    unplaced = () if batch.pictures else (*unknown, *batch.others, *marking)
+    if batch.pictures or not batch.others:  # so any other medium's placeholders are strays, whatever their type
+        for medium, token in model.placeholders.items():
+            batch.strays.setdefault(medium, np.flatnonzero(rows.ids == token))
+    return batch._replace(beyond_text=(*unplaced, *["position_ids"] * (reaches is not None)))

@@ -27,6 +27,7 @@ from grpo_torch.models.lm_head.transform import LogitTransform
 from grpo_torch.models.model import Model, Output
 from grpo_torch.models.packing import Packing
 from grpo_torch.models.passes import Layout, LayoutName, Passes, choose_layout
+from grpo_torch.models.pictures.examples import Examples, examples_for
 from grpo_torch.models.probe.cache import ProbeCache, Probed, ProbeResult, cache_of, probed
 from grpo_torch.models.randomness import RandomState
 from grpo_torch.models.rotary import original_frequencies
@@ -176,13 +177,13 @@ class _Attempt(Generic[R]):
 
 
 @contextlib.contextmanager
-def _learning(model: Model, known: ProbeCache, found: Probed, layout: Layout) -> Iterator[None]:
+def _learning(model: Model, known: ProbeCache, found: Probed, layout: Layout, examples: Examples) -> Iterator[None]:
     """Turns whatever else a pass can teach into a `_LearntError`."""
     try:
         with found.hooks.watching(model.modules):
             yield
     except UnfitForTreeError as error:
-        found.result = found.result._replace(obstacle=str(error))
+        found.result = found.result.with_obstacle(str(error), examples)
         raise _LearntError from error
     except RuntimeError as error:
         unsupported = type(error).__name__ == "Unsupported"  # which torch.compile raises, and does not export
@@ -225,23 +226,26 @@ def _wants_tree(layout: LayoutName | None) -> bool:
     return layout != "padded"
 
 
-def _plan(model: Model, batch: ModelBatch, probe: ProbeResult, layout: Layout, budget: Budget) -> Passes:
+def _plan(
+    model: Model, batch: ModelBatch, examples: Examples, probe: ProbeResult, asked: LayoutName | None, budget: Budget
+) -> Passes:
     routes = cache_of(model).reports_router_loss or model.reports_router_loss(batch.settings)
-    return Passes(model, batch, probe, layout, routes, budget)
+    return Passes(model, batch, examples, probe, choose_layout(model, batch, examples, probe, asked), routes, budget)
 
 
 def probe_model(model: Model, batch: ModelBatch, layout: LayoutName | None = None) -> ProbeResult:
     """All ranks of a sharded model must call this together."""
-    with probed(model, batch, _wants_tree(layout)) as found:
+    with probed(model, batch, _wants_tree(layout), Examples()) as found:
         return found.result
 
 
 def schedule_rows(model: Model, batch: ModelBatch, budget: Budget, silent: Flags | None = None) -> Schedule[Ints]:
     """Cuts a batch that is too large for one call of `score_model` into several, as many on every rank."""
-    probe = probe_model(model, batch)
+    with probed(model, batch, True, examples := examples_for(model, batch)) as found:
+        probe = found.result
     if _head_obstacle(model) is None and not isinstance(cache_of(model).transform, str):
         budget = budget._replace(scored_tokens=Budget().scored_tokens)
-    return _plan(model, batch, probe, choose_layout(model, batch, probe, None), budget).for_calls(silent)
+    return _plan(model, batch, examples, probe, None, budget).for_calls(silent)
 
 
 @torch.compiler.disable
@@ -268,15 +272,15 @@ def score_model(
         float32: The output layer is one that TRL has cast.
     """
     known, random_state, transforms = cache_of(model), RandomState(batch.device), set()
+    examples = examples_for(model, batch)
     for _ in range(_MOST_ATTEMPTS):
-        with probed(model, batch, _wants_tree(layout)) as found, contextlib.suppress(_LearntError):
-            chosen = choose_layout(model, batch, found.result, layout)
-            plan = _plan(model, batch, found.result, chosen, budget or Budget())
-            passes = plan.for_one_call(silent, scheduled)
+        with probed(model, batch, _wants_tree(layout), examples) as found, contextlib.suppress(_LearntError):
+            plan = _plan(model, batch, examples, found.result, layout, budget or Budget())
+            chosen, passes = plan.layout, plan.for_one_call(silent, scheduled)
             transforms.add(known.transform)
             if len(transforms) > 2 and isinstance(known.transform, LogitTransform):
                 known.transform = "what it does to its logits changes from call to call"
-            with _learning(model, known, found, chosen):
+            with _learning(model, known, found, chosen, examples):
                 scores, output = _Attempt(plan, passes, score, float32).run()
             if plan.routes or output.aux_loss is None:
                 found.has_run = True

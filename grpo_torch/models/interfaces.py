@@ -21,7 +21,7 @@ from grpo_torch.models.attention import (
     attend_on_tree,
 )
 from grpo_torch.models.batch import TOKEN_TYPES
-from grpo_torch.models.masks import pattern_of
+from grpo_torch.models.masks import pattern_of, with_blocks
 from grpo_torch.tree.paths import Rectangle
 
 _TABLE_IN_USE = threading.RLock()
@@ -42,7 +42,7 @@ def attend(own: OwnAttention, *args: Any, **options: Any) -> object:
         return (rows and attend_on_rows(own, args[0], args[1], args[2], args[3], rows, **options)) or own(
             *args, **options
         )
-    for name in TOKEN_TYPES:  # a model without a use for them hands them on, and on a tree they are all 0
+    for name in TOKEN_TYPES:  # a model without a use for them hands them on, though they cannot matter to its attention
         options.pop(name, None)
     if has_torch_function_variadic(args[1]):  # so that a watcher sees one operation
         return handle_torch_function(attend, args[1:2], own, *args, **options)
@@ -65,14 +65,15 @@ def _route_attention() -> None:
     table.get_interface = get_interface  # type: ignore[method-assign,assignment]
 
 
-def _is_checkpointed() -> bool:
-    """Whether the running part of the model will run again in the backward pass, when the table is as it was."""
+def checkpoint_depth() -> int:
+    """Above 0 if the running part of the model may run again in the backward pass, when the table is as it was."""
+    depth = 0
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if (module := frame.f_globals.get("__name__", "")) == f"{__package__}.model":
             break
-        if module.endswith((".checkpoint", ".checkpointing")) or "Checkpoint" in frame.f_code.co_qualname.split(".")[0]:
-            return True
-    return False
+        owner = frame.f_code.co_qualname.partition(".")[0]
+        depth += module.endswith((".checkpoint", ".checkpointing")) or "Checkpoint" in owner
+    return depth
 
 
 def _unusable(_: Rectangle) -> object:
@@ -84,25 +85,40 @@ def _unusable(_: Rectangle) -> object:
 def _tree_mask(own: Callable[..., object], tree: PassTree, thread: int, standard: bool, **given: Any) -> object:
     from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
-    if threading.get_ident() != thread:
+    if threading.get_ident() != thread or type(given.get("config")) in tree.tower_configs:
         return own(**given)
-    if _is_checkpointed():
+    if checkpoint_depth():
         raise UnfitForTreeError("it builds its attention mask inside a checkpoint")
     if (pattern := pattern_of(given["mask_function"])) is None or not pattern.causal:
+        return TreeMask(tree, None, _unusable, standard=False)
+    if pattern.blocks is not None and (pattern.blocks[0] >= 0).cpu().numpy()[~tree.in_picture].any():
         return TreeMask(tree, None, _unusable, standard=False)
 
     window = pattern.window
     function = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
     plain = {**given, "mask_function": function, "local_size": window, "batch_size": 1, "attention_mask": None}
 
+    def build(shape: Rectangle, **more: object) -> object:
+        sizes = {"q_length": shape.queries, "q_offset": shape.first, "kv_length": shape.keys}
+        return own(**{**plain, **sizes, "use_vmap": False, **more})
+
     @functools.cache
     def of_rows(shape: Rectangle) -> object:
         # Without a mask, older releases would align the causal one at the last key.
         may_skip = given.get("allow_is_causal_skip", True) and shape.queries == shape.keys
-        sizes = {"q_length": shape.queries, "q_offset": shape.first, "kv_length": shape.keys}
-        return own(**{**plain, **sizes, "use_vmap": False, "allow_is_causal_skip": may_skip})
+        return build(shape, allow_is_causal_skip=may_skip)
 
-    return TreeMask(tree, window, torch.compiler.disable(of_rows), standard)
+    mask = TreeMask(tree, window, torch.compiler.disable(of_rows), standard)
+    if pattern.blocks is not None:
+        shapes, _, keys, _ = tree.pictures[1]
+        for shape, flat in zip(shapes, keys.split([x.rows * x.keys for x in shapes]), strict=True):
+            tokens = flat.view(shape.rows, -1).to(pattern.blocks.device)
+            blocks = pattern.blocks[0, tokens].masked_fill(tokens.diff(prepend=tokens[:, :1] - 1) == 0, -1)  # padding
+            seeing = with_blocks(given["mask_function"], blocks)
+            mask.of_pictures.append(
+                build(shape, mask_function=seeing, batch_size=shape.rows, allow_is_causal_skip=False)
+            )
+    return mask
 
 
 def _noted_mask(
@@ -118,10 +134,10 @@ def _noted_mask(
     with torch.inference_mode(False):  # so that it has a version
         mask = own(**given)
     seen, sizes = given["attention_mask"], (given["q_length"], given["kv_length"])
-    if not isinstance(mask, Tensor) or seen is None or sizes != (padding.shape[1],) * 2 or _is_checkpointed():
+    if not isinstance(mask, Tensor) or seen is None or sizes != (padding.shape[1],) * 2 or checkpoint_depth():
         return mask
     pattern = pattern_of(given["mask_function"])
-    if pattern is not None and pattern.causal and torch.equal(seen, padding.to(seen)):
+    if pattern is not None and pattern.causal and pattern.blocks is None and torch.equal(seen, padding.to(seen)):
         setattr(mask, _NOTE, (TreeMask(tree, pattern.window, _unusable, standard), mask._version))
     return mask
 

@@ -1,8 +1,9 @@
 """The ways to lay some of a batch's rows out for one forward pass."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import NamedTuple, cast
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -10,14 +11,20 @@ from torch import Tensor
 
 from grpo_jax.semantics.tree.builder import Ints, build_tree, ranges
 from grpo_jax.semantics.tree.scheduler import NO_ROWS
+from grpo_jax.semantics.tree.segments import Leaves
 from grpo_torch.arrays import from_host
 from grpo_torch.models import attention
 from grpo_torch.models.attention import PassTree
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.interfaces import masks_on
+from grpo_torch.models.mixers.routes import layouts_of
+from grpo_torch.models.mixers.steering import Mixer, steering
 from grpo_torch.models.model import Model, Output
 
 _TREE_INPUTS = ("input_ids", "position_ids", "attention_mask")
+
+Addition: TypeAlias = Callable[[Model], contextlib.AbstractContextManager[dict[str, object]]]
+"""What a pass needs while it runs. It gives any further keywords."""
 
 
 class Pass(NamedTuple):
@@ -31,9 +38,14 @@ class Pass(NamedTuple):
     padding: Tensor | None = None  # its attention mask, if that is on padded rows
     scored_rows: Ints = NO_ROWS
     silent: bool = False
+    additions: tuple[Addition, ...] = ()
 
     def run(self, model: Model, unseen: bool = False, **more: object) -> Output:
-        with contextlib.nullcontext() if self.tree is None else masks_on(self.tree, self.padding):
+        with contextlib.ExitStack() as stack:
+            if self.tree is not None:
+                stack.enter_context(masks_on(self.tree, self.padding))
+            for addition in self.additions:
+                more |= stack.enter_context(addition(model))
             return model.run({**self.inputs, **more}, unseen)
 
     @property
@@ -60,14 +72,29 @@ def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: st
     A router's loss weighs tokens by the attention mask. With `counts_copies`, that mask holds how many rows share each
     token, so the model's own formula gives the padded batch's loss.
     """
-    tree = build_tree(batch.rows.cut(chosen, lengths))
+    tree, tokens = (
+        build_tree(batch.rows._replace(ids=batch.keys).cut(chosen, lengths)),
+        batch.rows.tokens(chosen, lengths),
+    )
     size, mask = len(tree.ids), np.bincount(tree.places) if counts_copies else np.ones_like(tree.ids)
-    columns = np.stack([tree.ids, tree.positions, mask])
+    sources = np.zeros_like(tree.ids)
+    sources[tree.places] = tokens
+    columns = np.stack(
+        [batch.rows.ids[sources], tree.positions, mask, *(x[sources] for x in batch.host_types.values())]
+    )
     # Even a mask of ones must be given: without one, transformers would look for packed rows in the positions.
-    inputs = dict(zip(_TREE_INPUTS, from_host(columns[:, None], batch.device), strict=True))
-    inputs |= {name: batch.per_token[name].new_zeros(1, size, device=batch.device) for name in batch.token_types}
+    inputs = dict(zip((*_TREE_INPUTS, *batch.host_types), from_host(columns[:, None], batch.device), strict=True))
+    inputs |= {name: inputs[name].to(batch.per_token[name].dtype) for name in batch.host_types}
     walked = PassTree(tree.branches, tree.paths, batch.device, implementation)
-    return Pass({**batch.settings, **inputs}, (1, size), batch.rows.tokens(chosen, lengths), tree.places, walked)
+    return Pass({**batch.settings, **inputs}, (1, size), tokens, tree.places, walked)
+
+
+def with_mixers(tree: Pass, mixers: Sequence[Mixer], call_tokens: float) -> Pass:
+    """`call_tokens` take as long as one more call of a recurrence."""
+    if not mixers or tree.tree is None:
+        return tree
+    layouts = layouts_of(Leaves(tree.tree.branches, tree.tree.paths), call_tokens)
+    return tree._replace(additions=(*tree.additions, functools.partial(steering, mixers=mixers, layouts=layouts)))
 
 
 def _rectangle(batch: ModelBatch, tokens: Ints, places: Ints, ids: Ints, others: Mapping[str, object]) -> Pass:
@@ -110,6 +137,17 @@ def with_positions(padded: Pass, batch: ModelBatch, reach: int | None = None) ->
         positions = from_host(counted, batch.device)
     told = positions if reach is None else torch.clamp(positions, max=reach - 1)
     return padded._replace(inputs={**padded.inputs, "position_ids": told})
+
+
+def only_before(layout: Pass, token: int, routes: bool) -> Pass:
+    """Disowns the rows from this token on. If a router's loss reads the mask, that no longer counts them."""
+    own, inputs = layout.tokens < token, dict(layout.inputs)
+    if routes and own.any():
+        mask = cast(Tensor, inputs["attention_mask"])
+        inputs["attention_mask"] = (
+            mask.flatten().index_fill(0, from_host(layout.places[~own], mask.device), 0).view_as(mask)
+        )
+    return layout._replace(inputs=inputs, tokens=layout.tokens[own], places=layout.places[own])
 
 
 def idle_pass(batch: ModelBatch) -> Pass:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from grpo_torch.models.lm_head.intercept import features_of
+from grpo_torch.models.pictures.spans import MEDIA, Medium
 from grpo_torch.models.rotary import RotaryLimit
 
 _ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
@@ -51,10 +52,13 @@ class Model:
         self.name = type(self.inner).__name__
         self.head: nn.Module | None = self.inner.get_output_embeddings()  # type: ignore[operator]
         self.takes = inspect.signature(type(self.inner).forward).parameters
+        self.takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.takes.values())
         whole = getattr(self.inner, "config", None)
         self.config: object = whole.get_text_config() if hasattr(whole, "get_text_config") else whole  # type: ignore[union-attr]
         self.implementation: str = getattr(self.config, "_attn_implementation", None) or ""
-        self.image_token: int | None = getattr(whole, "image_token_id", None)
+        self.placeholders: dict[Medium, int] = {
+            medium: token for medium in MEDIA if isinstance(token := getattr(whole, medium.token, None), int)
+        }
         self.rotary_limit = RotaryLimit.of(self.config)
         outputs, inputs = features_of(self.head)
         self.vocabulary: int | None = outputs or getattr(self.config, "vocab_size", None)
@@ -83,9 +87,22 @@ class Model:
         return any(x.requires_grad and not x.is_inference() for x in self.outer.parameters())
 
     @functools.cached_property
-    def places_images(self) -> bool:
-        """Whether it computes its own positions, in which an image's tokens do not count one each."""
-        return any(hasattr(type(module), "get_rope_index") for module in self.modules)
+    def places_pictures(self) -> nn.Module | None:
+        """The module that computes its positions, if a picture's tokens do not count one each."""
+        return next((module for module in self.modules if hasattr(type(module), "get_rope_index")), None)
+
+    @property
+    def plain_id(self) -> int:
+        """One that is no placeholder. Some models embed their padding's in place of those."""
+        ids = getattr(self.config, "pad_token_id", None), *range(3)
+        return next(x for x in ids if x is not None and x >= 0 and x not in self.placeholders.values())
+
+    @property
+    def tower_configs(self) -> tuple[type, ...]:
+        """The classes of its config's other parts than the language model's."""
+        whole = getattr(self.inner, "config", None)
+        parts = (getattr(whole, name, None) for name in getattr(whole, "sub_configs", ()))
+        return tuple(type(part) for part in parts if part is not None and type(part) is not type(self.config))
 
     def device_for(self, input_ids: Tensor) -> torch.device:
         """DDP and `device_map` take ids from the host."""
@@ -112,10 +129,9 @@ class Model:
         uncompiled = getattr(self.outer, "_orig_mod", self.outer)
         is_ddp = isinstance(uncompiled, nn.parallel.DistributedDataParallel)
         entry = cast(nn.Module, uncompiled.module) if unseen and is_ddp else self.outer
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.takes.values())
-        defaults = {"use_cache": False} if takes_any or "use_cache" in self.takes else {}
+        defaults = {"use_cache": False} if self.takes_any or "use_cache" in self.takes else {}
         given = tree_map(lambda x: x, inputs)  # a wrapper that fills a list must not fill the caller's
-        if not takes_any and "attention_mask" not in self.takes:
+        if not self.takes_any and "attention_mask" not in self.takes:
             del given["attention_mask"]
         try:
             output = entry(**{**defaults, **given})

@@ -1,7 +1,7 @@
 """A batch's passes through one model: the layout, what the scheduler may do with the rows, and each pass's inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,20 +11,24 @@ from grpo_jax.semantics.tree.builder import Flags, Ints
 from grpo_jax.semantics.tree.packers import PaddedPacker, TreePacker, round_up
 from grpo_jax.semantics.tree.scheduler import Budget, Cost, Packer, Schedule, schedule
 from grpo_torch.models.batch import ModelBatch
-from grpo_torch.models.images import image_offsets, images_of
 from grpo_torch.models.layouts import (
     Pass,
     idle_pass,
+    only_before,
     padded_pass,
     pass_in_place,
     tree_pass,
     with_kernels,
+    with_mixers,
     with_positions,
 )
+from grpo_torch.models.mixers.routes import CHUNK, Way
 from grpo_torch.models.model import Model
+from grpo_torch.models.pictures.examples import Examples, with_spare_row
+from grpo_torch.models.pictures.placing import inputs_of_rows, with_pictures, with_plain_strays
 from grpo_torch.models.probe.cache import ProbeResult
 from grpo_torch.models.probe.padding import Effect
-from grpo_torch.models.wrappers import Wrapping, is_sharded
+from grpo_torch.models.wrappers import Wrapping
 
 LayoutName: TypeAlias = Literal["tree", "padded"]
 
@@ -33,6 +37,8 @@ _WORK_OF_QUEUEING = 1.6e10
 _WORK_OF_QUEUEING_A_HYBRID = 3.2e10  # Qwen 3.5's. Assumed for all padded rows, as a pass too many costs the most
 _LEAST_TOKENS_ON_A_CPU = 64  # with fewer, reading the weights takes the time
 _GREATEST_WIDTH_STEP = 128
+_CALL_SHARE = 0.25  # of the time to queue a hybrid's layer, which one more call of its recurrence takes
+_REPEATED = {Way.ROWS: math.inf, Way.PREDECESSORS: 0, Way.PACKED_STATES: CHUNK // 2, Way.PADDED_STATES: CHUNK // 2}
 
 
 class Layout(NamedTuple):
@@ -40,21 +46,24 @@ class Layout(NamedTuple):
     reason: str
 
 
-def choose_layout(model: Model, batch: ModelBatch, probe: ProbeResult, asked: LayoutName | None) -> Layout:
+def choose_layout(
+    model: Model, batch: ModelBatch, examples: Examples, probe: ProbeResult, asked: LayoutName | None
+) -> Layout:
     if asked == "padded":
         return Layout("padded", "layout='padded' asks for it")
-    if probe.obstacle is None and not batch.beyond_text:
-        return Layout("tree", "only attention mixes this model's tokens")
-    reason = f"{model.name}: {probe.obstacle}" if probe.obstacle else f"the call gives the model {batch.beyond_text[0]}"
+    if (obstacle := probe.obstacle_with(examples)) is None and not batch.beyond_text:
+        names = " and ".join(sorted({type(model.modules[mixer.module]).__name__ for mixer in probe.mixers}))
+        return Layout("tree", f"only attention {f'and {names} mix' if names else 'mixes'} this model's tokens")
+    reason = f"{model.name}: {obstacle}" if obstacle else f"the call gives the model {batch.beyond_text[0]}"
     if asked == "tree":
         raise ValueError(f"layout='tree' cannot run ({reason}). Leave layout out to get the padded layout.")
     return Layout("padded", reason)
 
 
-def cost_of(model: Model, device: torch.device, is_tree: bool) -> Cost:
+def cost_of(model: Model, device: torch.device, is_plain: bool) -> Cost:
     if device.type == "cpu":
         return Cost(_LEAST_TOKENS_ON_A_CPU, always_splits=True)
-    return Cost((_WORK_OF_QUEUEING if is_tree else _WORK_OF_QUEUEING_A_HYBRID) / (model.width or 1024) ** 2)
+    return Cost((_WORK_OF_QUEUEING if is_plain else _WORK_OF_QUEUEING_A_HYBRID) / (model.width or 1024) ** 2)
 
 
 class Passes:
@@ -64,31 +73,34 @@ class Passes:
     """
 
     def __init__(
-        self, model: Model, batch: ModelBatch, probe: ProbeResult, layout: Layout, routes: bool, budget: Budget
+        self,
+        model: Model,
+        batch: ModelBatch,
+        examples: Examples,
+        probe: ProbeResult,
+        layout: Layout,
+        routes: bool,
+        budget: Budget,
     ) -> None:
         self.model, self.batch, self.probe, self.routes, self.budget = model, batch, probe, routes, budget
+        self.layout, self.spares = layout, examples.each if examples.in_every_pass else ()
         self.is_tree, self.wrapping, rows = layout.name == "tree", Wrapping(model), batch.rows
-        self.cost = cost_of(model, batch.device, self.is_tree)
-        self.lengths = rows.needed_lengths if self.is_tree and not routes else rows.lengths
+        self.cost = cost_of(model, batch.device, self.is_tree and not probe.mixers)
+        self.lengths = batch.needed_lengths if self.is_tree and not routes else rows.lengths
         self.reaches = rows.lengths if batch.reaches is None else batch.reaches
-        has_images = bool(batch.others) and not batch.unknown
-        self.images = image_offsets(batch.others, rows, model.image_token) if has_images else None
-        # A pass without an image leaves the vision tower out, so it would get no gradient, and its ranks no partner.
-        self.parts_freely = not batch.others or (self.images is not None and bool(np.diff(self.images).all()))
+        self.can_part = not batch.others or bool(batch.pictures)
         self.kinds = self._kinds()
-        must_part = self.images is not None and len(set(self.kinds)) > 1 and not is_sharded(model)
-        self.can_part = self.parts_freely or must_part
         has_use = (rows.lengths if routes else rows.scored_counts) > 0
-        self.needed = np.flatnonzero(has_use | (not self.parts_freely))
+        self.needed = np.flatnonzero(has_use | (not self.can_part))
         self.widths = self._widths()
 
     def _kinds(self) -> Ints:
         """Rows of different kinds would change each other in one pass."""
         limit, each = self.model.rotary_limit, np.arange(1, len(self.lengths) + 1)
-        if self.probe.padding.matters and (self.images is not None or not self.batch.others):
+        if self.probe.padding.matters and self.can_part:
             return each
         kinds = np.zeros_like(each) if limit is None else limit.kinds(self.reaches)
-        has_unknown_reaches = self.batch.others and self.batch.reaches is None and self.model.places_images
+        has_unknown_reaches = self.batch.others and self.batch.reaches is None and self.model.places_pictures
         return each * (kinds > 0) if has_unknown_reaches else kinds
 
     def _widths(self) -> Ints:
@@ -109,12 +121,17 @@ class Passes:
     def _schedule(
         self, kinds: Ints, budget: Budget, by_length: bool, silent: Flags | None, varies: bool
     ) -> Schedule[Ints]:
-        packer: Packer[Ints] = TreePacker(self.batch.rows, self.lengths, budget)
+        repeated = max((_REPEATED[mixer.route.way] for mixer in self.probe.mixers), default=0)
+        packer: Packer[Ints] = TreePacker(self.batch.rows._replace(ids=self.batch.keys), self.lengths, budget, repeated)
         if not self.is_tree:
             packer = PaddedPacker(self.widths, kinds, budget, self.cost if by_length else None)
         agree = self._agree if self.wrapping.peers and (varies or silent is not None) else None
-        may_split = self.parts_freely and not self.probe.harmed_without_gradient
-        return schedule(packer, self.needed, silent, self.cost, agree, may_split)
+        may_split, needed = self.can_part and not self.probe.harmed_without_gradient, self.needed
+        for own in self.batch.pictures:  # one row gives the vision tower its gradient, which may be zeros
+            if not np.isin(own.rows, needed if silent is None else needed[~silent[needed]]).any():
+                needed = np.union1d(needed, row := own.rows[self.lengths[own.rows].argmin()])
+                silent = None if silent is None else silent & (np.arange(len(silent)) != row)
+        return schedule(packer, needed, silent, self.cost, agree, may_split)
 
     def for_calls(self, silent: Flags | None) -> Schedule[Ints]:
         """Rows for several calls, each within the budget, and each with its own backward pass."""
@@ -133,22 +150,28 @@ class Passes:
         return [*passes, self._pass(self.needed)] if self.routes and len(passes) > 1 else passes
 
     def _pass(self, chosen: Ints) -> Pass:
-        batch = self.batch
-        if not len(chosen) and len(self.lengths) and batch.others:  # made-up tokens would not reach the vision tower
-            chosen = np.argsort(self.lengths)[:1] if self.parts_freely else self.needed[self.kinds == self.kinds[0]]
+        if not self.can_part:  # made-up tokens would not reach the vision tower, so even an idle pass has the rows
+            whole = self._of_all_rows(chosen if len(chosen) else self.needed[self.kinds == self.kinds[0]])
+            return with_plain_strays(whole, self.model, self.batch)
+        batch, lengths, widths = self.batch, self.lengths[chosen], self.widths[chosen]
+        for example in self.spares:
+            if not any(own.medium == example.medium and len(own.of_rows(chosen)) for own in batch.pictures):
+                batch, chosen = with_spare_row(self.model, batch, example), np.append(chosen, len(batch.rows.lengths))
+                lengths, widths = (np.append(x, len(example.ids)) for x in (lengths, widths))
         if not len(chosen):
             return idle_pass(batch)
         if self.is_tree:
-            return tree_pass(batch, chosen, self.lengths[chosen], self.model.implementation, self.routes)
-        if not self.can_part:
-            return self._of_all_rows(chosen)
-        if self.images is None or len(chosen) == len(self.lengths):
-            return self._padded(chosen, batch.others)
-        return self._padded(chosen, images_of(batch.others, chosen, self.images))
+            built = tree_pass(batch, chosen, lengths, self.model.implementation, self.routes)
+            built = with_pictures(built, self.model, batch, chosen, lengths)
+            built = with_mixers(built, self.probe.mixers, _CALL_SHARE * self.cost.least_tokens)
+        else:
+            built = self._padded(batch, chosen, int(widths.max()), inputs_of_rows(batch, chosen))
+        built = with_plain_strays(built, self.model, batch)
+        return built if batch is self.batch else only_before(built, len(self.batch.rows.ids), self.routes)
 
-    def _padded(self, chosen: Ints, others: dict[str, object]) -> Pass:
-        padded = padded_pass(self.batch, chosen, int(self.widths[chosen].max()), others)
-        return with_kernels(padded, self.model, self.batch.device) if self.probe.padding.is_harmless else padded
+    def _padded(self, batch: ModelBatch, chosen: Ints, width: int, others: Mapping[str, object]) -> Pass:
+        padded = padded_pass(batch, chosen, width, others)
+        return with_kernels(padded, self.model, batch.device) if self.probe.padding.is_harmless else padded
 
     def _refuse(self, cause: str, remedy: str) -> ValueError:
         name = self.batch.beyond_text[0]
@@ -179,7 +202,7 @@ class Passes:
         if batch.unknown:
             whole = pass_in_place(batch, self.model.embedded_ids)
         else:
-            whole = self._padded(self.needed, batch.others)
+            whole = self._padded(batch, self.needed, width, batch.others)
         if self.model.rotary_limit is not None and (padding.takes_positions or batch.reaches is not None):
             return with_positions(whole, batch, max(int(self.reaches[scored].max()), 1))
         if self.model.rotary_limit is not None and len(set(self.kinds)) > 1:

@@ -35,14 +35,22 @@ def turn(model: nn.Module, alone: bool) -> Iterator[None]:
 
 
 @torch.compiler.disable
+def _call(function: Callable[..., object], *values: object) -> object:
+    return function(*values)
+
+
+def our_hook(function: Callable[..., object], *first: object) -> Callable[..., object]:
+    return functools.partial(_call, function, *first)
+
+
+def is_our_hook(hook: object) -> bool:
+    return isinstance(hook, functools.partial) and hook.func is _call
+
+
 def _in_thread(thread: int, hook: Callable[..., object], *values: object) -> object:
     return hook(*values) if threading.get_ident() == thread else None
 
 
 def for_this_thread(hook: Callable[..., object]) -> Callable[..., object]:
     """A module's hook that another thread's pass does not notice."""
-    return functools.partial(_in_thread, threading.get_ident(), hook)
-
-
-def is_our_hook(hook: object) -> bool:
-    return isinstance(hook, functools.partial) and hook.func is _in_thread
+    return our_hook(_in_thread, threading.get_ident(), hook)

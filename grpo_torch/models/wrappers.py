@@ -1,6 +1,7 @@
 """The ranks that DDP, FSDP or DeepSpeed tie to this one."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 
 from grpo_torch.arrays import is_distributed
 from grpo_torch.models.model import Model
+
+T = TypeVar("T")
 
 _FSDP2_GROUPS: WeakKeyDictionary[nn.Module, list["dist.ProcessGroup"]] = WeakKeyDictionary()
 
@@ -64,6 +67,15 @@ class Wrapping:
         for group in self.peers:
             dist.all_reduce(shared, dist.ReduceOp.MAX, group)
         return shared.tolist()
+
+    def gathered(self, own: T) -> list[T]:
+        """Every rank's, in the same order on all."""
+        values = [own]
+        for group in self.peers:
+            lists = [list[T]()] * group.size()
+            dist.all_gather_object(lists, values, group)
+            values = [value for theirs in lists for value in theirs]
+        return values
 
     def averaged_ranks(self, dp_group: "dist.ProcessGroup") -> int:
         """Of how many of these ranks the wrapper takes the mean gradient, where the loss needs their sum."""

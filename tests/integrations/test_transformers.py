@@ -159,11 +159,17 @@ def test_models_that_are_not_causal_language_models():
         our_logps(AutoModelForSeq2SeqLM.from_config(BartConfig(vocab_size=V, d_model=8, **sizes)), BATCH)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "deepspeed", "tp"])
-def test_two_ranks(tmp_path, wrapper):
-    if wrapper == "deepspeed" and not importlib.util.find_spec("deepspeed"):
+@pytest.mark.parametrize(
+    ("script", "wrapper"),
+    [
+        *(("transformers", wrapper) for wrapper in ("ddp", "fsdp2", "deepspeed", "tp")),
+        *(("mixed", wrapper) for wrapper in ("ddp", "fsdp2", "zero3")),
+    ],
+)
+def test_two_ranks(tmp_path, script, wrapper):
+    if wrapper in ("deepspeed", "zero3") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
-    script = Path(__file__).with_name("transformers_two_ranks.py")
+    script = Path(__file__).with_name(f"{script}_two_ranks.py")
     outputs = run_all([[script, rank, tmp_path, wrapper] for rank in range(2)], seconds=240)
     assert all("all cases passed" in output for output in outputs)
 

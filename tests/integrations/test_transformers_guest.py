@@ -105,8 +105,8 @@ class Mixing(nn.Module):
 def test_a_model_is_probed_again_in_a_new_mode():
     model = tiny_model().eval()
     model.model.layers[0].mlp = Mixing(model.model.layers[0].mlp, lambda layer: layer.training).eval()
-    assert_right(model, BATCH, "tree")
-    assert_right(model.train(), BATCH, "padded")
+    assert "Mixing" not in assert_right(model, BATCH, "tree").provenance["layout_reason"]
+    assert "Mixing" in assert_right(model.train(), BATCH, "tree").provenance["layout_reason"]
 
 
 def test_a_layer_that_mixes_tokens_only_with_a_gradient():

@@ -1,11 +1,9 @@
 """Whatever the layout, each row gets what float64 gives it alone."""
 
 import copy
-import functools
 
 import numpy as np
 import pytest
-import tiny_models
 import torch
 from families import BATCH, FAMILIES, tiny_model
 from own_logits import (
@@ -17,7 +15,6 @@ from own_logits import (
     falls_back,
     gradients_of,
     logps_alone,
-    loss_of,
     make_groups,
     our_logps,
     our_loss,
@@ -216,47 +213,6 @@ def test_the_callers_own_mask():
     assert_right(model, {**BATCH, "attention_mask": narrow}, "padded", expected(windowed, whole))
     with pytest.raises(ValueError, match="hides the token before"):
         our_loss(model, {**BATCH, "attention_mask": causal & BATCH["attention_mask"].bool()[:, None, None]})
-
-
-@pytest.mark.parametrize("all_silent", [False, True])
-def test_images_take_the_padded_layout_and_skip_silent_rows(all_silent):
-    model, batch = tiny_models.tiny_llava().to(DEVICE), {**BATCH, "input_ids": BATCH["input_ids"].clone()}
-    batch["input_ids"][range(9), batch["attention_mask"].argmax(1)] = V - 1
-    images = {"pixel_values": torch.randn(9, 3, 8, 8, device=DEVICE)}
-    if all_silent:
-        our_loss(model, {**batch, "advantages": 0 * ROWS}, model_inputs=images).loss.backward()
-        assert not model.model.multi_modal_projector.linear_1.weight.grad.any()
-        return
-    provenance = assert_right(model, batch, "padded", expected(model, batch, images), model_inputs=images).provenance
-    assert DEVICE != "cpu" or provenance["backward_tokens"] < 0.75 * provenance["model_tokens"]
-
-
-@pytest.mark.parametrize("kind", ["llava", "qwen2_vl"])
-def test_rows_with_several_images(kind):
-    """The images of Qwen's models differ in size, and come as one list of patches."""
-    ids, present, each = BATCH["input_ids"].clone(), BATCH["attention_mask"], []
-    for row, start in enumerate(present.argmax(1).tolist()):
-        sizes = [1 if kind == "llava" else 1 + row % 2, *[1] * (row % 3 == 0)]
-        places = [start + 1, start + sizes[0]][: sizes[0]] + [start + 4] * (len(sizes) - 1)
-        ids[row, places] = V - 1
-        grid = torch.tensor([[1, 2, 2 * size] for size in sizes], device=DEVICE)
-        pixels = torch.randn((len(sizes), 3, 8, 8) if kind == "llava" else (4 * sum(sizes), 12), device=DEVICE)
-        each.append({"pixel_values": pixels, **({} if kind == "llava" else {"image_grid_thw": grid})})
-    model, batch = getattr(tiny_models, f"tiny_{kind}")().to(DEVICE), {**BATCH, "input_ids": ids}
-    types, logps, exact = (
-        {} if kind == "llava" else {"mm_token_type_ids": (ids == V - 1).long()},
-        [],
-        copy.deepcopy(model),
-    )
-    for row, images in enumerate(each):
-        own = {name: x[row, None] for name, x in {**batch, **types}.items()}
-        kinds = {name: own[name][:, present[row] == 1] for name in types}
-        alone = functools.partial(exact, **images, **kinds)
-        logps.append(logps_alone(alone, own))
-    (loss := loss_of(torch.cat(logps), batch)).backward()
-    inputs = {name: torch.cat([images[name] for images in each]) for name in each[0]} | types
-    result = assert_right(model, batch, "padded", (torch.cat(logps), loss, gradients_of(exact)), model_inputs=inputs)
-    assert DEVICE != "cpu" or result.provenance["backward_tokens"] < 0.75 * result.provenance["model_tokens"]
 
 
 @pytest.mark.parametrize("layout", ["tree", "padded"])

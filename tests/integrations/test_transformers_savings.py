@@ -12,7 +12,7 @@ from tiny_models import assert_right
 from torch import nn
 
 BATCH = make_groups()
-HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+WITHOUT_ATTENTION = {"layer_types": ["conv"]}
 
 
 def tiny_model(*args, **settings):
@@ -27,10 +27,10 @@ def messages_of(*calls):
 
 
 def test_a_lost_tree_is_told_once():
-    model = tiny_model("lfm2", **HYBRID)
+    model = tiny_model("lfm2", **WITHOUT_ATTENTION)
     assert not messages_of(lambda: our_loss(model, BATCH, layout="padded"), lambda: our_loss(tiny_model(), BATCH))
     (message,) = messages_of(*[lambda: our_logps(model, BATCH), lambda: our_loss(model, BATCH)] * 2)
-    assert "Lfm2ForCausalLM runs on padded rows" in message and "across tokens" in message
+    assert "Lfm2ForCausalLM runs on padded rows" in message and "does not attend" in message
 
 
 @pytest.mark.parametrize("layout", [None, "tree"])
@@ -96,7 +96,7 @@ def test_gemma_3_with_one_key_head_under_liger():
 
 
 def test_few_shapes_of_padded_passes_and_little_padding():
-    model, rng, shapes, tokens = tiny_model("lfm2", **HYBRID), np.random.default_rng(0), [], 0
+    model, rng, shapes, tokens = tiny_model("lfm2", **WITHOUT_ATTENTION), np.random.default_rng(0), [], 0
     our_logps(model, BATCH)
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: shapes.append(tuple(args[0].shape)))
     for seed in range(40):

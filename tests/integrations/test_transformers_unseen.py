@@ -23,7 +23,7 @@ def numbers(x):
     return torch.arange(x.shape[1], device=x.device)[:, None]
 
 
-CHANGES = {
+CAUSAL = {
     "the token before": lambda x, _: delayed(x, 1),
     "a distant token": lambda x, _: delayed(x, 40),
     "the token before, by an index": lambda x, _: x[:, (numbers(x)[:, 0] - 1).clamp(min=0)],
@@ -32,6 +32,10 @@ CHANGES = {
     "its own positions": lambda x, _: x * (numbers(x) > 35),
     "late tokens, by a slice": lambda x, _: torch.cat([0 * x[:, :35], x[:, 35:]], 1),
     "only in training": lambda x, layer: delayed(x, 1) if layer.training else x,
+}
+NOT_CAUSAL = {
+    "the next token": lambda x, _: delayed(x.flip(1), 1).flip(1),
+    "both neighbours": lambda x, _: delayed(x, 1) + delayed(x.flip(1), 1).flip(1),
     "only long rows": lambda x, _: delayed(x, 1) if x.shape[1] > 32 else x,
     "the last token": lambda x, _: x[:, -1:],
 }
@@ -55,13 +59,30 @@ def changed(change, gain=0.5):
 
 
 @pytest.mark.parametrize("gain", [0.5, 0.0])
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_layer_that_looks_at_other_tokens(name, gain):
-    model = changed(CHANGES[name], gain)
-    if gain or name != "the last token":  # which padding on the right would be, unseen
+@pytest.mark.parametrize("name", CAUSAL)
+def test_a_layer_that_reads_earlier_tokens_gets_gathered_rows(name, gain):
+    """Nothing shows which way a product with a gain of 0 reads."""
+    taken = "padded" if (name, gain) == ("a triangular product", 0) else "tree"
+    assert "Changed" in assert_right(changed(CAUSAL[name], gain), BATCH, taken).provenance["layout_reason"]
+    assert our_loss(changed(CAUSAL[name], gain).bfloat16(), BATCH).provenance["layout"] == taken
+
+
+@pytest.mark.parametrize("gain", [0.5, 1e-3, 0.0])
+@pytest.mark.parametrize("name", NOT_CAUSAL)
+def test_a_layer_that_reads_later_tokens_or_their_number(name, gain):
+    model = changed(NOT_CAUSAL[name], gain)
+    if gain == 0.5:  # with less, padding on the right may change the rows unseen
         assert_right(model, BATCH, "padded")
-    with pytest.raises(ValueError, match="layout='tree' cannot run"):
-        our_loss(model.bfloat16(), BATCH, layout="tree")
+    for dtype in (torch.float32, torch.bfloat16):
+        with pytest.raises(ValueError, match="layout='tree' cannot run"):
+            our_loss(model.to(dtype), BATCH, layout="tree")
+
+
+def test_a_mixer_inside_another():
+    model = changed(CAUSAL["a running sum"])
+    model.model.layers[0].mlp = Changed(model.model.layers[0].mlp, CAUSAL["the token before"], 0.5)
+    model.gradient_checkpointing_enable()
+    assert_right(model, BATCH, "tree")
 
 
 def test_a_layer_that_keeps_to_its_token_takes_the_tree():
@@ -74,12 +95,12 @@ def test_a_model_that_changes_later_is_examined_again(how):
     assert_right(model, BATCH, "tree")
     layer = model.model.layers[0]
     if how == "layer":
-        layer.mlp = Changed(layer.mlp, CHANGES["the token before"], 0.5)
+        layer.mlp = Changed(layer.mlp, CAUSAL["the token before"], 0.5)
     elif how == "hook":
         layer.mlp.register_forward_hook(lambda _, args, out: out + delayed(args[0], 1))
     else:
         layer.mlp.register_forward_hook(lambda _, args, out: out.add_(delayed(args[0], 1)) is None or None)
-    assert_right(model, BATCH, "padded")
+    assert_right(model, BATCH, "tree" if how == "layer" else "padded")
 
 
 def test_a_hook_that_only_looks_changes_nothing():
@@ -118,7 +139,6 @@ LONG_ROPE = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_
             {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 48},
             "rotary",
         ),
-        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "across tokens"),
         (
             "roberta",
             {"is_decoder": True, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},

@@ -348,7 +348,9 @@ def test_a_float32_head_multiplies_in_16_bits_only_where_that_is_exact(pair, mon
         trainer.model.lm_head.requires_grad_(head == "trained")
         trainer.model.lm_head.weight.data *= 1.001 if "after" in head else 1
     seen, score = [], grpo_torch.linear_token_logps
-    monkeypatch.setattr(grpo_torch, "linear_token_logps", lambda **given: seen.append(given) or score(**given))
+    monkeypatch.setattr(
+        "grpo_torch.models.scorers.linear_token_logps", lambda **given: seen.append(given) or score(**given)
+    )
     ids, mask = whole_sequences(micro_batch(stock))
     logps = ours._get_per_token_logps_and_entropies(ours.model, ids, mask, T)[0][mask[:, PROMPT:] == 1]
     logits = seen[0]["hidden"][0].double() @ ours.model.lm_head.weight.double().T / 0.8

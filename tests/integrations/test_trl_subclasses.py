@@ -162,14 +162,18 @@ def passes_of(base, **keywords):
     return run(base, prepare=watch, **keywords)[1], passes
 
 
-def hybrid():
-    return tiny_model("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])
+def off_the_tree():
+    return tiny_model("lfm2", layer_types=["conv"])
 
 
-@pytest.mark.parametrize("make_model", [tiny_model, hybrid])
+@pytest.mark.parametrize("make_model", [tiny_model, off_the_tree])
 @pytest.mark.parametrize("settings", [{}, {"num_iterations": 2}, ONE_MICRO_BATCH, {"pad_to_multiple_of": 8}], ids=str)
 def test_the_logs_have_the_share_of_tokens(make_model, settings):
-    with pytest.warns(UserWarning, match="runs on padded rows") if make_model is hybrid else contextlib.nullcontext():
+    with (
+        pytest.warns(UserWarning, match="runs on padded rows")
+        if make_model is off_the_tree
+        else contextlib.nullcontext()
+    ):
         logs, ours = passes_of(GRPOTrainer, make_model=make_model, **settings)
     stock = passes_of(trl.GRPOTrainer, make_model=make_model, **settings)[1]
     for name, kinds in (("forward", (False, True)), ("backward", (True,))):
@@ -187,5 +191,5 @@ def test_padded_passes_keep_trls_multiple():
         trainer.add_callback(Clearing(shapes))
         trainer.model.model.embed_tokens.register_forward_hook(lambda _, args, __: shapes.append(args[0].shape))
 
-    run(GRPOTrainer, hybrid, prepare=watch, pad_to_multiple_of=8)
+    run(GRPOTrainer, off_the_tree, prepare=watch, pad_to_multiple_of=8)
     assert {width % 8 for _, width in shapes} == {0}

@@ -68,6 +68,8 @@ def run(base, make_model=tiny_model, silent=every_other_group, prepare=None, edi
     """Each step's gradient and log, and the trainer. `edit` changes each generation, as a subclass might."""
     rng, gradients = np.random.default_rng(0), Gradients()
     prompts = [" ".join(map(str, [7, 8, *rng.integers(1, V - 1, rng.integers(1, 14))])) for _ in range(40)]
+    dataset = settings.pop("dataset", Dataset.from_dict({"prompt": prompts}))
+    processing_class = settings.pop("processing_class", word_tokenizer())
 
     class Trainer(base):
         def _generate_single_turn(self, prompt_ids, *_, **__):
@@ -102,8 +104,7 @@ def run(base, make_model=tiny_model, silent=every_other_group, prepare=None, edi
         mock.patch("trl.trainer.grpo_trainer.create_model_from_path", reference),
     ):
         config = trl.GRPOConfig(folder, save_strategy="no", disable_tqdm=True, **{**defaults, **settings})
-        dataset = Dataset.from_dict({"prompt": prompts})
-        more = {"processing_class": word_tokenizer(), "callbacks": [gradients], "peft_config": peft_config}
+        more = {"processing_class": processing_class, "callbacks": [gradients], "peft_config": peft_config}
         trainer = Trainer(make_model(), reward, config, dataset, **more)
         trainer.remove_callback(PrinterCallback)
         if prepare:

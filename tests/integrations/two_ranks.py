@@ -25,7 +25,11 @@ def leave():
 
 def shard(model, policy=None, head_alone=False, reshard=True):
     mesh = dist.init_device_mesh(DEVICE, (2,))
-    layers = [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]
+    layers = [
+        module
+        for module in model.modules()
+        if type(module).__name__.endswith(("DecoderLayer", "VisionBlock", "VisionLayer"))
+    ]
     for module in (*layers, *[model.get_output_embeddings()] * head_alone, model):
         fully_shard(module, mesh=mesh, mp_policy=policy or MixedPrecisionPolicy(), reshard_after_forward=reshard)
     return model

@@ -45,10 +45,14 @@ def _cuts(size: Callable[[int, int], float], shared: Ints, room: float, least: i
 
 
 class TreePacker:
-    """In sorted order, a prompt's samples are neighbours, and so are prompts that begin alike."""
+    """In sorted order, a prompt's samples are neighbours, and so are prompts that begin alike.
 
-    def __init__(self, rows: TextRows, lengths: Ints, budget: Budget) -> None:
-        self.rows, self.lengths, self.budget = rows, lengths, budget
+    Some layers compute `repeated` tokens of each row's shared prefix again. If that is all of it, they also pad the
+    rows.
+    """
+
+    def __init__(self, rows: TextRows, lengths: Ints, budget: Budget, repeated: float = 0) -> None:
+        self.rows, self.lengths, self.budget, self.repeated = rows, lengths, budget, repeated
 
     @functools.cached_property
     def _sorted(self) -> Branches:
@@ -65,13 +69,15 @@ class TreePacker:
         if not len(chosen) or (budget.tokens == math.inf and least <= 1):
             return _filled([chosen] if len(chosen) else [], least)
         branches = self._sorted.only(chosen)
-        taken = offsets_of(branches.own + branches.shared // _KEYS_PER_TOKEN)
+        again = np.maximum(branches.shared // _KEYS_PER_TOKEN, np.minimum(branches.shared, self.repeated))
+        taken = offsets_of(branches.own + again.astype(np.int64))
         scored = offsets_of(self.rows.scored_counts[branches.rows])
         tokens_per_logit = 0 if budget.scored_tokens == math.inf else budget.tokens / max(budget.scored_tokens, 1)
 
         def size(start: int, stop: int) -> float:
             tokens = branches.lengths[start] + taken[stop] - taken[start + 1]
-            return max(tokens, tokens_per_logit * (scored[stop] - scored[start]))
+            padded = (stop - start) * branches.lengths[start:stop].max() if self.repeated == math.inf else 0
+            return float(max(tokens, padded, tokens_per_logit * (scored[stop] - scored[start])))
 
         return _filled(np.split(branches.rows, _cuts(size, branches.shared, budget.tokens, least)), least)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from grpo_torch.integrations.trl.router import balance_loss, router_load
-from grpo_torch.models import Budget, Flags, Keywords, Model, Scorer, probe_model, read_batch, score_model
+from grpo_torch.models import Budget, Flags, Ints, Keywords, Model, Scorer, probe_model, read_batch, score_model
 
 IMAGE_INPUTS = (
     "images",  # in TRL 1.21, which has a processor make the model's inputs; 1.20 passes those below
@@ -24,7 +24,7 @@ IMAGE_INPUTS = (
     "mm_token_type_ids",
     "image_position_ids",
 )
-_KNOWN = {"input_ids", "attention_mask", "labels", "fused_lm_head", "support_ids"}
+KNOWN_INPUTS = {"input_ids", "attention_mask", "labels", "fused_lm_head", "support_ids"}
 _IGNORED = -100
 
 EntropyUse = Literal["none", "logged", "perhaps trained", "trained"]
@@ -102,6 +102,7 @@ class ModelProxy:
     scheduled: bool = False
     mask: Tensor | None = None  # if there is one part: fewer tokens than TRL would score
     silent: Flags | None = None
+    images: tuple[Mapping[str, Tensor], Ints] | None = None  # from `take_rows`, in place of those that TRL would make
     outputs: Outputs | None = None  # of the last part
 
     def __getattr__(self, name: str) -> object:
@@ -111,7 +112,7 @@ class ModelProxy:
         raise UnknownToAdapterError(f"a scoring method that reads model.{name}")
 
     def __call__(self, *positional: object, **inputs: Any) -> Outputs:
-        unknown = [name for name in inputs.keys() - {*_KNOWN, *self.for_the_model} if inputs[name] is not None]
+        unknown = [name for name in inputs.keys() - {*KNOWN_INPUTS, *self.for_the_model} if inputs[name] is not None]
         if unknown or positional or not inputs.get("fused_lm_head") or "labels" not in inputs:
             raise UnknownToAdapterError(", ".join(sorted(unknown)) or "this way of calling the model")
         last, supports = slice(inputs["labels"].shape[1] - self.length, None), inputs.get("support_ids")
@@ -119,7 +120,10 @@ class ModelProxy:
         own = model_settings(self.model, {name: value for name, value in inputs.items() if name in self.for_the_model})
         labelled = (inputs["labels"][:, last] != _IGNORED) & inputs["attention_mask"][:, last].bool()
         mask = labelled if self.mask is None else self.mask
-        batch = read_batch(self.model, inputs["input_ids"], inputs["attention_mask"], mask, own)
+        images, same = self.images or ({}, None)
+        batch = read_batch(
+            self.model, inputs["input_ids"], inputs["attention_mask"], mask, {**own, **images}, None, same
+        )
         if self.checks_noise and probe_model(self.model, batch).padding.scales_noise:
             raise UnknownToAdapterError("noise whose scale depends on the shape of a pass, as NEFTune's does")
         scored = score_model(

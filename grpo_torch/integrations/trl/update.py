@@ -14,38 +14,40 @@ from torch import Tensor
 
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.accumulation import Accumulation, before_the_last
-from grpo_torch.integrations.trl.joining import Inputs, join, rows_of, whole_rows
+from grpo_torch.integrations.trl.joining import Inputs, rows_of
 from grpo_torch.integrations.trl.micro_batch import MicroBatchLoss
 from grpo_torch.integrations.trl.objective import RowsLoss, logged, loss_mask, loss_of_rows, loss_of_scores, silent_rows
-from grpo_torch.integrations.trl.proxy import EntropyUse, experts_per_token, model_settings, token_scores
+from grpo_torch.integrations.trl.proxy import EntropyUse, experts_per_token, token_scores
 from grpo_torch.integrations.trl.router import balance_loss
-from grpo_torch.models import Ints, Model, RandomState, from_host, read_batch, schedule_rows
+from grpo_torch.models import Ints, Model, ModelBatch, RandomState, from_host, schedule_rows
 
 Scores = dict[str, Tensor]
 """`log_probs`, `entropy` and perhaps `router_load`, by row."""
 
 
 class Update:
-    def __init__(self, loss: MicroBatchLoss, model: Model, micro_batches: Sequence[Inputs]) -> None:
+    """`batch` and `rows` are the micro-batches together, as TRL and as the model see them."""
+
+    def __init__(
+        self, loss: MicroBatchLoss, model: Model, micro_batches: Sequence[Inputs], batch: Inputs, rows: ModelBatch
+    ) -> None:
         self.loss, self.trainer, self.model, self.micro_batches = loss, loss.trainer, model, micro_batches
-        trainer, self.batch, self.table = loss.trainer, join(micro_batches), Scores()
+        trainer, self.batch, self.rows, self.table = loss.trainer, batch, rows, Scores()
         self.bounds = np.cumsum([0, *(len(inputs["completion_ids"]) for inputs in micro_batches)])
         self.own_objective, self.trains_entropy = loss.uses_our_objective(), settings.has_entropy_bonus(trainer)
         for inputs in micro_batches:
             loss.count(inputs)
-        routers = model_settings(model, {"output_router_logits": True} if trainer.aux_loss_enabled else {})
-        rows = read_batch(model, *whole_rows(self.batch), self.batch["completion_mask"], routers)
         budget = loss.scoring.budget([(*x["prompt_ids"].shape, x["completion_ids"].shape[1]) for x in micro_batches])
         with trainer.accelerator.autocast():
             self.schedule = schedule_rows(model, rows, budget, silent_rows(trainer, self.batch))
         self.accumulation = Accumulation(trainer, len(self.schedule.live))
-        self.run_pass = functools.partial(loss.scoring.run, model, scheduled=True)
+        self.run_pass = functools.partial(loss.scoring.run, model)
 
     def _score(self, rows: Ints) -> Scores:
         inputs = rows_of(self.batch, rows)
         use: EntropyUse = "trained" if self.trains_entropy else "logged"
         mask = loss_mask(inputs) if self.own_objective else None
-        outputs = self.run_pass(inputs, functools.partial(token_scores, entropy=use), mask)
+        outputs = self.run_pass(inputs, functools.partial(token_scores, entropy=use), mask, scheduled=(self.rows, rows))
         names = ("log_probs", "entropy", "router_load")
         return {name: x[: len(rows)] for name in names if (x := getattr(outputs, name)) is not None}
 
@@ -80,7 +82,7 @@ class Update:
         scales = np.repeat(divisors[0] / np.array(divisors, np.float32), np.diff(self.bounds))
         for rows in self.schedule.live:
             inputs = rows_of(self.batch, rows)
-            run = functools.partial(self.run_pass, inputs, mask=loss_mask(inputs))
+            run = functools.partial(self.run_pass, inputs, mask=loss_mask(inputs), scheduled=(self.rows, rows))
             own = (
                 from_host(scales[rows], inputs["completion_ids"].device)
                 if len(set(divisors)) > 1 and len(rows)

@@ -66,6 +66,15 @@ def _check_apart(ref_model: nn.Module, policy: Model) -> None:
         )
 
 
+def _check_sees(reference: Model, policy: Model, batch: ModelBatch) -> None:
+    """A model takes any keyword, and ignores those that it has no use for."""
+    if unseen := [name for name in batch.others if name in policy.takes and name not in reference.takes]:
+        raise ValueError(
+            f"ref_model is a {reference.name}, which would ignore model_inputs[{unseen[0]!r}]. Load it with the class "
+            f"of model, such as AutoModelForImageTextToText, or pass ref_logps from model_token_logps."
+        )
+
+
 def check_ref_model(ref_model: RefModel, policy: Model, batch: ModelBatch) -> None:
     if changeable := batch.changeable_inputs:
         raise ValueError(
@@ -74,7 +83,9 @@ def check_ref_model(ref_model: RefModel, policy: Model, batch: ModelBatch) -> No
         )
     if isinstance(ref_model, nn.Module):
         with _naming_the_argument():
-            theirs, own, ids = Model(ref_model).vocabulary, policy.vocabulary, batch.rows.ids
+            reference = Model(ref_model)
+        _check_sees(reference, policy, batch)
+        theirs, own, ids = reference.vocabulary, policy.vocabulary, batch.rows.ids
         if theirs and own and ((theirs <= ids) & (ids < own)).any():  # on which its embedding would fail
             raise _vocabulary_error(theirs, own)
         _check_apart(ref_model, policy)

@@ -15,11 +15,14 @@ from grpo_torch.models.attention import UnfitForTreeError
 from grpo_torch.models.batch import TOKEN_TYPES, ModelBatch
 from grpo_torch.models.layouts import padded_pass
 from grpo_torch.models.lm_head.transform import LogitTransform
+from grpo_torch.models.mixers.steering import Mixer
 from grpo_torch.models.model import Model
+from grpo_torch.models.pictures.examples import Example, Examples
 from grpo_torch.models.probe.hooks import Hooks
 from grpo_torch.models.probe.padding import Padding, check_padding
 from grpo_torch.models.probe.passes import PROMPT, Conditions, Prober, probing
-from grpo_torch.models.probe.tree import tree_obstacle
+from grpo_torch.models.probe.pictures import picture_obstacle
+from grpo_torch.models.probe.tree import check_tree
 from grpo_torch.models.turns import turn
 from grpo_torch.models.wrappers import Wrapping, is_sharded
 
@@ -33,6 +36,20 @@ class ProbeResult(NamedTuple):
     noise: str | None = None  # a function by which the model is random
     harmed_without_gradient: bool = False  # such a pass leaves a change, as by repacking weights for inference
     raised: bool = False
+    mixers: tuple[Mixer, ...] = ()
+    with_pictures: tuple[tuple[frozenset[str], str | None], ...] = ()  # the obstacle for each example's inputs
+
+    def obstacle_with(self, examples: Examples) -> str | None:
+        names = {example.names for example in examples.each}
+        return self.obstacle or next((x for own, x in self.with_pictures if own in names and x), None)
+
+    def with_obstacle(self, obstacle: str, examples: Examples) -> "ProbeResult":
+        """What fails beside a picture may still work on text."""
+        new = tuple((example.names, obstacle) for example in examples.each)
+        return self._replace(with_pictures=self.with_pictures + new) if new else self._replace(obstacle=obstacle)
+
+    def unprobed(self, examples: Examples) -> list[Example]:
+        return [] if self.obstacle else [x for x in examples.each if x.names not in dict(self.with_pictures)]
 
 
 def _is_harmed_without_gradient(prober: Prober) -> bool:
@@ -70,9 +87,21 @@ def _probe(model: Model, conditions: Conditions, hooks: Hooks) -> ProbeResult:
                 return result._replace(obstacle="padding or other rows change a row's logits")
             if model.rotary_limit is not None:
                 return result._replace(obstacle="its rotary frequencies depend on the longest row of a pass")
-            return result._replace(obstacle=tree_obstacle(prober, hooks.is_running)) if conditions.for_tree else result
+            obstacle, mixers = check_tree(prober, hooks.is_running) if conditions.for_tree else (None, ())
+            return result._replace(obstacle=obstacle, mixers=mixers)
         except Exception as error:  # whatever the model raises on a real batch still reaches the caller
             return result._replace(obstacle=_failure(error), raised=True)
+
+
+def _probe_pictures(model: Model, conditions: Conditions, result: ProbeResult, examples: Examples) -> ProbeResult:
+    for example in result.unprobed(examples):
+        with probing(model, conditions) as prober:
+            try:
+                obstacle = picture_obstacle(prober, example, result.mixers)
+            except Exception as error:
+                obstacle = _failure(error)
+        result = result._replace(with_pictures=(*result.with_pictures, (example.names, obstacle)))
+    return result
 
 
 @dataclasses.dataclass
@@ -135,8 +164,10 @@ def _only_reads(model: Model, found: Probed) -> bool:
 
 
 @contextlib.contextmanager
-def probed(model: Model, batch: ModelBatch, for_tree: bool = True) -> Iterator[Probed]:
+def probed(model: Model, batch: ModelBatch, for_tree: bool, examples: Examples) -> Iterator[Probed]:
     """Meanwhile, no other thread's call changes the model."""
+
+    examples = examples if for_tree else Examples()
 
     def look_up() -> tuple[dict[Conditions, Probed], Conditions]:
         known = cache_of(model).probed.setdefault(_structure(model), {})
@@ -144,7 +175,7 @@ def probed(model: Model, batch: ModelBatch, for_tree: bool = True) -> Iterator[P
 
     with turn(model.inner, alone=False):
         known, own = look_up()
-        if own in known and _only_reads(model, known[own]):
+        if own in known and _only_reads(model, known[own]) and not known[own].result.unprobed(examples):
             yield known[own]
             return
     with turn(model.inner, alone=True):
@@ -153,6 +184,7 @@ def probed(model: Model, batch: ModelBatch, for_tree: bool = True) -> Iterator[P
             if conditions not in known or not known[conditions].holds(model):
                 result = _probe(model, conditions, hooks := Hooks())
                 known[conditions] = Probed(result, hooks, hooks.acting(model.modules))
+            known[conditions].result = _probe_pictures(model, conditions, known[conditions].result, examples)
         try:
             yield (found := known[own])
         except Exception:

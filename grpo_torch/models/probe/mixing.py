@@ -4,11 +4,12 @@ Values cannot show all such steps: a weight may still be 0, or the step may begi
 follows the operations. The pass has a prime number of tokens, which tells the token axis from all others.
 """
 
+import contextlib
 import enum
 import inspect
 import operator
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from grpo_torch.models.mixers.steering import is_in_a_mixer
 
 _FILLS = ("zeros", "ones", "empty", "full", "rand", "new_", "expand", "repeat", "broadcast", "tile")
 _CASTS = {"to", "type_as", "view_as", "expand_as", "reshape_as"}  # whose other operand gives only a type or a shape
@@ -90,8 +93,8 @@ class MixingWatch(TorchFunctionMode):
         self.tokens, self.in_hook, self.pretended = tokens, in_hook, pretended or tokens
         self.marks = WeakTensorKeyDictionary(dict.fromkeys(_tensors(inputs), Mark()))
         self.marks.update({inputs[name]: Mark(Origin.IDS) for name in ("input_ids", "position_ids")})
-        self.attends, self.kernel_limits = False, set[int]()
-        self._objection: str | None = None
+        self.attentions, self.kernel_limits, self.is_paused = 0, set[int](), False
+        self.objection: str | None = None
         self._length = _Length(tokens)
         self._length.answer = self._answer
 
@@ -102,14 +105,24 @@ class MixingWatch(TorchFunctionMode):
         self._object(f"it compares the number of tokens with {limit}")
         return self.tokens
 
-    def objection(self, logits: Tensor) -> str | None:
-        if not self.attends:
-            return "it does not attend through transformers' attention interface"
-        return self._mark(logits).objection or self._objection
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+
+    @property
+    def objection_to_the_whole(self) -> str | None:
+        return self.objection if self.attentions else "it does not attend through transformers' attention interface"
+
+    def objection_to(self, x: Tensor) -> str | None:
+        return self._mark(x).objection
 
     def _object(self, reason: str) -> None:
         if not self.in_hook():
-            self._objection = self._objection or reason
+            self.objection = self.objection or reason
 
     def _has_axis(self, x: Tensor) -> bool:
         return self.tokens in x.shape
@@ -154,12 +167,14 @@ class MixingWatch(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         result, full_name = func(*args, **kwargs), getattr(func, "__name__", "")
+        if self.is_paused:
+            return result
         name = func.__self__.__name__ if full_name == "__get__" else full_name.strip("_")  # type: ignore[attr-defined]
         if name in ("shape", "size") and isinstance(result, torch.Size):
             return torch.Size([self._length if size == self.tokens else size for size in result])
         if name == "size":
             return self._length if result == self.tokens else result
-        self.attends |= name == "attend"
+        self.attentions += name == "attend"
         operands = _tensors(args[0]) if name in _CASTS else [] if name.startswith("new_") else _tensors(args, kwargs)
         marks = [self._mark(x) for x in operands]
         source = max((mark.source for mark in marks), default=Origin.NOTHING)
@@ -170,5 +185,6 @@ class MixingWatch(TorchFunctionMode):
         inherited = next((mark.objection for mark in marks if mark.objection), None)
         for output in _tensors(args[0] if name == "setitem" else result):
             own = Origin.STATES if name == "embedding" and source is Origin.IDS else source
-            self.marks[output] = Mark(own, inherited or self._objection_to(name, args, kwargs, operands, output))
+            new = None if inherited else self._objection_to(name, args, kwargs, operands, output)
+            self.marks[output] = Mark(own, None if new and is_in_a_mixer() else inherited or new)
         return result

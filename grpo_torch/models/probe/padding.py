@@ -40,7 +40,7 @@ def _in_place(prober: Prober, ids: Ints, wanted: Tensor, width: int) -> Padding:
     padded[present] = np.tile(ids, 2)
     batch, late = prober.batch(padded, present), np.arange(length // 2, length)
     layouts = [pass_in_place(batch, model.embedded_ids)]
-    if "position_ids" in model.takes and not model.places_images:
+    if "position_ids" in model.takes and not model.places_pictures:
         layouts.append(with_positions(layouts[0], batch))
     errors = np.full((2, 2), np.inf)  # untold and told, for each row
     for told, layout in enumerate(layouts):

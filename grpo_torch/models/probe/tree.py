@@ -3,18 +3,21 @@
 No list of architectures decides this, so it also holds for a model that is new, or has been changed.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from grpo_jax.semantics.tree.builder import Ints
+from grpo_jax.semantics.tree.builder import Flags, Ints
 from grpo_torch.arrays import from_host
 from grpo_torch.models.batch import ModelBatch
-from grpo_torch.models.layouts import Pass, padded_pass, tree_pass
+from grpo_torch.models.layouts import Pass, padded_pass, tree_pass, with_mixers
+from grpo_torch.models.mixers.steering import Mixer
 from grpo_torch.models.model import Model, Output
+from grpo_torch.models.probe.mixers import find_mixers
 from grpo_torch.models.probe.mixing import MixingWatch
 from grpo_torch.models.probe.passes import PROMPT, Prober, logits_at
 from grpo_torch.models.turns import for_this_thread
@@ -32,7 +35,8 @@ def _lengths_of_a_tree(model: Model) -> Ints:
     return PROMPT + np.diff([0, *ends[ends < size - PROMPT], size - PROMPT])
 
 
-def _leaks(prober: Prober, batch: ModelBatch, tree: Pass, watch: MixingWatch | None = None) -> bool:
+@contextlib.contextmanager
+def _poisoning(prober: Prober, batch: ModelBatch, tree: Pass) -> Iterator[Flags]:
     """Fills every other branch with NaN, which survives any weight, even 0."""
     rows = batch.rows
     odd = np.repeat(np.arange(len(rows.lengths)) % 2 == 1, rows.lengths) & (rows.positions >= PROMPT)
@@ -42,6 +46,11 @@ def _leaks(prober: Prober, batch: ModelBatch, tree: Pass, watch: MixingWatch | N
         return embeddings.masked_fill(from_host(poisoned, embeddings.device)[:, None], torch.nan)
 
     with prober.model.inner.get_input_embeddings().register_forward_hook(for_this_thread(poison)):  # type: ignore[operator]
+        yield poisoned
+
+
+def _leaks(prober: Prober, batch: ModelBatch, tree: Pass, watch: MixingWatch | None = None) -> bool:
+    with _poisoning(prober, batch, tree) as poisoned:
         logits = prober.run(tree, watch=watch).logits
     return bool((logits[0].isnan().any(-1).cpu().numpy() != poisoned).any())
 
@@ -54,16 +63,29 @@ def _miscounts_its_router(prober: Prober, tree: Pass, found: Output, wanted: Out
     return bool(uncounted.aux_loss == found.aux_loss) or prober.error(found.aux_loss[None], wanted.aux_loss[None]) >= 1
 
 
-def tree_obstacle(prober: Prober, in_hook: Callable[[], bool]) -> str | None:
+def check_tree(prober: Prober, in_hook: Callable[[], bool]) -> tuple[str | None, tuple[Mixer, ...]]:
+    """What keeps the model from the tree, and the mixers that need a route on it."""
     batch = prober.rows(lengths := _lengths_of_a_tree(prober.model))
     everyone = np.arange(len(lengths))
     wanted = prober.run(padded := padded_pass(batch, everyone, int(lengths.max()), {}))
     tree = tree_pass(batch, everyone, lengths, prober.model.implementation, wanted.aux_loss is not None)
+    check = functools.partial(_obstacle, prober, batch, padded, wanted, in_hook)
+    if (obstacle := check(tree)) is None:
+        return None, ()
+    with _poisoning(prober, batch, tree):
+        lasting, mixers = find_mixers(prober, tree, MixingWatch(tree.size, tree.inputs, in_hook))
+    return check(with_mixers(tree, mixers, 0)) if mixers else lasting or obstacle, mixers
+
+
+def _obstacle(
+    prober: Prober, batch: ModelBatch, padded: Pass, wanted: Output, in_hook: Callable[[], bool], tree: Pass
+) -> str | None:
     new_watch = functools.partial(MixingWatch, tree.size, tree.inputs, in_hook)
 
     def objection(watch: MixingWatch, found: Output) -> str | None:
         error = prober.error(logits_at(found, tree, tree.tokens), logits_at(wanted, padded, tree.tokens))
-        return watch.objection(found.logits) or ("on made-up rows, the tree changes its logits" if error >= 1 else None)
+        seen = (watch.attentions and watch.objection_to(found.logits)) or watch.objection_to_the_whole
+        return seen or ("on made-up rows, the tree changes its logits" if error >= 1 else None)
 
     limits = set[int]()
     for gradient in {False, prober.conditions.with_gradient}:
