@@ -24,6 +24,7 @@ from grpo_torch.models.layouts import Pass
 from grpo_torch.models.lm_head.intercept import HeadIntercept, HeadOperands, InPlaceOf, why_not_plain
 from grpo_torch.models.lm_head.placeholder import tied_to
 from grpo_torch.models.lm_head.transform import LogitTransform
+from grpo_torch.models.mixers.routes import Way, ways_known_for
 from grpo_torch.models.model import Model, Output
 from grpo_torch.models.packing import Packing
 from grpo_torch.models.passes import Layout, LayoutName, Passes, choose_layout
@@ -204,6 +205,13 @@ def _tell_of_lost_savings(plan: Passes, layout: Layout, asked: LayoutName | None
             model,
             f"{model.name} runs on padded rows, and not on the tree, because {cause}. The result is right, but a "
             "prompt is computed once for each of its samples.",
+        )
+    on_rows = (model.modules[mixer.module] for mixer in plan.probe.mixers if mixer.route.way is Way.ROWS)
+    if layout.name == "tree" and (slowed := next(filter(ways_known_for, on_rows), None)) is not None:
+        _say_once(
+            model,
+            f"{model.name} takes the tree, but its {type(slowed).__name__} runs on whole rows, which saves less. It "
+            "has a bias in its input projection or a forward of its own, or failed the check of the faster route.",
         )
     if silent is not None and silent.any() and plan.probe.harmed_without_gradient:
         _say_once(

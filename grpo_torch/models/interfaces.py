@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import inspect
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -21,6 +19,7 @@ from grpo_torch.models.attention import (
     attend_on_tree,
 )
 from grpo_torch.models.batch import TOKEN_TYPES
+from grpo_torch.models.checkpoints import is_checkpointed
 from grpo_torch.models.masks import pattern_of, with_blocks
 from grpo_torch.tree.paths import Rectangle
 
@@ -65,17 +64,6 @@ def _route_attention() -> None:
     table.get_interface = get_interface  # type: ignore[method-assign,assignment]
 
 
-def checkpoint_depth() -> int:
-    """Above 0 if the running part of the model may run again in the backward pass, when the table is as it was."""
-    depth = 0
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if (module := frame.f_globals.get("__name__", "")) == f"{__package__}.model":
-            break
-        owner = frame.f_code.co_qualname.partition(".")[0]
-        depth += module.endswith((".checkpoint", ".checkpointing")) or "Checkpoint" in owner
-    return depth
-
-
 def _unusable(_: Rectangle) -> object:
     """It is raised only when the mask is used, as a model may build masks that no layer takes."""
     raise UnfitForTreeError("its attention mask is neither causal nor a sliding window")
@@ -87,7 +75,7 @@ def _tree_mask(own: Callable[..., object], tree: PassTree, thread: int, standard
 
     if threading.get_ident() != thread or type(given.get("config")) in tree.tower_configs:
         return own(**given)
-    if checkpoint_depth():
+    if is_checkpointed():  # so it will be built again, when the table is as it was
         raise UnfitForTreeError("it builds its attention mask inside a checkpoint")
     if (pattern := pattern_of(given["mask_function"])) is None or not pattern.causal:
         return TreeMask(tree, None, _unusable, standard=False)
@@ -134,7 +122,7 @@ def _noted_mask(
     with torch.inference_mode(False):  # so that it has a version
         mask = own(**given)
     seen, sizes = given["attention_mask"], (given["q_length"], given["kv_length"])
-    if not isinstance(mask, Tensor) or seen is None or sizes != (padding.shape[1],) * 2 or checkpoint_depth():
+    if not isinstance(mask, Tensor) or seen is None or sizes != (padding.shape[1],) * 2 or is_checkpointed():
         return mask
     pattern = pattern_of(given["mask_function"])
     if pattern is not None and pattern.causal and pattern.blocks is None and torch.equal(seen, padding.to(seen)):

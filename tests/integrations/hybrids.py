@@ -20,6 +20,7 @@ HYBRIDS = {
         "shared_intermediate_size": 8,
         **MAMBA,
     },
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
     "nemotron_h": {"hybrid_override_pattern": "M*", "num_hidden_layers": None, **NEMOTRON},
 }
 

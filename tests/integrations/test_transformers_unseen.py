@@ -71,7 +71,7 @@ def test_a_layer_that_reads_earlier_tokens_gets_gathered_rows(name, gain):
 @pytest.mark.parametrize("name", NOT_CAUSAL)
 def test_a_layer_that_reads_later_tokens_or_their_number(name, gain):
     model = changed(NOT_CAUSAL[name], gain)
-    if gain == 0.5:  # with less, padding on the right may change the rows unseen
+    if gain:  # without which padding on the right changes only its gradient, unseen
         assert_right(model, BATCH, "padded")
     for dtype in (torch.float32, torch.bfloat16):
         with pytest.raises(ValueError, match="layout='tree' cannot run"):

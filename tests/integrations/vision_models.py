@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from hybrids import DELTA_NET, with_lasting_states
 from own_logits import DEVICE, V, gradients_of, logps_alone, loss_of
 from tiny_models import SIZES, text_config
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoModelForImageTextToText
 
 IMAGE, VIDEO = V - 1, V - 2
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
@@ -95,8 +96,8 @@ def _joined(pictures):
 
 
 def _types(kind, ids):
-    name = "token_type_ids" if kind == "gemma3" else "mm_token_type_ids"
-    return {} if kind in ("llava", "internvl") else {name: (ids == IMAGE) + 2 * (ids == VIDEO)}
+    takes = inspect.signature(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[CONFIG_MAPPING[kind]].forward).parameters
+    return dict.fromkeys(takes.keys() & {"token_type_ids", "mm_token_type_ids"}, (ids == IMAGE) + 2 * (ids == VIDEO))
 
 
 class Rows:
@@ -119,7 +120,7 @@ class Rows:
         """As a sampler computes them: the prompt with its pictures, and then the completion from the cache."""
         rows, width = [], self.batch["completion_mask"].shape[1]
         for row, pictures in enumerate(self.pictures):
-            inputs = {name: x.double() if x.is_floating_point() else x for name, x in _joined(pictures).items()}
+            inputs = {name: x.to(exact.dtype) if x.is_floating_point() else x for name, x in _joined(pictures).items()}
             count = int(self.batch["completion_mask"][row].sum())
 
             def alone(input_ids, inputs=inputs, count=count, **_):
@@ -138,8 +139,8 @@ class Rows:
             rows.append(logps_alone(alone, {name: x[row, None] for name, x in self.batch.items()}))
         return torch.cat(rows).view(-1, width)
 
-    def expected(self, model):
-        logps = self.logps_alone(exact := copy.deepcopy(model).double())
+    def expected(self, model, dtype=torch.float64):
+        logps = self.logps_alone(exact := copy.deepcopy(model).to(dtype))
         (loss := loss_of(logps, self.batch)).backward()
         return logps.detach(), loss.detach(), gradients_of(exact)
 

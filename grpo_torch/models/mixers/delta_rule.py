@@ -46,7 +46,10 @@ def _switch_attribute(kind: type) -> None:
     def hold(module: nn.Module, own: Rule) -> None:
         vars(module)[_ATTRIBUTE] = own
 
-    setattr(kind, _ATTRIBUTE, property(lambda module: _switched(vars(module)[_ATTRIBUTE]), hold))
+    def look_up(module: nn.Module) -> Rule:
+        return _switched(object.__getattribute__(module, "__dict__")[_ATTRIBUTE])  # torch.compile recurses on `vars`
+
+    setattr(kind, _ATTRIBUTE, property(look_up, hold))
 
 
 def switch_rule_of(module: nn.Module) -> None:

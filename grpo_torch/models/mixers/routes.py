@@ -38,6 +38,10 @@ class Route(NamedTuple):
 _KNOWN = {"GatedDeltaNet": (Way.PACKED_STATES, Way.PADDED_STATES), "ShortConv": (Way.PREDECESSORS,)}
 
 
+def ways_known_for(module: nn.Module) -> list[Way]:
+    return [way for name, ways in _KNOWN.items() if type(module).__name__.endswith(name) for way in ways]
+
+
 def faster_routes(module: nn.Module) -> list[Route]:
     """Those worth trying. The lead of a row's first token is zeros, which a projection's bias would change."""
     convolutions = [x for x in module.modules() if isinstance(x, nn.Conv1d)]
@@ -45,7 +49,7 @@ def faster_routes(module: nn.Module) -> list[Route]:
     if not type(module).forward.__module__.startswith("transformers.") or any(x.endswith("bias") for x in inputs):
         return []
     lead = max([1, *((x.kernel_size[0] - 1) * x.dilation[0] for x in convolutions)])
-    return [Route(way, lead) for name, ways in _KNOWN.items() if type(module).__name__.endswith(name) for way in ways]
+    return [Route(way, lead) for way in ways_known_for(module)]
 
 
 @functools.cache

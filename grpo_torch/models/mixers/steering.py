@@ -15,51 +15,38 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from grpo_torch.models.attention import UnfitForTreeError
-from grpo_torch.models.interfaces import checkpoint_depth
+from grpo_torch.models.checkpoints import kept_keyword
 from grpo_torch.models.mixers.routes import Arguments, Layout, Layouts, Route
 from grpo_torch.models.model import Model
 from grpo_torch.models.turns import our_hook
 
-TICKET = "grpo_ticket"
+_TICKET = "grpo_ticket"
 
 
 class Mixer(NamedTuple):
-    """Modules are given by their place in `Model.modules`."""
-
-    module: int
-    holders: frozenset[int]  # the innermost modules around it that get the model's keywords
+    module: int  # its place in `Model.modules`
     route: Route
 
 
 class _Running(threading.local):
     """A GPU's backward pass has a thread of its own."""
 
-    def __init__(self) -> None:
-        self.depths: list[int | None] = []  # of the checkpoints around each holder, or None if it lacks the ticket
-        self.layout: Layout | None = None  # of the mixer
+    layout: Layout | None = None
 
 
 class _Ticket:
     def __init__(self, routes: dict[nn.Module, Route], layouts: Layouts) -> None:
         self.routes, self.layouts, self.running, self.reached = routes, layouts, _Running(), set[nn.Module]()
 
-    def enter_holder(self, _: nn.Module, __: object, kwargs: dict[str, object]) -> None:
-        self.running.depths.append(checkpoint_depth() if kwargs.get(TICKET) is self else None)
-
-    def leave_holder(self, *_: object) -> None:
-        del self.running.depths[-1:]
-
-    def enter_mixer(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments | None:
-        if (depth := (self.running.depths or [None])[-1]) is None:
+    def enter(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments | None:
+        if (kwargs.get(_TICKET) or kept_keyword(_TICKET)) is not self:
             return None
-        if TICKET not in kwargs and depth != checkpoint_depth():
-            raise UnfitForTreeError(f"a checkpoint hides the model's keywords from its {type(module).__name__}")
         states = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_floating_point())
         layout = self.running.layout = self.layouts(self.routes[module], states.device)
         self.reached.add(module)
-        return layout.enter(module, args, {name: x for name, x in kwargs.items() if name != TICKET})
+        return layout.enter(module, args, {name: x for name, x in kwargs.items() if name != _TICKET})
 
-    def leave_mixer(self, _: nn.Module, __: object, kwargs: dict[str, object], output: object) -> object:
+    def leave(self, _: nn.Module, __: object, kwargs: dict[str, object], output: object) -> object:
         layout, self.running.layout = self.running.layout, None
         return None if layout is None or output is None else layout.leave(kwargs, output)
 
@@ -82,16 +69,15 @@ def steering(model: Model, mixers: Sequence[Mixer], layouts: Layouts) -> Iterato
     routes, hooks = {model.modules[mixer.module]: mixer.route for mixer in mixers}, contextlib.ExitStack()
     ticket = _TICKETS[number := uuid.uuid4()] = _Ticket(routes, layouts)
     unhook = weakref.finalize(ticket, hooks.close)
-    holders = [model.modules[index] for index in {index for mixer in mixers for index in mixer.holders}]
-    for kind, modules in (("holder", holders), ("mixer", routes)):
-        enter, leave = (our_hook(_on_behalf_of, number, f"{step}_{kind}") for step in ("enter", "leave"))
-        for module in modules:
-            hooks.push(module.register_forward_pre_hook(enter, with_kwargs=True))  # type: ignore[arg-type]
-            hooks.push(module.register_forward_hook(leave, prepend=True, with_kwargs=True, always_call=True))
+    enter, leave = (our_hook(_on_behalf_of, number, method) for method in ("enter", "leave"))
+    for module in routes:
+        hooks.push(module.register_forward_pre_hook(enter, with_kwargs=True))  # type: ignore[arg-type]
+        hooks.push(module.register_forward_hook(leave, prepend=True, with_kwargs=True, always_call=True))
     try:
-        yield {TICKET: ticket}
+        yield {_TICKET: ticket} if model.takes_any else {}
         if missed := routes.keys() - ticket.reached:
-            raise UnfitForTreeError(f"its {type(missed.pop()).__name__} does not run in every pass, or skips its hooks")
+            name = type(missed.pop()).__name__
+            raise UnfitForTreeError(f"its {name} mixes tokens, and the model's keywords do not reach its checkpoint")
     except BaseException:
         unhook()
         raise

@@ -19,7 +19,8 @@ from grpo_torch.models.mixers.steering import Mixer
 from grpo_torch.models.model import Model
 from grpo_torch.models.pictures.examples import Example, Examples
 from grpo_torch.models.probe.hooks import Hooks
-from grpo_torch.models.probe.padding import Padding, check_padding
+from grpo_torch.models.probe.mixers import TreeFit
+from grpo_torch.models.probe.padding import PADDING_MATTERS, Padding, check_padding
 from grpo_torch.models.probe.passes import PROMPT, Conditions, Prober, probing
 from grpo_torch.models.probe.pictures import picture_obstacle
 from grpo_torch.models.probe.tree import check_tree
@@ -87,8 +88,9 @@ def _probe(model: Model, conditions: Conditions, hooks: Hooks) -> ProbeResult:
                 return result._replace(obstacle="padding or other rows change a row's logits")
             if model.rotary_limit is not None:
                 return result._replace(obstacle="its rotary frequencies depend on the longest row of a pass")
-            obstacle, mixers = check_tree(prober, hooks.is_running) if conditions.for_tree else (None, ())
-            return result._replace(obstacle=obstacle, mixers=mixers)
+            fit = check_tree(prober, hooks.is_running) if conditions.for_tree else TreeFit()
+            padding = PADDING_MATTERS if fit.padding_matters else result.padding
+            return result._replace(obstacle=fit.obstacle, mixers=fit.mixers, padding=padding)
         except Exception as error:  # whatever the model raises on a real batch still reaches the caller
             return result._replace(obstacle=_failure(error), raised=True)
 

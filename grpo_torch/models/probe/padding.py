@@ -31,6 +31,9 @@ class Padding(NamedTuple):
     takes_positions: bool = False  # and counts them from 0
 
 
+PADDING_MATTERS = Padding(matters=True, leading=Effect.ON_LOGITS, inner=Effect.ON_LOGITS)
+
+
 def _in_place(prober: Prober, ids: Ints, wanted: Tensor, width: int) -> Padding:
     """The first row has its padding in front, and the second in the middle."""
     model, length = prober.model, len(ids)
@@ -75,5 +78,5 @@ def check_padding(prober: Prober) -> Padding:
     if prober.noise is not None and _has_new_numbers(prober, np.append(lengths, PROMPT + 2) - 1, watch):
         return Padding(matters=True, scales_noise=True)
     if prober.error(logits_at(output, together, alone.tokens), wanted) >= 1:
-        return Padding(matters=True, leading=Effect.ON_LOGITS, inner=Effect.ON_LOGITS)
+        return PADDING_MATTERS
     return _in_place(prober, batch.rows.ids[alone.tokens], wanted, longest)

@@ -15,9 +15,8 @@ from grpo_jax.semantics.tree.builder import Flags, Ints
 from grpo_torch.arrays import from_host
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.layouts import Pass, padded_pass, tree_pass, with_mixers
-from grpo_torch.models.mixers.steering import Mixer
 from grpo_torch.models.model import Model, Output
-from grpo_torch.models.probe.mixers import find_mixers
+from grpo_torch.models.probe.mixers import TreeFit, find_mixers
 from grpo_torch.models.probe.mixing import MixingWatch
 from grpo_torch.models.probe.passes import PROMPT, Prober, logits_at
 from grpo_torch.models.turns import for_this_thread
@@ -63,18 +62,17 @@ def _miscounts_its_router(prober: Prober, tree: Pass, found: Output, wanted: Out
     return bool(uncounted.aux_loss == found.aux_loss) or prober.error(found.aux_loss[None], wanted.aux_loss[None]) >= 1
 
 
-def check_tree(prober: Prober, in_hook: Callable[[], bool]) -> tuple[str | None, tuple[Mixer, ...]]:
-    """What keeps the model from the tree, and the mixers that need a route on it."""
+def check_tree(prober: Prober, in_hook: Callable[[], bool]) -> TreeFit:
     batch = prober.rows(lengths := _lengths_of_a_tree(prober.model))
     everyone = np.arange(len(lengths))
     wanted = prober.run(padded := padded_pass(batch, everyone, int(lengths.max()), {}))
     tree = tree_pass(batch, everyone, lengths, prober.model.implementation, wanted.aux_loss is not None)
     check = functools.partial(_obstacle, prober, batch, padded, wanted, in_hook)
     if (obstacle := check(tree)) is None:
-        return None, ()
+        return TreeFit()
     with _poisoning(prober, batch, tree):
-        lasting, mixers = find_mixers(prober, tree, MixingWatch(tree.size, tree.inputs, in_hook))
-    return check(with_mixers(tree, mixers, 0)) if mixers else lasting or obstacle, mixers
+        fit = find_mixers(prober, tree, MixingWatch(tree.size, tree.inputs, in_hook))
+    return fit._replace(obstacle=check(with_mixers(tree, fit.mixers, 0)) if fit.mixers else fit.obstacle or obstacle)
 
 
 def _obstacle(
