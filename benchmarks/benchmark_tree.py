@@ -1,12 +1,14 @@
 """How `model_grpo_loss` grows with its batch, and how far a row's bits depend on that batch.
 
-    python benchmarks/benchmark_tree.py
+    python benchmarks/benchmark_tree.py [--family qwen3.5]
 
-The model has Qwen2.5-1.5B's shape, random bfloat16 weights and gradient checkpointing. Each time is one forward and
-backward pass on a batch with new lengths. Without a GPU it runs a toy shape.
+The model has Qwen2.5-1.5B's shape unless another is named, random bfloat16 weights and gradient checkpointing. Each
+time is one forward and backward pass on a batch with new lengths. Without a GPU it runs a toy shape.
 """
 
+import argparse
 import time
+from typing import get_args
 
 import numpy as np
 import torch
@@ -14,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
-from workloads.models import random_model
-from workloads.rollouts import DEVICE, GPU, LONG_PROMPT, REASONING, Workload, draw
+from workloads.models import Family, random_model
+from workloads.rollouts import DEVICE, GPU, LONG_PROMPT, REASONING, SHRINK, TEXT_IDS, Workload, draw
 
 BASE = Workload((900, 1100), 250, 1024)
 SIZES = {
@@ -32,6 +34,24 @@ def make_batch(workload: Workload, seed: int) -> dict[str, Tensor]:
     right = pad_sequence([torch.tensor(x) for x in completions], True)
     ids = torch.cat([left.repeat_interleave(workload.group, 0), right], 1).to(DEVICE)
     return {"input_ids": ids, "attention_mask": ids > 0, "completion_mask": right.to(DEVICE) > 0}
+
+
+def with_turns(count: int, seed: int) -> dict[str, Tensor]:
+    """A row for each turn of an agent. Its context keeps each earlier answer and observation, but not the reasoning."""
+    rng, rows, sampled = np.random.default_rng(seed), list[Tensor](), list[int]()
+
+    def tokens(least: int, most: int) -> Tensor:
+        return torch.from_numpy(rng.integers(1, TEXT_IDS, rng.integers(least, most) // SHRINK + 1))
+
+    context = tokens(900, 1100)
+    for _ in range(count):
+        reasoning, answer = tokens(100, 300), tokens(20, 80)
+        rows.append(torch.cat([context, reasoning, answer]))
+        sampled.append(len(reasoning) + len(answer))
+        context = torch.cat([context, answer, tokens(100, 400)])
+    ids = pad_sequence(rows, True, padding_side="left").to(DEVICE)
+    mask = torch.arange(max(sampled), 0, -1) <= torch.tensor(sampled)[:, None]
+    return {"input_ids": ids, "attention_mask": ids > 0, "completion_mask": mask.to(DEVICE)}
 
 
 def step(model: nn.Module, batch: dict[str, Tensor]) -> str:
@@ -69,11 +89,16 @@ def bits(model: nn.Module, batch: dict[str, Tensor], rows_at_once: int, layout: 
 
 
 def main() -> None:
-    model = random_model(torch.bfloat16)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--family", choices=get_args(Family), default="qwen2.5")
+    model = random_model(torch.bfloat16, parser.parse_args().family)
     model.gradient_checkpointing_enable()
     for seed, (name, workload) in enumerate(SIZES.items()):
         step(model, make_batch(workload, 100 + seed))  # so that the allocator has the memory
         print(f"{name:26}{step(model, make_batch(workload, seed))}", flush=True)
+    for count in (5, 50):
+        step(model, with_turns(count, 100))
+        print(f"{f'{count} turns':26}{step(model, with_turns(count, 0))}", flush=True)
     for name, workload in {"reasoning": REASONING, "long prompt": LONG_PROMPT}.items():
         for layout, rows_at_once in (("tree", 8), ("tree", 1), ("padded", 8)):
             found = bits(model, make_batch(workload, 0), rows_at_once, layout)

@@ -63,10 +63,17 @@ CASES = {
     "long_prompt": Case(LONG_PROMPT, 0.20),
     "long_prompt_half_silent": Case(LONG_PROMPT, 0.16, half_silent=True),
     "long_reasoning": Case(LONG_REASONING, 0.72, micro_batch=1),
-    "qwen3.5_reasoning": Case(REASONING, 1.0, family="qwen3.5"),
-    "qwen3.5_long_prompt": Case(LONG_PROMPT, 1.0, family="qwen3.5"),
+    "qwen3.5_reasoning": Case(REASONING, 0.70, family="qwen3.5"),
+    "qwen3.5_reasoning_half_silent": Case(REASONING, half_silent=True, family="qwen3.5"),
+    "qwen3.5_long_prompt": Case(LONG_PROMPT, 0.27, family="qwen3.5"),
+    "qwen3.5_long_prompt_half_silent": Case(LONG_PROMPT, half_silent=True, family="qwen3.5"),
+    "lfm2_reasoning": Case(REASONING, 1.0, family="lfm2"),
+    "lfm2_long_prompt": Case(LONG_PROMPT, 1.0, family="lfm2"),
+    "mamba_reasoning": Case(REASONING, 1.0, family="granite4"),
+    "mamba_long_prompt": Case(LONG_PROMPT, 1.0, family="granite4"),
     "latent_attention": Case(REASONING, 1.0, family="latent"),
-    "images": Case(LONG_PROMPT._replace(prompts=(100, 100)), 1.0, family="qwen3-vl"),
+    "images": Case(LONG_PROMPT._replace(prompts=(100, 100)), 0.35, family="qwen3-vl"),
+    "images_half_silent": Case(LONG_PROMPT._replace(prompts=(100, 100)), half_silent=True, family="qwen3-vl"),
     "nothing_to_save": Case(Workload((200, 200), 800, 800, spread=0), 1.0, unrelated=True),
     "small": Case(Workload((20, 40), 48, 96, rows=8), 1.0),
     "lora": Case(REASONING, lora=True),
@@ -195,7 +202,7 @@ def describe(name: str, found: dict[str, Any]) -> str:
 
 def prepare() -> None:
     # Leaving the tuned kernels, the linear head or our objective warns, and would make a row meaningless.
-    warnings.filterwarnings("error", message=".*(TRL's own|full logits|slower|saves less)")
+    warnings.filterwarnings("error", message=".*(TRL's own|full logits|slower|saves less|padded rows)")
     transformers.logging.set_verbosity_error()
 
 

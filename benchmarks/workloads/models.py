@@ -13,7 +13,7 @@ from transformers import (
 
 from workloads.rollouts import DEVICE, GPU, SHRINK, TEXT_IDS, VOCABULARY
 
-Family = Literal["qwen2.5", "experts", "qwen3.5", "latent", "qwen3-vl"]
+Family = Literal["qwen2.5", "experts", "qwen3.5", "lfm2", "granite4", "latent", "qwen3-vl"]
 _MARKS = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 IMAGE_TOKENS = dict(zip(_MARKS, range(TEXT_IDS, VOCABULARY), strict=True))
 
@@ -41,6 +41,14 @@ def _config(family: Family) -> PreTrainedConfig:
         linear = {"linear_num_value_heads": 16, "linear_key_head_dim": head, "linear_value_head_dim": head}
         vocabulary = 248_320 if GPU else VOCABULARY
         return _text_config("qwen3_5_text", 2048, 6144, 24, (8, 2), head_dim=2 * head, vocab_size=vocabulary, **linear)
+    if family == "lfm2":  # LFM2-1.2B
+        kinds = ["full_attention" if layer in (2, 5, 8, 10, 12, 14) else "conv" for layer in range(16 if GPU else 4)]
+        return _text_config("lfm2", 2048, 12288, 16, (32, 8), layer_types=kinds)
+    if family == "granite4":  # Granite 4.0 H 1B, with shorter chunks, as the scan may be transformers' own
+        kinds = ["attention" if layer % 10 == 2 else "mamba" for layer in range(40 if GPU else 4)]
+        mamba = {"mamba_n_heads": 48, "mamba_d_head": 64 // SHRINK, "mamba_d_state": head, "mamba_chunk_size": 64}
+        dense = {"num_local_experts": 0, "shared_intermediate_size": 4096 // SHRINK, "layer_types": kinds}
+        return _text_config("granitemoehybrid", 1536, 4096, 40, (12, 4), **mamba, **dense)
     if family == "latent":  # DeepSeek-V2-Lite's attention, in a dense model
         latent = {"qk_nope_head_dim": head, "qk_rope_head_dim": head // 2, "v_head_dim": head, "q_lora_rank": None}
         return _text_config("deepseek_v3", 2048, 6144, 24, (16, 16), first_k_dense_replace=24, **latent)

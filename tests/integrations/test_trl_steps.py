@@ -3,6 +3,7 @@
 import pytest
 import torch
 import trl
+from hybrids import hybrid
 from own_logits import DEVICE, V
 from peft import LoraConfig
 from tiny_models import tiny_llava, tiny_model
@@ -90,19 +91,34 @@ EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 
     [
         ("qwen3_moe", {"num_hidden_layers": 2, **EXPERTS}, {}),
         ("qwen3_moe", EXPERTS, {"loss_type": "vespo"}),
-        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, {"num_iterations": 2}),
     ],
-    ids=["router", "router_in_trls_objective", "hybrid"],
+    ids=["router", "router_in_trls_objective"],
 )
 def test_models(kind, sizes, settings):
     compare(make_model=lambda: tiny_model(kind, **sizes), **settings)
+
+
+@pytest.mark.filterwarnings("error:.*(padded rows|saves less)")
+@pytest.mark.parametrize(
+    ("kind", "sizes", "settings"),
+    [
+        ("qwen3_5_text", {}, {"num_iterations": 2}),
+        ("lfm2", {}, {"beta": 0.1}),
+        ("granitemoehybrid", {}, {}),
+        ("granitemoehybrid", {"num_local_experts": 0}, {}),  # for which TRL still logs a router's loss
+        ("granitemoehybrid", {"num_local_experts": 0}, {"loss_type": "vespo"}),
+    ],
+    ids=str,
+)
+def test_hybrids(kind, sizes, settings):
+    compare(make_model=lambda: hybrid(kind, **sizes), **settings)
 
 
 def test_lora_with_the_base_as_reference():
     compare(peft_config=LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False), beta=0.1)
 
 
-def test_images_keep_trls_micro_batches(monkeypatch):
+def test_images_without_a_processor(monkeypatch):
     def with_images(trainer, batch):
         batch["prompt_ids"][:, -1] = V - 1
         images = torch.randn(16, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(DEVICE)

@@ -50,7 +50,7 @@ class Leaves:
     def as_rows(self) -> Unrolled:
         """Each leaf whole, padded on the right."""
         lengths, leaves = self.branches.lengths, np.arange(len(self.branches.rows))
-        width = round_up(lengths.max(keepdims=True), 8, 1, 128).repeat(len(leaves))
+        width = round_up(lengths.max(keepdims=True), 16, 1, 64).repeat(len(leaves))
         sources, homes = self._unrolled(leaves, np.zeros_like(leaves), lengths, width, 0)
         return Unrolled(sources.reshape(len(leaves), -1), homes)
 

@@ -30,7 +30,7 @@ def loss_mask(inputs: Inputs) -> Tensor:
 
 def silent_rows(trainer: Trainer, inputs: Inputs) -> Flags | None:
     """The rows that TRL's loss gives no gradient, whatever their scores. None if its settings rule that out."""
-    if trainer.beta != 0 or trainer.aux_loss_enabled or settings.has_entropy_bonus(trainer):
+    if trainer.beta != 0 or settings.has_router_loss(trainer) or settings.has_entropy_bonus(trainer):
         return None
     if not torch.is_grad_enabled():
         return None
@@ -108,7 +108,8 @@ def logged(trainer: Trainer, inputs: Inputs, found: RowsLoss) -> Tensor:
     if settings.corrects_for_vllm(trainer):
         old_logps = result.logps if inputs.get("old_per_token_logps") is None else inputs["old_per_token_logps"]
         metrics |= correction_metrics(trainer, correction(trainer, old_logps, inputs["sampling_per_token_logps"], mask))
-    if aux_loss is not None:
+    if trainer.aux_loss_enabled:
+        aux_loss = loss.new_zeros(()) if aux_loss is None else aux_loss
         metrics["aux_loss"] = trainer.accelerator.gather_for_metrics(aux_loss).mean().item()
         steps = trainer.current_gradient_accumulation_steps if training else 1
         loss = loss + trainer.router_aux_loss_coef * aux_loss / steps

@@ -59,6 +59,11 @@ def experts_per_token(model: Model) -> int:
     return getattr(model.config, "num_experts_per_tok", 1)
 
 
+def _collects_router_logits(model: Model) -> bool:
+    """If not, TRL takes their loss to be 0."""
+    return any("router_logits" in getattr(module, "can_record_outputs", ()) for module in model.modules)
+
+
 def model_settings(model: Model, given: Mapping[str, object]) -> dict[str, object]:
     """TRL takes a router's loss only if it asks for it."""
     return {**({"output_router_logits": False} if model.reports_router_loss({}) else {}), **given}
@@ -138,7 +143,7 @@ class ModelProxy:
         self.counts.add_ours(scored.tokens, scored.backward_tokens)
         load = aux_loss = None
         if own.get("output_router_logits"):
-            if (logits := scored.output.router_logits) is None:
+            if (logits := scored.output.router_logits) is None and _collects_router_logits(self.model):
                 raise ValueError(f"{self.model.name} returns no router_logits. Set router_aux_loss_coef=0.")
             chosen, load = experts_per_token(self.model), torch.zeros(len(mask), 2, 0, device=mask.device)
             load = router_load(logits, chosen, scored).to(mask.device) if logits else load

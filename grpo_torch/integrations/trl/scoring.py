@@ -101,7 +101,7 @@ class Scoring:
     def needs_trls_shapes(self, model: Model, ids: Tensor) -> bool:
         """Whether the model has noise whose scale follows the shape of a pass."""
         with self.trainer.accelerator.autocast():
-            routers = {"output_router_logits": True} if self.trainer.aux_loss_enabled else {}
+            routers = settings.router_settings(self.trainer)
             empty = read_batch(model, ids[:0], None, ids[:0, :0], model_settings(model, routers))
             return probe_model(model, empty).padding.scales_noise
 
@@ -196,7 +196,7 @@ class Scoring:
             proxy.images, more = take_rows(batch, np.arange(len(ids))), {}
         more |= {} if inputs.get("sampling_mask") is None else {"sampling_mask": inputs["sampling_mask"]}
         self.stock._get_per_token_logps_and_entropies(
-            proxy, ids, present, length, compute_aux_loss=self.trainer.aux_loss_enabled, **more
+            proxy, ids, present, length, compute_aux_loss=settings.has_router_loss(self.trainer), **more
         )
         assert proxy.outputs is not None
         return proxy.outputs
@@ -204,7 +204,8 @@ class Scoring:
     @contextlib.contextmanager
     def answering(self, scores: Scores) -> Iterator[None]:
         """Meanwhile, TRL's objective gets these when it asks for a micro-batch's scores."""
-        self._ready = scores
+        logps, entropy, aux_loss = scores
+        self._ready = logps, entropy, logps.new_zeros(()) if aux_loss is None else aux_loss
         try:
             yield
         finally:

@@ -19,6 +19,16 @@ def has_sequence_ratio_in_kl(trainer: Trainer) -> bool:
     return trainer.importance_sampling_level == "sequence" and trainer.beta != 0 and trainer.args.use_bias_correction_kl
 
 
+def has_router_loss(trainer: Trainer) -> bool:
+    """TRL turns it on for a dense Granite 4 too, and logs it as 0."""
+    config = getattr(trainer.model, "config", None)
+    return trainer.aux_loss_enabled and getattr(config, "num_local_experts", None) != 0
+
+
+def router_settings(trainer: Trainer) -> dict[str, object]:
+    return {"output_router_logits": True} if has_router_loss(trainer) else {}
+
+
 def has_entropy_bonus(trainer: Trainer) -> bool:
     """TRL decides this once, whatever `entropy_coef` is later."""
     return bool(trainer._entropy_bonus_enabled)

@@ -133,5 +133,5 @@ class Update:
         for rows in self.schedule.silent:
             with torch.no_grad():
                 self._keep(rows, self._score(rows))
-        separable = self.own_objective and not self.trainer.aux_loss_enabled
+        separable = self.own_objective and not settings.has_router_loss(self.trainer)
         return self.accumulation.finish(self._row_by_row() if separable else self._by_slopes())

@@ -10,6 +10,7 @@ from torch import Tensor
 from grpo_torch.integrations.trl.accumulation import Accumulation, backward, before_the_last, without_reduction
 from grpo_torch.integrations.trl.joining import Inputs, can_join, images_of, join, whole_rows
 from grpo_torch.integrations.trl.micro_batch import MicroBatchLoss
+from grpo_torch.integrations.trl.settings import router_settings
 from grpo_torch.integrations.trl.update import Update
 from grpo_torch.models import Model, Wrapping
 
@@ -49,10 +50,7 @@ class Waiting:
     def _whole_step(self, model: Model, micro_batches: list[Inputs]) -> Tensor:
         last, rows = micro_batches[-1], None
         if not self.loss.must_ask_for_scores(model, last) and can_join(micro_batches):
-            batch, routers = (
-                join(micro_batches),
-                {"output_router_logits": True} if self.trainer.aux_loss_enabled else {},
-            )
+            batch, routers = join(micro_batches), router_settings(self.trainer)
             length = batch["completion_ids"].shape[1]
             rows = self.loss.scoring.read(model, *whole_rows(batch), length, images_of(micro_batches), routers)
         if not Wrapping(model).greatest([rows is None], last["completion_ids"].device)[0] and rows is not None:
