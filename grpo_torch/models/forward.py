@@ -247,6 +247,12 @@ def probe_model(model: Model, batch: ModelBatch, layout: LayoutName | None = Non
         return found.result
 
 
+def layout_of(model: Model, batch: ModelBatch) -> Layout:
+    """That `score_model` would choose. All ranks must call this together."""
+    with probed(model, batch, True, examples := examples_for(model, batch)) as found:
+        return choose_layout(model, batch, examples, found.result, None)
+
+
 def schedule_rows(model: Model, batch: ModelBatch, budget: Budget, silent: Flags | None = None) -> Schedule[Ints]:
     """Cuts a batch that is too large for one call of `score_model` into several, as many on every rank."""
     with probed(model, batch, True, examples := examples_for(model, batch)) as found:

@@ -84,6 +84,8 @@ class Packing:
         if packed.get("support_ids") is not None:
             packed |= self._supports(packed["support_ids"], packed.get("support_offsets"))
         packed |= {"action_ids": self._ids[None], **({"cu_seqlens": self._offsets} if sequences else {})}
+        if (further := packed.pop("further_ids", None)) is not None:  # to be scored after each token's own
+            packed["action_ids"] = torch.cat([self._ids[None, :, None], self._packed_lists(further)], 2)
         if packed.get("score_ids") is not None:
             packed["score_ids"] = self._packed_lists(packed["score_ids"])
         if packed.get("extras") is not None:
@@ -93,7 +95,11 @@ class Packing:
     def unpack(self, values: Tensor) -> Tensor:
         """0 where a token is not scored."""
         slots = self._slots.to(values.device)
-        return values.new_zeros(self._shape.numel()).index_copy(0, slots, values[0]).view(self._shape)
+        return (
+            values.new_zeros(self._shape.numel(), *values.shape[2:])
+            .index_copy(0, slots, values[0])
+            .unflatten(0, self._shape)
+        )
 
     def unpack_result(self, result: GRPOLossResult[Tensor], keywords: Keywords) -> GRPOLossResult[Tensor]:
         given = keywords.get("advantages")

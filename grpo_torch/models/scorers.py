@@ -23,6 +23,11 @@ from grpo_torch.sources.head import LEAST_CHUNK_TOKENS
 
 _ONLY_FOR_A_HEAD = ("logits_dtype", "chunk_tokens", "entropy_bonus")
 _FOR_RANKS = ("dp_group", "preflight", "num_vocab_tiles")
+_RANKED = 1024  # tokens whose logits are searched at a time
+
+
+def _largest(logits: Tensor, count: int) -> Tensor:
+    return logits.detach().topk(min(count, logits.shape[1]), sorted=False).indices
 
 
 class HeadScorer(NamedTuple):
@@ -84,6 +89,12 @@ class HeadScorer(NamedTuple):
             logits if self.transform == LogitTransform() else self.transform(logits.float()), self.packing
         )
 
+    @torch.no_grad()
+    def likeliest(self, count: int) -> Tensor:
+        """The ids of each token's largest logits, in no order."""
+        parts = (self._replace(operands=self.operands._replace(hidden=x)) for x in self.operands.hidden.split(_RANKED))
+        return self.packing.unpack(torch.cat([_largest(part.multiplied_out().logits, count) for part in parts])[None])
+
     def loss(self, keywords: Keywords) -> GRPOLossResult[Tensor]:
         return self.packing.unpack_result(linear_grpo_loss(**self._arguments(keywords, True)), keywords)
 
@@ -105,6 +116,9 @@ class LogitsScorer(NamedTuple):
 
     def multiplied_out(self) -> "LogitsScorer":
         return self
+
+    def likeliest(self, count: int) -> Tensor:
+        return self.packing.unpack(_largest(self.logits, count)[None])
 
     def _arguments(self, keywords: Keywords, sequences: bool = False, on_ranks: bool = False) -> Keywords:
         unused = _ONLY_FOR_A_HEAD if on_ranks else (*_ONLY_FOR_A_HEAD, *_FOR_RANKS)

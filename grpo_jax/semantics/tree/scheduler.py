@@ -12,7 +12,7 @@ from grpo_jax.semantics.tree.builder import Flags, Ints
 PassT = TypeVar("PassT")
 
 NO_ROWS = np.zeros(0, np.int64)
-_FORWARD_SHARE = 0.3  # of a pass with a gradient, on the host and on the device
+FORWARD_SHARE = 0.3  # of a pass with a gradient, on the host and on the device
 _IDLE_SHARE = 0.25  # of the shortest pass: how long the device waits at the start of any pass
 
 Agreement: TypeAlias = Callable[[Sequence[float]], Sequence[float]]
@@ -55,7 +55,7 @@ class Schedule(NamedTuple, Generic[PassT]):
 
     def time(self, packer: Packer[PassT], cost: Cost) -> float:
         forward, both = (sum(packer.time(one, cost) for one in kind) for kind in self)
-        return _FORWARD_SHARE * forward + both
+        return FORWARD_SHARE * forward + both
 
 
 def schedule(

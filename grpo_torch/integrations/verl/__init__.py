@@ -1,10 +1,12 @@
-"""verl's log-probabilities and entropy on this library's kernels. Importing this package installs them.
+"""verl's FSDP engines on the tree, and all its scoring on this library's kernels. Importing this package installs them.
 
     actor_rollout_ref.model.external_lib=grpo_torch.integrations.verl
 
-The fused heads, the FSDP engine's passes over the logits and Megatron's vocabulary-parallel functions are replaced.
-The objective stays verl's.
+An engine is registered for FSDP and FSDP2. For whatever that leaves to verl, the fused heads, the passes over the
+logits and Megatron's vocabulary-parallel functions are replaced. The objective stays verl's.
 """
+
+import importlib
 
 from grpo_jax.integrations.versions import is_newer, require_trainer
 from grpo_torch.integrations.verl import fsdp, head, megatron
@@ -30,6 +32,7 @@ else:
         "MegatronEngineWithLMHead._lm_head_logits_processor",
         megatron.process_logits,
     )
+    importlib.import_module(f"{__name__}.engine")  # which registers itself
 
 linear_cross_entropy = replace(
     "verl.utils.kernel.linear_cross_entropy", "linear_cross_entropy", head.linear_cross_entropy

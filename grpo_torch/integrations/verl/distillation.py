@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from grpo_torch.integrations.verl.labels import Labels
-from grpo_torch.integrations.verl.logits import Logits
 
 
 class Teacher(NamedTuple):
@@ -23,15 +22,23 @@ def _is_among(ids: Tensor, others: Tensor) -> Tensor:
     return ordered.gather(-1, places) == ids
 
 
-def distil(logits: Logits, teacher: Teacher, student_logps: Tensor) -> dict[str, Tensor]:
-    """An id that the student does not have counts only towards the teacher's mass."""
-    known = Labels.within(logits.vocab_size, teacher.ids)
+def check_teacher_ids(ids: Tensor, vocab_size: int) -> None:
+    if Labels.within(vocab_size, ids).outside.any():
+        raise ValueError(
+            f"teacher_ids must be in the student's vocabulary [0, {vocab_size}), got ids from {int(ids.min())} to "
+            f"{int(ids.max())}. Check that both models use one tokenizer."
+        )
+
+
+def distil(vocab_size: int, likeliest: Tensor, teacher: Teacher, student_logps: Tensor) -> dict[str, Tensor]:
+    """`likeliest` are the student's own top k. An id that it does not have counts only towards the teacher's mass."""
+    known = Labels.within(vocab_size, teacher.ids)
     given = student_logps, teacher.logps.float()
     floored = given if teacher.floor is None else [x.clamp_min(teacher.floor) for x in given]
     student, target = floored
     terms = known.zero_outside(target.exp() * (target - student))
     student_p, teacher_p = (x.exp() for x in (floored if teacher.floors_masses else given))
-    shared = _is_among(teacher.ids, logits.likeliest(teacher.ids.shape[-1]))
+    shared = _is_among(teacher.ids, likeliest)
     count = shared.sum(-1)
     return {
         "distillation_losses": terms.sum(-1),

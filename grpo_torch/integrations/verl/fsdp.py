@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Protocol, cast
 import torch
 from torch import Tensor
 
-from grpo_torch.integrations.verl.distillation import Teacher
-from grpo_torch.integrations.verl.labels import Labels
-from grpo_torch.integrations.verl.logits import Logits
+from grpo_torch.integrations.verl.distillation import Teacher, check_teacher_ids
+from grpo_torch.integrations.verl.logits import MIN_TEMPERATURE, Logits
 from grpo_torch.integrations.verl.outputs import token_outputs
 from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, LossConfig, loss_config_of
 from grpo_torch.integrations.verl.replacing import original, warn_left_to_verl
@@ -16,7 +15,6 @@ from grpo_torch.integrations.verl.replacing import original, warn_left_to_verl
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
-_MIN_TEMPERATURE = 1e-8  # verl's floor
 _KNOWN_OUTPUT_ARGS = {"input_ids_rmpad_rolled", "pad_size", "temperature", "temperature_is_one", "temperature_rmpad"}
 
 
@@ -36,9 +34,9 @@ def _is_set(micro_batch: "TensorDict", name: str, default: bool = False) -> bool
 
 def _temperature(output_args: Mapping[str, Tensor], micro_batch: "TensorDict", packed: bool) -> Tensor | float:
     if not isinstance(given := micro_batch["temperature"], Tensor):
-        return max(float(given), _MIN_TEMPERATURE)
+        return max(float(given), MIN_TEMPERATURE)
     # verl has padded and sliced the packed temperatures along with the tokens.
-    return (output_args["temperature_rmpad"][None] if packed else output_args["temperature"]).clamp(_MIN_TEMPERATURE)
+    return (output_args["temperature_rmpad"][None] if packed else output_args["temperature"]).clamp(MIN_TEMPERATURE)
 
 
 def _lay_out(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -54,11 +52,7 @@ def _teacher(micro_batch: "TensorDict", logits: Logits, config: LossConfig) -> T
 
     ids, logps = (cast(Tensor, micro_batch[name]).values() for name in ("teacher_ids", "teacher_logprobs"))
     ids = ids.long()
-    if Labels.within(logits.vocab_size, ids).outside.any():  # before slicing, so that all of Ulysses's ranks raise
-        raise ValueError(
-            f"teacher_ids must be in the student's vocabulary [0, {logits.vocab_size}), got ids from {int(ids.min())} "
-            f"to {int(ids.max())}. Check that both models use one tokenizer."
-        )
+    check_teacher_ids(ids, logits.vocab_size)  # before slicing, so that all of Ulysses's ranks raise
     if ulysses.get_ulysses_sequence_parallel_world_size() > 1:
         ids, logps = (ulysses.slice_input_tensor(x, dim=0) for x in (ids, logps))
     ids, logps = (_lay_out(x, logits.mask) for x in (ids, logps))

@@ -11,6 +11,8 @@ from grpo_torch.distributed.ranks import ProcessGroup
 from grpo_torch.integrations.verl.labels import Labels
 from grpo_torch.logps import token_logps, token_logps_and_entropy
 
+MIN_TEMPERATURE = 1e-8  # verl's floor
+
 
 def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values.max(-1, keepdim=True) if count == 1 else values.topk(count, sorted=False)  # `max` takes one pass

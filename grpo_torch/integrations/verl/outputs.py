@@ -29,7 +29,8 @@ def token_outputs(
     logps = outputs["log_probs"]
     outputs["log_probs"] = logps[..., 0].contiguous()
     if teacher is not None:
-        outputs |= distil(logits, teacher, logps[..., 1 : 1 + teacher.ids.shape[-1]])
+        count = teacher.ids.shape[-1]
+        outputs |= distil(logits.vocab_size, logits.likeliest(count), teacher, logps[..., 1 : 1 + count])
     if with_sum_pi_squared:
         # At half the temperature, any id has the probability p² / Σp². The likeliest id's logarithms are at most
         # log V in size, so their difference keeps its digits.

@@ -12,9 +12,9 @@ class LossConfig(Protocol):
     log_prob_min_clamp: float | None
 
 
-def _is_unpatched(module: str, name: str) -> bool:
+def is_unpatched(module: str, name: str) -> bool:
     """A wrapper can copy a function's name and module, but not its globals."""
-    names = vars(importlib.import_module(f"verl.trainer.distillation.{module}"))
+    names = vars(importlib.import_module(module))
     return getattr(names[name], "__globals__", None) is names
 
 
@@ -27,9 +27,9 @@ def loss_config_of(processor: object, engine: Literal["fsdp", "megatron"]) -> Lo
         and processor.func is distillation_ppo_loss
         and processor.keywords.keys() == {"config", "distillation_config"}
         and _ENGINES.get(processor.keywords["config"].strategy) == engine
-        and _is_unpatched("losses", "distillation_ppo_loss")
-        and _is_unpatched("losses", "compute_topk_loss")
-        and _is_unpatched(f"{engine}.losses", "compute_forward_kl_topk")
+        and is_unpatched("verl.trainer.distillation.losses", "distillation_ppo_loss")
+        and is_unpatched("verl.trainer.distillation.losses", "compute_topk_loss")
+        and is_unpatched(f"verl.trainer.distillation.{engine}.losses", "compute_forward_kl_topk")
     ):
         return processor.keywords["distillation_config"].distillation_loss
     return None

@@ -1,0 +1,213 @@
+"""verl's FSDP engine for a language model, with its batches on the tree."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor
+from verl.utils import tensordict_utils
+from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+
+from grpo_torch.integrations.verl.forwards import always_runs_its_tower, original_forwards, remember_forwards
+from grpo_torch.integrations.verl.losses import Traits, traits_of
+from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, loss_config_of
+from grpo_torch.integrations.verl.rows import Row, UnfitBatchError, rows_of
+from grpo_torch.integrations.verl.scoring import Outputs, Scoring, Wanted
+from grpo_torch.integrations.verl.update import Source, Update, as_jagged
+from grpo_torch.models import FORWARD_SHARE, Model, Regrouping, Sketches, Wrapping, layout_of, probe_model
+
+LossFunction = Callable[..., tuple[Tensor, dict[str, Any]]] | None
+
+_ROW_NUMBER = "grpo_row"  # a column that follows the rows into verl's micro-batches
+_SHARES = "computed_tokens/forward", "computed_tokens/backward"
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others of its batch."""
+
+    obstacle: str | None
+    sketches: Sketches
+    tokens: int
+
+
+class _Call:
+    """One call of `forward_backward_batch`."""
+
+    def __init__(self, engine: "TreeEngine", data: TensorDict, loss_function: LossFunction, forward_only: bool) -> None:
+        self.engine, self.data, self.loss_function, self.forward_only = engine, data, loss_function, forward_only
+        self.device, self.group = (
+            torch.empty(0, device=engine.device_mesh.device_type).device,
+            engine.get_data_parallel_group(),
+        )
+        self.traits: Traits = traits_of(loss_function)
+        self.keeps_outputs = forward_only or self.setting("return_model_output")
+        self.own: list[Row] = []
+
+    def setting(self, name: str, default: object = False) -> Any:
+        return tensordict_utils.get_non_tensor_data(self.data, name, default)
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        dtype = self.engine._autocast_dtype
+        return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype)
+
+    def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[object]:
+        return self.engine._gradient_sync_context(is_last_micro_batch=is_last)
+
+    def _loss(self, batch: TensorDict, outputs: Outputs) -> tuple[Tensor, dict[str, Any]]:
+        if self.loss_function is None:
+            return torch.ones(()), {}
+        with self.autocast():
+            return self.loss_function(model_output=outputs, data=batch, dp_group=self.group)
+
+    def backward(self, batch: TensorDict, outputs: Outputs) -> None:
+        loss, scaler = self._loss(batch, outputs)[0], self.engine.scaler
+        (loss if scaler is None else scaler.scale(loss)).backward()
+
+    def _step(self, source: Source, micro_batch: TensorDict) -> tuple[Tensor, dict[str, Any]]:
+        numbers = np.array(micro_batch[_ROW_NUMBER].tolist(), np.int64)
+        outputs = as_jagged([self.own[number] for number in numbers], source(numbers))
+        loss, metrics = self._loss(micro_batch if self.loss_function is None else micro_batch.to(self.device), outputs)
+        kept = {name: x.detach() for name, x in outputs.items() if self.keeps_outputs}
+        return loss, {"model_output": kept, "loss": loss.item(), "metrics": metrics}
+
+    def judge(self, source: Source, forward_only: bool) -> dict[str, Any]:
+        numbered = self.data.copy().set(_ROW_NUMBER, torch.arange(len(self.data), device=self.data.device))
+        self.engine.in_place_of_the_model = functools.partial(self._step, source)
+        try:
+            return FSDPEngineWithLMHead.forward_backward_batch(self.engine, numbered, self.loss_function, forward_only)  # type: ignore[arg-type,return-value]
+        finally:
+            self.engine.in_place_of_the_model = None
+
+    def _wanted(self) -> Wanted:
+        distillation = None
+        if self.setting("distillation_use_topk") and not (distillation := loss_config_of(self.loss_function, "fsdp")):
+            raise UnfitBatchError(f"it has {UNKNOWN_PROCESSOR}")
+        entropy, sum_pi_squared = self.setting("calculate_entropy"), self.setting("calculate_sum_pi_squared")
+        return Wanted(entropy, sum_pi_squared, distillation, not self.setting("distillation_only"))
+
+    def _reports(self, model: Model) -> list[_Report]:
+        """Of all ranks, which all leave the tree if one must."""
+        by_pass, obstacle = self.traits.is_a_sum_over_rows and not self.forward_only, None
+        try:
+            self.own = rows_of(model, self.data, self.traits.reads_prompts, by_pass)
+        except UnfitBatchError as error:
+            obstacle = str(error)
+        silent = np.array([by_pass and self.traits.needs_an_advantage and row.is_silent for row in self.own], bool)
+        sketches = Sketches.of(
+            [row.ids for row in self.own], np.array([row.salt for row in self.own], np.int64), silent
+        )
+        reports = [_Report(obstacle, sketches, int(self.data["loss_mask"].sum()))] * self.group.size()
+        dist.all_gather_object(reports, reports[0], self.group)
+        if obstacle := next((report.obstacle for report in reports if report.obstacle), None):
+            raise UnfitBatchError(obstacle)
+        return reports
+
+    def _budget(self) -> int:
+        """The tokens of verl's largest micro-batch."""
+        if self.setting("use_dynamic_bsz", True):
+            return int(self.setting("max_token_len_per_gpu"))
+        size, lengths = (
+            self.setting("micro_batch_size_per_gpu") * self.setting("force_group_size", 1),
+            [len(x.ids) for x in self.own],
+        )
+        return max(sum(lengths[start : start + size]) for start in range(0, len(lengths), size))
+
+    def prepare(self) -> Callable[[], dict[str, Any]]:
+        """Gives the call's work. Up to then, nothing has a gradient.
+
+        Raises:
+            UnfitBatchError: On all ranks, if the tree cannot take the model or one rank's batch.
+        """
+        model = Model(self.engine.module)
+        self.scoring = Scoring(model, self.device, self._wanted())
+        with self.autocast():
+            probe = probe_model(model, self.scoring.read([]))
+        if probe.obstacle is not None:
+            raise UnfitBatchError(probe.obstacle)
+        reports = self._reports(model)
+        regrouping = Regrouping.of(model, [report.sketches for report in reports], self.group, self.device)
+        # Of a loss that is not known, the slopes cost a second forward pass, which must draw no other dropout.
+        in_verl = max(int(report.sketches.lengths.sum()) for report in reports)
+        pays = (1 + FORWARD_SHARE) * regrouping.busiest < in_verl and probe.noise is None
+        stays = not (self.forward_only or self.traits.is_a_sum_over_rows or pays)
+        update = Update(
+            self,
+            self.scoring,
+            self.own,
+            regrouping._replace(workers=regrouping.owners) if stays else regrouping,
+            self._budget(),
+        )
+        with self.autocast():
+            layout = layout_of(model, update.batch)
+        if Wrapping(model).greatest([layout.name != "tree"], self.device)[0]:
+            raise UnfitBatchError(layout.reason if layout.name != "tree" else "another rank's rows cannot take it")
+        if self.forward_only:
+            return update.scores
+        if not self.traits.is_a_sum_over_rows:
+            self.engine.say_once(
+                "grpo_torch does not know this loss to be a sum over rows. So an update either scores its rows "
+                "twice, or shares prompts only within a micro-batch, which saves less."
+            )
+            return update.by_micro_batches if stays else update.by_slopes
+        counts = {"batch_num_tokens": sum(report.tokens for report in reports), "dp_size": self.group.size()}
+        data = tensordict_utils.assign_non_tensor(self.data.copy(), sp_size=1, **counts)
+        return functools.partial(update.pass_by_pass, data, self.traits.needs_an_advantage)
+
+
+@EngineRegistry.register("language_model", ["fsdp", "fsdp2"], "cuda", "nvidia")  # which wins over one for any vendor
+class TreeEngine(FSDPEngineWithLMHead):
+    """A call has verl's results and metrics. One that the tree cannot take runs verl's code, and says why."""
+
+    in_place_of_the_model: Callable[[TensorDict], tuple[Tensor, dict[str, Any]]] | None = None
+    _said: frozenset[str] = frozenset()
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said |= {message}
+            warnings.warn(message, stacklevel=1)
+
+    def _build_module(self) -> torch.nn.Module:
+        remember_forwards(self.model_config.hf_config)
+        return super()._build_module()
+
+    def forward_step(self, micro_batch: TensorDict, loss_function: LossFunction, forward_only: bool) -> Any:
+        if self.in_place_of_the_model is None:
+            return super().forward_step(micro_batch, loss_function, forward_only)
+        return self.in_place_of_the_model(micro_batch)
+
+    def _on_the_tree(self, call: _Call) -> dict[str, Any] | None:
+        try:
+            if self.use_ulysses_sp:
+                raise UnfitBatchError("Ulysses splits each row between ranks")
+            if self.model_config.enable_activation_offload:
+                raise UnfitBatchError("enable_activation_offload expects a backward pass after every forward pass")
+            work = call.prepare()
+        except UnfitBatchError as error:
+            self.say_once(f"grpo_torch runs this batch as verl lays it out, and not on the tree, because {error}.")
+            return None
+        return work()
+
+    def forward_backward_batch(self, data: TensorDict, loss_function: LossFunction, forward_only: bool = False) -> Any:
+        call, shares = _Call(self, data, loss_function, forward_only), (1.0, float(not forward_only))
+        with original_forwards(), torch.no_grad() if forward_only else contextlib.nullcontext():
+            result: Any = self._on_the_tree(call)
+        if result is None:
+            result = super().forward_backward_batch(data, loss_function, forward_only)  # type: ignore[arg-type]
+        else:
+            tokens = sum(len(row.ids) for row in call.own)
+            shares = call.scoring.tokens / tokens, call.scoring.backward_tokens / tokens
+            for parameter in (
+                self.module.parameters() if not forward_only and always_runs_its_tower(self.module) else ()
+            ):
+                if parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+        if result["metrics"]:  # a trainer whose loss has none expects only numbers here
+            result["metrics"] |= {name: [share] for name, share in zip(_SHARES, shares, strict=True)}
+        return result

@@ -1,0 +1,170 @@
+"""Run by `test_verl_engine.py` as each rank: real updates of verl's engine and ours, side by side."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hybrids import hybrid
+from tiny_models import tiny_model
+from verl.trainer.ppo import core_algos
+from verl.utils import tensordict_utils
+from verl_engines import (
+    TOP_K,
+    assert_same_scores,
+    assert_same_update,
+    batch_of,
+    distilling,
+    engines,
+    jagged,
+    own_share,
+    ppo,
+    rollouts,
+    use_the_cpu,
+)
+from vision_models import IMAGE, picture, vision_model
+
+FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2}
+UNKNOWN_LOSS = "does not know this loss"
+
+
+def saved(model, name):
+    if dist.get_rank() == 0:
+        model.save_pretrained(FOLDER / name)
+    dist.barrier()
+    return FOLDER / name
+
+
+def updates():
+    """Two epochs of two mini-batches, so that the weights move between them."""
+    pair, seeds = engines(saved(tiny_model(), "llama")), (0, 1, 0, 1)
+    for seed, settings in zip(seeds, ({}, FIXED, {"padded": True}, {"padded": True, **FIXED}), strict=True):
+        data = batch_of(rollouts(seed), **settings)
+        assert_same_scores(pair, data)
+        forward, backward = assert_same_update(pair, data, ppo())
+        assert backward < 0.95 * forward < 0.75, (forward, backward)
+    forward, backward = assert_same_update(pair, data, ppo(use_kl_loss=True, entropy_coeff=0.1))
+    assert forward == backward < 0.5
+    for sizes, silent in (((15, 1), (0,)), ((16,), ()), ((1,) * 16, range(1, 16))):  # some ranks have nothing to do
+        assert_same_update(pair, batch_of(rollouts(2, sizes, silent=silent)), ppo())
+    temperatures = {"temperature": torch.linspace(0.5, 1.5, 16)}
+    data = batch_of(rollouts(3), per_row=temperatures, calculate_sum_pi_squared=True, return_model_output=True)
+    assert_same_scores(pair, data, ppo())
+    assert_same_update(pair, data, ppo(entropy_coeff=0.1))
+    assert_same_update(
+        pair,
+        batch_of(rollouts(4), teacher=TOP_K, distillation_use_topk=True),
+        distilling(loss_mode="forward_kl_topk", use_policy_gradient=False),
+    )
+    with pytest.warns(UserWarning, match=UNKNOWN_LOSS):
+        forward, backward = assert_same_update(pair, batch_of(rollouts(5, (8, 8), (60, 70))), ppo("geo_mean"))
+    assert backward < 0.5 * forward < 0.5
+    assert assert_same_update(pair, batch_of(rollouts(6, (1,) * 16)), ppo("kl_cov"))[0] <= 1  # within micro-batches
+    data = batch_of(rollouts(7))
+    data["position_ids"] = jagged([x + (dist.get_rank() == 0) for x in data["position_ids"].unbind()])
+    with pytest.warns(UserWarning, match="not on the tree, because its position_ids"):
+        assert assert_same_update(pair, data, ppo()) == [1, 1]
+
+
+def losses():
+    pair, data = engines(saved(tiny_model(), "llama")), batch_of(rollouts(0))
+    warnings.filterwarnings("ignore", f".*{UNKNOWN_LOSS}")
+    for name in core_algos.POLICY_LOSS_REGISTRY.keys() - {"bypass_mode"}:
+        assert_same_update(pair, data, ppo(name))
+    for mode in ("token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"):
+        assert_same_update(pair := engines(FOLDER / "llama"), data, ppo(loss_agg_mode=mode))
+    assert_same_update(pair, data, ppo(loss_agg_mode="seq-mean-token-sum-norm", loss_scale_factor=12))
+    assert_same_update(
+        pair, batch_of(rollouts(1), True, teacher=1), distilling(loss_mode="k3", use_policy_gradient=True)
+    )
+    only = {"teacher": TOP_K, "distillation_use_topk": True, "distillation_only": True}
+    plain = {"loss_mode": "forward_kl_topk", "use_policy_gradient": False, "use_task_rewards": False}
+    assert_same_update(pair, batch_of(rollouts(1), **only), distilling(**plain, log_prob_min_clamp=-4.0))
+
+    def of_the_prompts(model_output, data, dp_group):
+        loss = sum(row[:5].mean() ** 2 for row in model_output["log_probs"].unbind()) / 100
+        return loss, {"own": loss.item()}
+
+    assert_same_update(pair, data, of_the_prompts)
+
+    def with_a_pull(log_prob, response_mask, **_):
+        return (log_prob * response_mask).mean(), {}
+
+    core_algos.POLICY_LOSS_REGISTRY["vanilla"] = with_a_pull  # under a name that we know
+    assert_same_update(pair, data, ppo())
+
+
+def settings():
+    path, data = saved(tiny_model(tie_word_embeddings=True), "tied"), batch_of(rollouts(0))
+    pair = engines(path, lora_rank=4, target_modules="all-linear")
+    assert_same_update(pair, data, ppo())
+    assert_same_update(pair, data, ppo())
+    with pair[0].disable_adapter(), pair[1].disable_adapter():
+        assert_same_scores(pair, data)
+    assert_same_update(engines(path, "bf16"), data, ppo(), 0.1)
+    assert_same_update(engines(path, engine={"reshard_after_forward": False}), data, ppo())
+    pair = engines(path, "fp16")
+    for engine in pair:  # whose own is off without a GPU
+        engine.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        engine.optimizer_step = lambda: 0.0
+    assert_same_update(pair, data, ppo(), 0.02)
+    warnings.filterwarnings("ignore", f".*{UNKNOWN_LOSS}")
+    assert_same_update(pair, batch_of(rollouts(5, (8, 8), (60, 70))), ppo("geo_mean"), 0.02)
+    pair = engines(path, use_fused_kernels=True, fused_kernel_options={"impl_backend": "torch"})
+    data = batch_of(rollouts(0), use_fused_kernels=True)
+    assert_same_scores(pair, data)
+    assert assert_same_update(pair, data, ppo())[0] < 0.75
+
+
+def with_pictures(model, kind, shown):
+    """Each group's prompt is its picture, if it has one, between a few tokens."""
+    rows, inputs, positions, rng = [], [], [], np.random.default_rng(0)
+    for seed in shown * 2:
+        own = None if seed is None else picture(kind, seed)
+        rows.append(
+            (
+                np.array([5, 6, *(own.ids if own else []), 7, 8, 9]),
+                rng.integers(3, 80, rng.integers(1, 9)),
+                rng.normal(),
+            )
+        )
+        inputs.append({**own.inputs, "images_seqlens": torch.ones(1)} if own else {})
+        ids = torch.tensor(np.append(*rows[-1][:2]))[None]
+        placed = model.model.get_rope_index(ids, (ids == IMAGE).long(), inputs[-1].get("image_grid_thw"))[0][:, 0]
+        positions.append(torch.cat([torch.arange(ids.shape[1])[None], placed]))
+    data = batch_of(rows, per_row={"multi_modal_inputs": inputs}, max_token_len_per_gpu=50)
+    data["position_ids"] = tensordict_utils.nested_tensor_from_tensor_list(own_share(positions), ragged_idx=2)
+    return data
+
+
+def models():
+    assert assert_same_update(engines(saved(hybrid("lfm2"), "lfm2")), batch_of(rollouts(0)), ppo())[0] < 0.75
+    for kind in ("qwen3_5", "qwen3_vl", "qwen2_5_vl"):
+        pair = engines(saved(model := vision_model(kind), kind))
+        with_text = (
+            [] if kind == "qwen2_5_vl" else [[1, 7, None, 2], [1, None, None, None], [None] * 4]
+        )  # or verl fails
+        for shown in ([1, 7, 2, 2], *with_text):
+            assert_same_scores(pair, data := with_pictures(model, kind, shown))
+            assert assert_same_update(pair, data, ppo())[0] < 1.2
+    pair = [engines(FOLDER / kind, use_remove_padding=packs)[0] for packs in (False, True)]  # verl replaces attention
+    assert_same_scores(pair, with_pictures(model, kind, [1, None, 2, 2]))
+    with pytest.warns(UserWarning, match="not on the tree, because it does not attend"):
+        pair = engines(saved(tiny_model("lfm2", layer_types=["conv"]), "conv"))
+        assert assert_same_update(pair, batch_of(rollouts(0)), ppo()) == [1, 1]
+
+
+if __name__ == "__main__":
+    rank, size, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+    dist.init_process_group("gloo", init_method=f"file://{FOLDER}/store", rank=rank, world_size=size)
+    use_the_cpu()
+    warnings.filterwarnings("error", ".*(grpo_torch|saves less|padded rows|full logits)")
+    for case in sys.argv[4:]:
+        globals()[case]()
+    dist.barrier()
+    print("all cases passed", flush=True)
+    os._exit(0)  # now and then, one of gloo's threads aborts an orderly exit
