@@ -34,6 +34,7 @@ from grpo_torch.models.randomness import RandomState
 from grpo_torch.models.rotary import original_frequencies
 from grpo_torch.models.scorers import HeadScorer, LogitsScorer, Scorer
 from grpo_torch.models.snapshot import restoring
+from grpo_torch.models.wrappers import needs_every_backward
 from grpo_torch.tree.gather import gather
 
 R = TypeVar("R", covariant=True)
@@ -286,6 +287,10 @@ def score_model(
         float32: The output layer is one that TRL has cast.
     """
     known, random_state, transforms = cache_of(model), RandomState(batch.device), set()
+    if torch.is_grad_enabled() and not (known.has_run or batch.changeable_inputs) and needs_every_backward(model):
+        with torch.no_grad():  # so that any wrong guess shows now
+            score_model(model, batch, score, layout=layout, budget=budget, scheduled=scheduled, float32=float32)
+        random_state.restore()
     examples = examples_for(model, batch)
     for _ in range(_MOST_ATTEMPTS):
         with probed(model, batch, _wants_tree(layout), examples) as found, contextlib.suppress(_LearntError):
@@ -297,7 +302,7 @@ def score_model(
             with _learning(model, known, found, chosen, examples):
                 scores, output = _Attempt(plan, passes, score, float32).run()
             if plan.routes or output.aux_loss is None:
-                found.has_run = True
+                found.has_run = known.has_run = True
                 _tell_of_lost_savings(plan, chosen, layout, silent)
                 backward = sum(each.size for each in passes if torch.is_grad_enabled() and not each.silent)
                 tokens = sum(each.size for each in passes)

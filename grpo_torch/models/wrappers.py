@@ -44,6 +44,15 @@ def _groups_of(wrapper: nn.Module) -> list["dist.ProcessGroup"] | None:
     return _fsdp2_groups(wrapper) if _is_a(wrapper, "FSDPModule") else None
 
 
+def needs_every_backward(model: Model) -> bool:
+    """With mixed precision, FSDP1 does not reduce its gradients after a forward pass whose graph was dropped."""
+    return (
+        dist.is_available()
+        and dist.is_initialized()
+        and any(_is_a(x, "FullyShardedDataParallel") for x in model.modules)
+    )
+
+
 def is_sharded(model: Model) -> bool:
     """Whether FSDP or ZeRO-3 may hold a layer's weight only while that layer runs."""
     if not (dist.is_available() and dist.is_initialized()):

@@ -1,15 +1,46 @@
 """Our engine beside verl's own, through real updates on gloo ranks. `verl_engine_cases.py` has the cases."""
 
+import importlib
+import os
 from pathlib import Path
 
 import pytest
-from processes import run_all
+from processes import HELPERS, ROOT, run_all
+from verl.workers.engine import EngineRegistry
+
+PATH = os.pathsep.join(map(str, (ROOT, HELPERS, ROOT / "benchmarks")))
 
 
 @pytest.mark.parametrize(
-    ("ranks", "cases"), [(1, "updates losses"), (1, "settings models"), (2, "updates settings models"), (4, "updates")]
+    ("ranks", "cases"),
+    [
+        (1, "fsdp2 updates losses"),
+        (2, "fsdp2 updates settings models"),
+        (2, "fsdp updates settings models"),
+        (4, "fsdp2 updates"),
+    ],
 )
 def test_real_updates(tmp_path, ranks, cases):
     script = Path(__file__).with_name("verl_engine_cases.py")
     commands = [[script, rank, ranks, tmp_path, *cases.split()] for rank in range(ranks)]
-    assert all("all cases passed" in output for output in run_all(commands, 400, CUDA_VISIBLE_DEVICES=""))
+    assert all(
+        "all cases passed" in output for output in run_all(commands, 400, CUDA_VISIBLE_DEVICES="", PYTHONPATH=PATH)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "backend", "cause"),
+    [("value_model", "fsdp2", "a critic"), ("language_model", "megatron", "Megatron")],
+)
+def test_the_other_engines_say_that_they_have_no_tree(monkeypatch, model_type, backend, cause):
+    importlib.import_module("grpo_torch.integrations.verl")
+    kind = EngineRegistry.get_engine_cls(model_type, backend)
+    monkeypatch.setattr(kind.__base__, "__init__", lambda self, config: setattr(self, "config", config))
+    with pytest.warns(UserWarning, match=f"runs {cause}.*not on the tree"):
+        assert EngineRegistry.new(model_type, backend, config=7).config == 7
+    assert kind.__base__.__module__.startswith("verl.")
+
+
+def test_the_benchmark_runs():
+    command = [ROOT / "benchmarks/benchmark_verl_update.py", "--steps", "1", "--cases", "long_prompt_half_silent"]
+    assert "gradient norm within" in run_all([command], CUDA_VISIBLE_DEVICES="")[0]

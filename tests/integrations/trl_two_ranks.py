@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import trl
@@ -16,6 +17,7 @@ from trl_runs import Clearing, assert_same_run, every_other_group, run, word_tok
 from two_ranks import import_deepspeed, join, leave, shard
 
 from grpo_torch.integrations.trl import GRPOTrainer
+from grpo_torch.models import Regrouping
 
 
 def silent_on_rank_one(row):
@@ -38,9 +40,23 @@ def compare(**keywords):
     return ours[2]
 
 
+def check_groups_that_span_the_ranks(**more):
+    """Each rank has one and a half groups, or half of one."""
+    moves, own = [], Regrouping.to_workers
+    with mock.patch.object(Regrouping, "to_workers", lambda self, rows: moves.append(self) or own(self, rows)):
+        for rows, case in (
+            (3, {}),
+            (3, {"loss_type": "bnpo", "beta": 0.1 * (not more)}),
+            (1, {"silent": lambda _: False}),
+        ):
+            compare(per_device_train_batch_size=rows, gradient_accumulation_steps=2, **case, **more)
+    assert len(moves) >= 3
+
+
 def under_ddp(rank, folder):
     for case in (*CASES, {"beta": 0.1, "ddp_find_unused_parameters": True}):
         assert isinstance(compare(**case).model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    check_groups_that_span_the_ranks()
 
 
 def sharded(cls, folder, head_alone=False, dtype=None, **settings):
@@ -108,6 +124,7 @@ def under_fsdp2(rank, folder):
     for case in CASES[:2]:
         compare(prepare=functools.partial(prepare, reshard=False), **case)
     check_a_model_that_was_sharded_on_loading(prepare)
+    check_groups_that_span_the_ranks(prepare=prepare)
     stock, ours = sharded(trl.GRPOTrainer, folder), sharded(GRPOTrainer, folder)
     inputs = micro_batch(stock)
     inputs["completion_mask"][rank] = 0  # so that the ranks differ

@@ -1,5 +1,6 @@
 """Run by `test_verl_engine.py` as each rank: real updates of verl's engine and ours, side by side."""
 
+import functools
 import os
 import sys
 import warnings
@@ -20,13 +21,13 @@ from verl_engines import (
     batch_of,
     distilling,
     engines,
-    jagged,
     own_share,
     ppo,
     rollouts,
-    use_the_cpu,
 )
 from vision_models import IMAGE, picture, vision_model
+
+from contenders.verl_engine import jagged, use_the_cpu
 
 FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2}
 UNKNOWN_LOSS = "does not know this loss"
@@ -50,7 +51,7 @@ def updates():
     forward, backward = assert_same_update(pair, data, ppo(use_kl_loss=True, entropy_coeff=0.1))
     assert forward == backward < 0.5
     for sizes, silent in (((15, 1), (0,)), ((16,), ()), ((1,) * 16, range(1, 16))):  # some ranks have nothing to do
-        assert_same_update(pair, batch_of(rollouts(2, sizes, silent=silent)), ppo())
+        assert_same_update(pair, batch_of(rollouts(2, sizes, silent=silent)), ppo("gpg"))
     temperatures = {"temperature": torch.linspace(0.5, 1.5, 16)}
     data = batch_of(rollouts(3), per_row=temperatures, calculate_sum_pi_squared=True, return_model_output=True)
     assert_same_scores(pair, data, ppo())
@@ -105,13 +106,15 @@ def settings():
     assert_same_update(pair, data, ppo())
     with pair[0].disable_adapter(), pair[1].disable_adapter():
         assert_same_scores(pair, data)
-    assert_same_update(engines(path, "bf16"), data, ppo(), 0.1)
+    assert_same_update(engines(path, "bf16"), data, ppo("gpg"), 0.05)
+    scaled = saved(tiny_model("granite", logits_scaling=2.0), "scaled")  # whose first pass is repeated
+    assert_same_update(engines(scaled, "bf16"), data, ppo("gpg"), 0.05)
     assert_same_update(engines(path, engine={"reshard_after_forward": False}), data, ppo())
     pair = engines(path, "fp16")
     for engine in pair:  # whose own is off without a GPU
         engine.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
         engine.optimizer_step = lambda: 0.0
-    assert_same_update(pair, data, ppo(), 0.02)
+    assert_same_update(pair, data, ppo("gpg"), 0.02)
     warnings.filterwarnings("ignore", f".*{UNKNOWN_LOSS}")
     assert_same_update(pair, batch_of(rollouts(5, (8, 8), (60, 70))), ppo("geo_mean"), 0.02)
     pair = engines(path, use_fused_kernels=True, fused_kernel_options={"impl_backend": "torch"})
@@ -163,7 +166,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=f"file://{FOLDER}/store", rank=rank, world_size=size)
     use_the_cpu()
     warnings.filterwarnings("error", ".*(grpo_torch|saves less|padded rows|full logits)")
-    for case in sys.argv[4:]:
+    engines = functools.partial(engines, strategy=sys.argv[4])
+    for case in sys.argv[5:]:
         globals()[case]()
     dist.barrier()
     print("all cases passed", flush=True)

@@ -1,7 +1,6 @@
 """verl's real FSDP engine and ours on a CPU, without Ray, and batches as verl's two trainers make them."""
 
 import functools
-import sys
 import types
 
 import numpy as np
@@ -12,38 +11,24 @@ from verl.trainer.distillation import distillation_ppo_loss
 from verl.utils import tensordict_utils
 from verl.workers import config as configs
 from verl.workers.engine import EngineRegistry
-from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.utils.losses import ppo_loss
 
-from grpo_torch.integrations import verl as adapter
+from contenders.verl_engine import Stock, jagged
 
 GROUP, TOP_K = 4, 5
 
 
-class Stock(transformer_impl.FSDPEngineWithLMHead):
-    prepare_model_outputs = adapter.verl_prepare_model_outputs
-
-
-def use_the_cpu():
-    """verl knows only accelerators."""
-    stand_ins = {"get_device_name": lambda: "cpu", "get_device_id": lambda: "cpu", "device_name": "cpu"}
-    stand_ins["log_gpu_memory_usage"] = lambda *_, **__: None
-    for name, module in list(sys.modules.items()):
-        if name.startswith("verl.") and name not in ("verl.workers.engine.base", "verl.utils.device"):
-            vars(module).update({key: x for key, x in stand_ins.items() if key in vars(module)})
-
-
-def engines(path, dtype="fp32", engine=None, **model):
+def engines(path, dtype="fp32", engine=None, strategy="fsdp2", **model):
     """Ours and verl's, with the same weights. Only flash-attn knows packed rows, so verl pads them."""
     built = []
-    for kind in (EngineRegistry.get_engine_cls("language_model", "fsdp2"), Stock):
+    for kind in (EngineRegistry.get_engine_cls("language_model", strategy), Stock):
         torch.manual_seed(0)
         given = {"override_config": {"attn_implementation": "sdpa"}, "use_remove_padding": False, **model}
         settings = {"use_torch_compile": False, "mixed_precision": {"param_dtype": dtype}, **(engine or {})}
         optimizer = {"optimizer": "SGD", "lr": 0.05, "weight_decay": 0.1, "total_training_steps": 9, "clip_grad": 1e9}
         one = kind(
             configs.HFModelConfig(path=str(path), load_tokenizer=False, **given),
-            configs.FSDPEngineConfig(strategy="fsdp2", **settings),
+            configs.FSDPEngineConfig(strategy=strategy, **settings),
             configs.FSDPOptimizerConfig(**optimizer),
             None,
         )
@@ -79,10 +64,6 @@ def rollouts(seed, sizes=(4, 4, 5, 3), prompts=(20, 70), silent=(1,)):
             for _ in range(size)
         ]
     return [rows[number] for number in rng.permutation(len(rows))]
-
-
-def jagged(rows):
-    return torch.nested.as_nested_tensor([torch.as_tensor(row) for row in rows], layout=torch.jagged)
 
 
 def own_share(rows):

@@ -100,7 +100,7 @@ class Arguments(NamedTuple):
         options = {k: x for k, x in objective.keywords().items() if k not in (*numbers, "temperature")}
         options |= {name: given[name] for name in _FOR_THE_HEAD if name in given}
         if request.custom is not None:
-            traced, extras = surrogate.trace(request.custom, cast(Batch[Array], batch))
+            traced, extras = surrogate.trace(request.custom, cast(Any, batch))
             options["surrogate"], batch = _TracedFunction(traced), batch._replace(extras=tuple(map(np.asarray, extras)))
         batch = batch._replace(ref_logps=None) if has_reference else batch
         return cls(tuple(options.items()), jax.tree.map(np.float32, numbers), batch, rows)

@@ -14,15 +14,18 @@ from torch import Tensor
 
 from grpo_torch.integrations.trl import settings
 from grpo_torch.integrations.trl.accumulation import Accumulation, before_the_last
-from grpo_torch.integrations.trl.joining import Inputs, rows_of
+from grpo_torch.integrations.trl.joining import Inputs, rows_of, whole_rows
 from grpo_torch.integrations.trl.micro_batch import MicroBatchLoss
 from grpo_torch.integrations.trl.objective import RowsLoss, logged, loss_mask, loss_of_rows, loss_of_scores, silent_rows
-from grpo_torch.integrations.trl.proxy import EntropyUse, experts_per_token, token_scores
+from grpo_torch.integrations.trl.proxy import EntropyUse, experts_per_token, model_settings, token_scores
+from grpo_torch.integrations.trl.regrouping import Regrouped, regroup
 from grpo_torch.integrations.trl.router import balance_loss
-from grpo_torch.models import Ints, Model, ModelBatch, RandomState, from_host, schedule_rows
+from grpo_torch.models import Ints, Model, ModelBatch, RandomState, from_host, read_batch, schedule_rows
 
 Scores = dict[str, Tensor]
 """`log_probs`, `entropy` and perhaps `router_load`, by row."""
+
+_DIVISOR = "grpo_divisor"  # a further column of the batch
 
 
 class Update:
@@ -37,11 +40,25 @@ class Update:
         self.own_objective, self.trains_entropy = loss.uses_our_objective(), settings.has_entropy_bonus(trainer)
         for inputs in micro_batches:
             loss.count(inputs)
+        self.is_separable = self.own_objective and not settings.has_router_loss(trainer)
+        self.regrouped: Regrouped | None = None
+        if self.is_separable:
+            self._weigh_and_regroup()
         budget = loss.scoring.budget([(*x["prompt_ids"].shape, x["completion_ids"].shape[1]) for x in micro_batches])
         with trainer.accelerator.autocast():
-            self.schedule = schedule_rows(model, rows, budget, silent_rows(trainer, self.batch))
+            self.schedule = schedule_rows(model, self.rows, budget, silent_rows(trainer, self.batch))
         self.accumulation = Accumulation(trainer, len(self.schedule.live))
         self.run_pass = functools.partial(loss.scoring.run, model)
+
+    def _weigh_and_regroup(self) -> None:
+        """With its micro-batch's normaliser, a row has all that its gradient depends on."""
+        trainer, model, device = self.trainer, self.model, self.rows.device
+        divisors = [float(settings.normalization(trainer, x, loss_mask(x))["denominator"]) for x in self.micro_batches]
+        self.batch = {**self.batch, _DIVISOR: from_host(np.repeat(np.float32(divisors), np.diff(self.bounds)), device)}
+        self.regrouped = regroup(trainer, model, self.batch, self.rows, silent_rows(trainer, self.batch))
+        if self.regrouped is not None:
+            self.batch = batch = self.regrouped.batch
+            self.rows = read_batch(model, *whole_rows(batch), batch["completion_mask"], model_settings(model, {}))
 
     def _score(self, rows: Ints) -> Scores:
         inputs = rows_of(self.batch, rows)
@@ -57,7 +74,7 @@ class Update:
     def _keep(self, rows: Ints, scores: Scores) -> None:
         for name, values in scores.items():
             if name not in self.table:
-                self.table[name] = values.new_zeros(self.bounds[-1], *values.shape[1:])
+                self.table[name] = values.new_zeros(len(self.batch["completion_ids"]), *values.shape[1:])
             self.table[name][self._index(rows)] = values.detach()[: len(rows)]
 
     def _judge(self) -> Tensor:
@@ -77,9 +94,8 @@ class Update:
 
     def _row_by_row(self) -> Tensor:
         """Each row's gradient depends on no other row's scores, so each pass computes its own loss."""
-        trainer = self.trainer
-        divisors = [float(settings.normalization(trainer, x, loss_mask(x))["denominator"]) for x in self.micro_batches]
-        scales = np.repeat(divisors[0] / np.array(divisors, np.float32), np.diff(self.bounds))
+        trainer, divisors = self.trainer, self.batch[_DIVISOR].tolist()
+        scales = divisors[0] / np.array(divisors, np.float32)
         for rows in self.schedule.live:
             inputs = rows_of(self.batch, rows)
             run = functools.partial(self.run_pass, inputs, mask=loss_mask(inputs), scheduled=(self.rows, rows))
@@ -95,6 +111,9 @@ class Update:
                 entropy = (mask & (mask.cumsum(1) == 1)) * cast(Tensor, result.per_sequence_entropy)[:, None]
                 self._keep(rows, {"log_probs": result.logps, "entropy": entropy})
                 self.accumulation.add(result.loss)
+        if self.regrouped is not None:
+            width = max(inputs["completion_ids"].shape[1] for inputs in self.micro_batches)
+            self.table = self.regrouped.at_home(self.table, width)
         with torch.no_grad():
             return self._judge()
 
@@ -133,5 +152,4 @@ class Update:
         for rows in self.schedule.silent:
             with torch.no_grad():
                 self._keep(rows, self._score(rows))
-        separable = self.own_objective and not settings.has_router_loss(self.trainer)
-        return self.accumulation.finish(self._row_by_row() if separable else self._by_slopes())
+        return self.accumulation.finish(self._row_by_row() if self.is_separable else self._by_slopes())

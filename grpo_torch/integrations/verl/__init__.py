@@ -32,7 +32,7 @@ else:
         "MegatronEngineWithLMHead._lm_head_logits_processor",
         megatron.process_logits,
     )
-    importlib.import_module(f"{__name__}.engine")  # which registers itself
+    importlib.import_module(f"{__name__}.registry")
 
 linear_cross_entropy = replace(
     "verl.utils.kernel.linear_cross_entropy", "linear_cross_entropy", head.linear_cross_entropy

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils
-from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from grpo_torch.integrations.verl.forwards import always_runs_its_tower, original_forwards, remember_forwards
@@ -99,6 +98,7 @@ class _Call:
             self.own = rows_of(model, self.data, self.traits.reads_prompts, by_pass)
         except UnfitBatchError as error:
             obstacle = str(error)
+        obstacle = obstacle or (self.engine.picture_obstacle if any(row.pictures for row in self.own) else None)
         silent = np.array([by_pass and self.traits.needs_an_advantage and row.is_silent for row in self.own], bool)
         sketches = Sketches.of(
             [row.ids for row in self.own], np.array([row.salt for row in self.own], np.int64), silent
@@ -147,6 +147,8 @@ class _Call:
         with self.autocast():
             layout = layout_of(model, update.batch)
         if Wrapping(model).greatest([layout.name != "tree"], self.device)[0]:
+            if update.batch.pictures and layout.name != "tree":  # so that no later batch sends its pictures in vain
+                self.engine.picture_obstacle = layout.reason
             raise UnfitBatchError(layout.reason if layout.name != "tree" else "another rank's rows cannot take it")
         if self.forward_only:
             return update.scores
@@ -161,11 +163,11 @@ class _Call:
         return functools.partial(update.pass_by_pass, data, self.traits.needs_an_advantage)
 
 
-@EngineRegistry.register("language_model", ["fsdp", "fsdp2"], "cuda", "nvidia")  # which wins over one for any vendor
 class TreeEngine(FSDPEngineWithLMHead):
     """A call has verl's results and metrics. One that the tree cannot take runs verl's code, and says why."""
 
     in_place_of_the_model: Callable[[TensorDict], tuple[Tensor, dict[str, Any]]] | None = None
+    picture_obstacle: str | None = None
     _said: frozenset[str] = frozenset()
 
     def say_once(self, message: str) -> None:

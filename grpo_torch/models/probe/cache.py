@@ -25,7 +25,7 @@ from grpo_torch.models.probe.passes import PROMPT, Conditions, Prober, probing
 from grpo_torch.models.probe.pictures import picture_obstacle
 from grpo_torch.models.probe.tree import check_tree
 from grpo_torch.models.turns import turn
-from grpo_torch.models.wrappers import Wrapping, is_sharded
+from grpo_torch.models.wrappers import Wrapping, is_sharded, needs_every_backward
 
 _ADAPTER_STATE = ("active_adapter", "_disable_adapters")
 _SETS_OF_TYPES = [names for count in range(3) for names in itertools.combinations(TOKEN_TYPES, count)]
@@ -128,11 +128,12 @@ def _structure(model: Model) -> object:
 
 @dataclasses.dataclass
 class ProbeCache:
-    """The first three fields are what real passes have shown."""
+    """The first four fields are what real passes have shown."""
 
     transform: LogitTransform | str = dataclasses.field(default_factory=LogitTransform)  # or why logits are needed
     reports_router_loss: bool = False  # although its config does not say so
     may_skip_hooks: bool = False  # `torch.compile` has a graph from a call that was not ours
+    has_run: bool = False
     probed: dict[object, dict[Conditions, Probed]] = dataclasses.field(default_factory=dict)
 
 
@@ -148,7 +149,7 @@ def _conditions(model: Model, batch: ModelBatch, for_tree: bool, known: dict[Con
     """A model that is only scored with gets no pass with a gradient. One that is trained is probed once for both."""
     both = Conditions(frozenset(batch.settings.items()), batch.token_types, batch.device, for_tree, True)
     trains = both in known or ((torch.is_grad_enabled() or model.inner.training) and model.is_trained)
-    return both._replace(with_gradient=trains)
+    return both._replace(with_gradient=trains and not needs_every_backward(model))
 
 
 def _of_all_ranks(model: Model, own: Conditions) -> list[Conditions]:
