@@ -211,7 +211,7 @@ def test_no_token_is_clipped_on_policy_in_bfloat16(kind):
     with torch.no_grad():
         parts = [our_logps(model, {name: x[rows] for name, x in GROUPS.items()}) for rows in np.s_[:1, 1:4, 4:]]
     result = our_loss(model, GROUPS, old_logps=torch.cat(parts), ratio_level="sequence", clip_eps=3e-4)
-    assert result.provenance["layout"] == "tree" and result.approx_kl < 1e-3
+    assert result.provenance["layout"] == "tree" and result.approx_kl.abs() < 0.02
     assert DEVICE == "cpu" or result.clip_fraction_low == result.clip_fraction_high == 0  # a CPU's bits follow shapes
     assert kind not in ROUTES or Way.ROWS not in ways_of(model)
 

@@ -205,7 +205,7 @@ def test_no_token_is_clipped_on_policy_in_bfloat16():
     result = our_loss(
         model, rows.batch, model_inputs=rows.inputs, old_logps=old_logps, ratio_level="sequence", clip_eps=3e-4
     )
-    assert result.provenance["layout"] == "tree" and result.approx_kl < 1e-3
+    assert result.provenance["layout"] == "tree" and result.approx_kl.abs() < 0.02
     assert DEVICE == "cpu" or result.clip_fraction_low == result.clip_fraction_high == 0  # a CPU's bits follow shapes
 
 

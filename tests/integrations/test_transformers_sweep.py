@@ -4,7 +4,7 @@ import pytest
 import sweep
 
 ON_THE_TREE = "llama qwen3_moe gemma3 gemma4_text gpt_oss deepseek_v3 glm4_moe olmo3 phi3 smollm3 granite starcoder2"
-ON_THE_TREE += " qwen3_5_text qwen3_next nemotron_h jamba falcon_h1 minimax"
+ON_THE_TREE += " qwen3_5_text qwen3_next bamba granitemoehybrid jamba minimax"
 PADDED = "mamba llama4_text glm_moe_dsa bloom roberta bart rwkv"
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from hybrids import hybrid
 from tiny_models import tiny_model
 from verl.trainer.ppo import core_algos
 from verl.utils import tensordict_utils
+from verl.workers.engine import FSDPEngineWithLMHead
 from verl_engines import (
     TOP_K,
     assert_same_scores,
@@ -91,6 +93,15 @@ def losses():
         return loss, {"own": loss.item()}
 
     assert_same_update(pair, data, of_the_prompts)
+    own = FSDPEngineWithLMHead.prepare_model_inputs
+    hotter = functools.wraps(own)(
+        lambda self, micro_batch: own(self, micro_batch.set("temperature", torch.full([len(micro_batch)], 2.0)))
+    )
+    with (
+        mock.patch.object(FSDPEngineWithLMHead, "prepare_model_inputs", hotter),
+        pytest.warns(UserWarning, match="has been replaced"),
+    ):
+        assert_same_update(pair, data, ppo())
 
     def with_a_pull(log_prob, response_mask, **_):
         return (log_prob * response_mask).mean(), {}

@@ -26,6 +26,12 @@ LossFunction = Callable[..., tuple[Tensor, dict[str, Any]]] | None
 
 _ROW_NUMBER = "grpo_row"  # a column that follows the rows into verl's micro-batches
 _SHARES = "computed_tokens/forward", "computed_tokens/backward"
+_STEPS = "prepare_model_inputs", "prepare_model_outputs", "forward_step"  # which the tree does not call
+
+
+def _is_as_written(method: object) -> bool:
+    """By verl or by us. A wrapper can copy a function's module, but not its globals."""
+    return getattr(method, "__globals__", {}).get("__name__", "").startswith(("verl.", f"{__package__}."))
 
 
 class _Report(NamedTuple):
@@ -41,10 +47,8 @@ class _Call:
 
     def __init__(self, engine: "TreeEngine", data: TensorDict, loss_function: LossFunction, forward_only: bool) -> None:
         self.engine, self.data, self.loss_function, self.forward_only = engine, data, loss_function, forward_only
-        self.device, self.group = (
-            torch.empty(0, device=engine.device_mesh.device_type).device,
-            engine.get_data_parallel_group(),
-        )
+        self.device = torch.empty(0, device=engine.device_mesh.device_type).device
+        self.group = engine.get_data_parallel_group()
         self.traits: Traits = traits_of(loss_function)
         self.keeps_outputs = forward_only or self.setting("return_model_output")
         self.own: list[Row] = []
@@ -113,10 +117,8 @@ class _Call:
         """The tokens of verl's largest micro-batch."""
         if self.setting("use_dynamic_bsz", True):
             return int(self.setting("max_token_len_per_gpu"))
-        size, lengths = (
-            self.setting("micro_batch_size_per_gpu") * self.setting("force_group_size", 1),
-            [len(x.ids) for x in self.own],
-        )
+        size = self.setting("micro_batch_size_per_gpu") * self.setting("force_group_size", 1)
+        lengths = [len(row.ids) for row in self.own]
         return max(sum(lengths[start : start + size]) for start in range(0, len(lengths), size))
 
     def prepare(self) -> Callable[[], dict[str, Any]]:
@@ -137,13 +139,8 @@ class _Call:
         in_verl = max(int(report.sketches.lengths.sum()) for report in reports)
         pays = (1 + FORWARD_SHARE) * regrouping.busiest < in_verl and probe.noise is None
         stays = not (self.forward_only or self.traits.is_a_sum_over_rows or pays)
-        update = Update(
-            self,
-            self.scoring,
-            self.own,
-            regrouping._replace(workers=regrouping.owners) if stays else regrouping,
-            self._budget(),
-        )
+        regrouping = regrouping._replace(workers=regrouping.owners) if stays else regrouping
+        update = Update(self, self.scoring, self.own, regrouping, self._budget())
         with self.autocast():
             layout = layout_of(model, update.batch)
         if Wrapping(model).greatest([layout.name != "tree"], self.device)[0]:
@@ -190,6 +187,9 @@ class TreeEngine(FSDPEngineWithLMHead):
                 raise UnfitBatchError("Ulysses splits each row between ranks")
             if self.model_config.enable_activation_offload:
                 raise UnfitBatchError("enable_activation_offload expects a backward pass after every forward pass")
+            steps = ((name, getattr(owner, name)) for name in _STEPS for owner in (self, FSDPEngineWithLMHead))
+            if replaced := [name for name, method in steps if not _is_as_written(method)]:
+                raise UnfitBatchError(f"the engine's {replaced[0]} has been replaced")
             work = call.prepare()
         except UnfitBatchError as error:
             self.say_once(f"grpo_torch runs this batch as verl lays it out, and not on the tree, because {error}.")
