@@ -165,10 +165,8 @@ class Model:
                 f"Row {rows.needed_lengths.argmax()} of input_ids needs {longest} tokens in one pass, which is more "
                 f"than max_tokens={limit}. Raise max_tokens, or shorten the row."
             )
-        programs, job = (
-            self._programs,
-            Job(rows, silent, self.placement.shards, self._cost, width or expected_width(rows)),
-        )
+        programs = self._programs
+        job = Job(rows, silent, self.placement.shards, self._cost, width or expected_width(rows))
         with programs.lock:
             scored, live = programs.shapes[differentiate].schedule(job, limit)
         if not differentiate:

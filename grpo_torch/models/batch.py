@@ -51,6 +51,10 @@ class ModelBatch(NamedTuple):
         return tuple(name for name in TOKEN_TYPES if name in self.per_token)
 
     @property
+    def keyed_rows(self) -> TextRows:
+        return self.rows._replace(ids=self.keys)
+
+    @property
     def needed_lengths(self) -> Ints:
         """A row that is computed at all has all its pictures, so that a vision tower's gradient does not go missing."""
         lengths = self.rows.needed_lengths

@@ -72,10 +72,7 @@ def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: st
     A router's loss weighs tokens by the attention mask. With `counts_copies`, that mask holds how many rows share each
     token, so the model's own formula gives the padded batch's loss.
     """
-    tree, tokens = (
-        build_tree(batch.rows._replace(ids=batch.keys).cut(chosen, lengths)),
-        batch.rows.tokens(chosen, lengths),
-    )
+    tree, tokens = build_tree(batch.keyed_rows.cut(chosen, lengths)), batch.rows.tokens(chosen, lengths)
     size, mask = len(tree.ids), np.bincount(tree.places) if counts_copies else np.ones_like(tree.ids)
     sources = np.zeros_like(tree.ids)
     sources[tree.places] = tokens
@@ -139,14 +136,17 @@ def with_positions(padded: Pass, batch: ModelBatch, reach: int | None = None) ->
     return padded._replace(inputs={**padded.inputs, "position_ids": told})
 
 
+def filled(values: object, places: Ints, fill: int) -> Tensor:
+    """A copy of one of a pass's inputs."""
+    given = cast(Tensor, values)
+    return given.flatten().index_fill(0, from_host(places, given.device), fill).view_as(given)
+
+
 def only_before(layout: Pass, token: int, routes: bool) -> Pass:
     """Disowns the rows from this token on. If a router's loss reads the mask, that no longer counts them."""
     own, inputs = layout.tokens < token, dict(layout.inputs)
     if routes and own.any():
-        mask = cast(Tensor, inputs["attention_mask"])
-        inputs["attention_mask"] = (
-            mask.flatten().index_fill(0, from_host(layout.places[~own], mask.device), 0).view_as(mask)
-        )
+        inputs["attention_mask"] = filled(inputs["attention_mask"], layout.places[~own], 0)
     return layout._replace(inputs=inputs, tokens=layout.tokens[own], places=layout.places[own])
 
 

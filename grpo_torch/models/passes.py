@@ -122,7 +122,7 @@ class Passes:
         self, kinds: Ints, budget: Budget, by_length: bool, silent: Flags | None, varies: bool
     ) -> Schedule[Ints]:
         repeated = max((_REPEATED[mixer.route.way] for mixer in self.probe.mixers), default=0)
-        packer: Packer[Ints] = TreePacker(self.batch.rows._replace(ids=self.batch.keys), self.lengths, budget, repeated)
+        packer: Packer[Ints] = TreePacker(self.batch.keyed_rows, self.lengths, budget, repeated)
         if not self.is_tree:
             packer = PaddedPacker(self.widths, kinds, budget, self.cost if by_length else None)
         agree = self._agree if self.wrapping.peers and (varies or silent is not None) else None

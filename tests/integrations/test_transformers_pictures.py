@@ -165,6 +165,13 @@ def test_positions_that_we_cannot_follow_cost_only_the_pictures_their_tree(monke
     assert our_loss(model, Rows("qwen3_vl", [[5, 6]] * 2).batch).provenance["layout"] == "tree"
 
 
+def test_pictures_that_are_mended_take_the_tree():
+    model, rows = vision_model("llava"), mixed_rows("llava")
+    with pytest.raises(ValueError, match="size"):
+        our_loss(model, rows.batch, model_inputs={"pixel_values": rows.inputs["pixel_values"][..., :4]})
+    check(model, rows)
+
+
 def test_text_that_sees_ahead_keeps_its_padded_rows():
     model, rows = vision_model("gemma3"), Rows("gemma3", [[5, 6, picture("gemma3", 1), 7], [5, 9, 9]] * 2)
     check(model, rows)

@@ -17,6 +17,7 @@ from grpo_torch.integrations.trl import GRPOTrainer
 
 pytestmark = pytest.mark.filterwarnings("error:.*(padded rows|saves less|TRL's own)")
 
+PROCESSES_LATE = hasattr(trl.GRPOTrainer, "_get_image_inputs")
 MARKS = {"<|vision_start|>": V - 4, "<|vision_end|>": V - 3, "<|video_pad|>": VIDEO, "<|image_pad|>": IMAGE}
 TEMPLATE = (
     "{% for message in messages %}{% for part in message.content %}"
@@ -29,14 +30,14 @@ def processor():
     words = Tokenizer(models.WordLevel({**{str(index): index for index in range(V - 4)}, **MARKS}, "0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     words.add_special_tokens(list(MARKS))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", padding_side="left")
     images = transformers.Qwen2VLImageProcessor(patch_size=2, temporal_patch_size=1, min_pixels=16, max_pixels=256)
     return transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor(), TEMPLATE)
 
 
 def dataset(counts):
     """All prompts have the same text."""
-    rng = np.random.default_rng(0)
+    rng, counts = np.random.default_rng(0), np.maximum(counts, not PROCESSES_LATE)  # TRL 1.20 needs an image in each
     images = [
         [fromarray(rng.integers(256, size=(8, 4 * rng.integers(2, 4), 3), dtype=np.uint8)) for _ in range(count)]
         for count in np.resize(counts, 40)
@@ -66,7 +67,7 @@ def test_the_update_is_trls(settings):
     assert all(log["computed_tokens/forward"] < 0.6 for log in ours[1])
 
 
-@pytest.mark.skipif(not hasattr(trl.GRPOTrainer, "_get_image_inputs"), reason="it processes them while it generates")
+@pytest.mark.skipif(not PROCESSES_LATE, reason="it processes them while it generates")
 def test_each_image_is_processed_and_encoded_once_in_a_step():
     processed, encoded = [], []
 

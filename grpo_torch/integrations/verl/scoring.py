@@ -104,9 +104,8 @@ class Scoring:
         if teacher is not None:
             outputs |= distil(scorer.columns, scorer.likeliest(teacher.ids.shape[-1]), teacher, logps[..., 1:])
         if self.wanted.sum_pi_squared:  # at half the temperature, any id has the probability p² / Σp²
-            outputs["sum_pi_squared"] = (
-                2 * outputs["log_probs"] - scorer.logps({"temperature": temperature / 2})
-            ).exp()
+            sharper = scorer.logps({"temperature": temperature / 2})
+            outputs["sum_pi_squared"] = (2 * outputs["log_probs"] - sharper).exp()
         return {name: x for name, x in outputs.items() if name != "log_probs" or self.wanted.log_probs}
 
     def __call__(self, rows: Sequence[Row]) -> Outputs:

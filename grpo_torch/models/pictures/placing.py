@@ -14,7 +14,7 @@ from grpo_jax.semantics.tree.builder import Ints, ranges
 from grpo_torch.arrays import from_host
 from grpo_torch.models.attention import PassTree
 from grpo_torch.models.batch import ModelBatch
-from grpo_torch.models.layouts import Pass
+from grpo_torch.models.layouts import Pass, filled
 from grpo_torch.models.lm_head.intercept import InPlaceOf
 from grpo_torch.models.model import Model
 from grpo_torch.models.turns import for_this_thread
@@ -94,8 +94,6 @@ def with_plain_strays(layout: Pass, model: Model, batch: ModelBatch) -> Pass:
         places, fills = layout.places_of(strays), dict.fromkeys(batch.token_types, 0)
         if len(real):
             sources[places], fills["input_ids"] = layout.places_of(real[:1]), model.plain_id
-        for name, fill in fills.items():
-            given = cast(Tensor, inputs[name])
-            inputs[name] = given.flatten().index_fill(0, from_host(places, given.device), fill).view_as(given)
+        inputs |= {name: filled(inputs[name], places, fill) for name, fill in fills.items()}
     restoring = functools.partial(_embedding_strays, sources=from_host(sources.reshape(layout.shape), batch.device))
     return layout._replace(inputs=inputs, additions=(*layout.additions, restoring))

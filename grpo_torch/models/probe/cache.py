@@ -193,4 +193,5 @@ def probed(model: Model, batch: ModelBatch, for_tree: bool, examples: Examples) 
         except Exception:
             if found.result.raised and not found.has_run:  # perhaps for the same cause, which the caller will mend
                 del known[own]
+            found.result = found.result._replace(with_pictures=tuple(x for x in found.result.with_pictures if not x[1]))
             raise
