@@ -26,6 +26,7 @@ from grpo_torch.models.lm_head.placeholder import tied_to
 from grpo_torch.models.lm_head.transform import LogitTransform
 from grpo_torch.models.mixers.routes import Way, ways_known_for
 from grpo_torch.models.model import Model, Output
+from grpo_torch.models.moving import Moved, Mover
 from grpo_torch.models.packing import Packing
 from grpo_torch.models.passes import Layout, LayoutName, Passes, choose_layout
 from grpo_torch.models.pictures.examples import Examples, examples_for
@@ -40,7 +41,7 @@ from grpo_torch.tree.gather import gather
 R = TypeVar("R", covariant=True)
 
 _NO_GRAPH_BREAK = "torch.compile may not break its graph"
-_MOST_ATTEMPTS = 7  # one for each thing that a pass can teach, and one more
+_MOST_ATTEMPTS = 8  # one for each thing that a pass can teach, and one more
 _NOTHING = contextlib.nullcontext()
 _SAID: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
@@ -82,9 +83,11 @@ def _head_obstacle(model: Model) -> str | None:
 class _Attempt(Generic[R]):
     """All passes, on what is known of the model now."""
 
-    def __init__(self, plan: Passes, passes: list[Pass], score: Callable[[Scorer], R], float32: bool) -> None:
+    def __init__(
+        self, plan: Passes, passes: list[Pass], score: Callable[[Scorer], R], float32: bool, moved: Moved | None
+    ) -> None:
         self.model, self.batch, self.passes, self.score, self.float32 = plan.model, plan.batch, passes, score, float32
-        batch, self.known, self.probe = self.batch, cache_of(self.model), plan.probe
+        batch, self.known, self.probe, self.moved = self.batch, cache_of(self.model), plan.probe, moved
         self.obstacle = _head_obstacle(self.model)
         self.guess = self.obstacle or self.known.transform
         self.parts: list[Tensor] = []
@@ -109,7 +112,8 @@ class _Attempt(Generic[R]):
             (states,) = gather(self.indices[number], hidden.flatten(0, 1))
             if not is_last:
                 return states
-            return self.score(HeadScorer(operands._replace(hidden=self._joined(states)), guess, self.packing))
+            scorer = HeadScorer(operands._replace(hidden=self._joined(states)), guess, self.packing)
+            return self.score(scorer if self.moved is None else self.moved.at_home(scorer))
 
         intercept = HeadIntercept(take, current.shape, self.float32)
         # A compiled graph does not notice new hooks, but it does notice a mode.
@@ -152,6 +156,9 @@ class _Attempt(Generic[R]):
                 f"model returns logits of width {columns}, but its vocabulary has {model.vocabulary} ids. If its "
                 "forward is set to return hidden states, turn that off, or call linear_grpo_loss on them."
             )
+        self.known.has_built_logits = True
+        if self.moved is not None:
+            raise _LearntError
         logits = logits if logits.shape[1] == width else logits[:, -width:]
         part = logits.flatten(0, 1).index_select(0, index.to(logits.device))
         if number < len(self.passes) - 1:
@@ -221,6 +228,23 @@ def _tell_of_lost_savings(plan: Passes, layout: Layout, asked: LayoutName | None
         )
 
 
+def _move(mover: Mover, plan: Passes, silent: Flags | None) -> Moved | None:
+    model, known = plan.model, cache_of(plan.model)
+    causes = {
+        "the batch has pictures": plan.batch.pictures,
+        "its routers' loss is that of a rank's own rows": plan.routes,
+        "it needs its full logits": _head_obstacle(model) or isinstance(known.transform, str) or known.has_built_logits,
+    }
+    cause = next((text for text, holds in causes.items() if holds), None)
+    if cause and plan.is_tree:
+        _say_once(
+            model,
+            f"{model.name} computes a prompt on each rank that has samples of it, and cannot move them to one, because "
+            f"{cause}. The result is right, but it is faster to give each rank whole groups.",
+        )
+    return mover.move(plan, silent, plan.is_tree and cause is None)
+
+
 def _refuse_to_repeat(batch: ModelBatch) -> None:
     if changeable := batch.changeable_inputs:
         raise ValueError(
@@ -274,6 +298,7 @@ def score_model(
     budget: Budget | None = None,
     scheduled: bool = False,
     float32: bool = False,
+    mover: Mover | None = None,
 ) -> Scored[R]:
     """Runs the model on the batch, and `score` on what gives the scored tokens' logits.
 
@@ -285,6 +310,7 @@ def score_model(
         budget: Gives the widths of padded passes.
         scheduled: The rows come from `schedule_rows`, and so stay together.
         float32: The output layer is one that TRL has cast.
+        mover: For ranks that have samples of the same prompts, and all make this call.
     """
     known, random_state, transforms = cache_of(model), RandomState(batch.device), set()
     if torch.is_grad_enabled() and not (known.has_run or batch.changeable_inputs) and needs_every_backward(model):
@@ -295,12 +321,16 @@ def score_model(
     for _ in range(_MOST_ATTEMPTS):
         with probed(model, batch, _wants_tree(layout), examples) as found, contextlib.suppress(_LearntError):
             plan = _plan(model, batch, examples, found.result, layout, budget or Budget())
-            chosen, passes = plan.layout, plan.for_one_call(silent, scheduled)
+            if (moved := None if mover is None else _move(mover, plan, silent)) is None:
+                mover = None  # as a further attempt need not be every rank's
+            else:
+                plan = _plan(model, moved.batch, examples, found.result, layout, plan.budget)
+            chosen, passes = plan.layout, plan.for_one_call(silent if moved is None else moved.silent, scheduled)
             transforms.add(known.transform)
             if len(transforms) > 2 and isinstance(known.transform, LogitTransform):
                 known.transform = "what it does to its logits changes from call to call"
             with _learning(model, known, found, chosen, examples):
-                scores, output = _Attempt(plan, passes, score, float32).run()
+                scores, output = _Attempt(plan, passes, score, float32, moved).run()
             if plan.routes or output.aux_loss is None:
                 found.has_run = known.has_run = True
                 _tell_of_lost_savings(plan, chosen, layout, silent)

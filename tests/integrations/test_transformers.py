@@ -174,6 +174,12 @@ def test_two_ranks(tmp_path, script, wrapper):
     assert all("all cases passed" in output for output in outputs)
 
 
+def test_groups_that_span_three_ranks(tmp_path):
+    script = Path(__file__).with_name("spanning_groups.py")
+    outputs = run_all([[script, rank, tmp_path] for rank in range(3)], seconds=240)
+    assert all("all cases passed" in output for output in outputs)
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="FSDP1 needs an accelerator")
 def test_fsdp1_on_one_rank(tmp_path):
     from torch.distributed.fsdp import FullyShardedDataParallel

@@ -1,4 +1,4 @@
-"""What the scripts for two gloo ranks share."""
+"""What the scripts for a few gloo ranks share."""
 
 import importlib
 import os
@@ -9,12 +9,13 @@ from own_logits import DEVICE
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 
-def join(rank, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+def join(rank, folder, size=2):
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0", MASTER_ADDR="127.0.0.1")
+    os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["DS_ACCELERATOR"] = DEVICE
     if DEVICE == "cuda":
         torch.cuda.init()  # or the mesh would give rank 1 a second GPU
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
 
 
 def leave():
@@ -24,7 +25,7 @@ def leave():
 
 
 def shard(model, policy=None, head_alone=False, reshard=True):
-    mesh = dist.init_device_mesh(DEVICE, (2,))
+    mesh = dist.init_device_mesh(DEVICE, (dist.get_world_size(),))
     layers = [
         module
         for module in model.modules()

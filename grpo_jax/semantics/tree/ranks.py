@@ -15,7 +15,7 @@ from grpo_jax.semantics.tree.scheduler import FORWARD_SHARE
 _FIRST_MARKS, _STEP = np.array([0, 1, 2, 4, 8, 16]), 32  # the lengths of the prefixes that are hashed
 _MULTIPLIER = np.int64(0x2545F4914F6CDD1D)
 _PRECISION = 1.01  # of the search for the least room
-_LEAST_GAIN = 0.98  # for which rows move
+LEAST_GAIN = 0.98
 
 
 class Sketches(NamedTuple):
@@ -62,13 +62,14 @@ def _evenly(branches: Branches, rows: int, ranks: int) -> list[Ints]:
     return best
 
 
-def deal_to_ranks(of_ranks: Sequence[Sketches], attended_per_token: float) -> Dealt:
+def deal_to_ranks(of_ranks: Sequence[Sketches], attended_per_token: float, least_gain: float = LEAST_GAIN) -> Dealt:
     """For the rows of all ranks, end to end. They stay where they are unless moving spares the slowest rank.
 
     All ranks first run their silent rows and then the others, so each kind is evened out by itself.
 
     Args:
         attended_per_token: At this length, a row's attention costs as much as all else.
+        least_gain: The share of the slowest rank's cost below which rows move.
     """
     hashes, counts, lengths, silent = map(np.concatenate, zip(*of_ranks, strict=True))
     order, marks, _ = Branches.of(np.split(hashes, offsets_of(counts)[1:-1]))
@@ -90,4 +91,4 @@ def deal_to_ranks(of_ranks: Sequence[Sketches], attended_per_token: float) -> De
         for rank, rows in enumerate(_evenly(kind, len(ranks), len(of_ranks)) if len(kind.rows) else ()):
             ranks[rows] = rank
     staying, moving = dealt(owners), dealt(ranks)
-    return moving if moving.busiest < _LEAST_GAIN * staying.busiest else staying
+    return moving if moving.busiest < least_gain * staying.busiest else staying

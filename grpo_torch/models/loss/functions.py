@@ -22,6 +22,7 @@ from grpo_torch.models.loss.arguments import check_loss, check_scoring, silent_r
 from grpo_torch.models.loss.reference import RefModel, check_ref_model, loss_against, run_reference
 from grpo_torch.models.loss.router import with_router_loss
 from grpo_torch.models.model import Model
+from grpo_torch.models.moving import Mover, Prompts, groups_span
 from grpo_torch.models.packing import Keywords, moved
 from grpo_torch.models.passes import LayoutName
 from grpo_torch.models.randomness import RandomState, active_rates
@@ -108,7 +109,7 @@ def model_grpo_loss(
         ref_model: The reference of the KL term, or a teacher, with the same tokenizer. It runs without gradients or
             dropout. `"base"` is `model`, a PEFT model, with its adapters off.
         dp_group: The ranks that share the batch. If a wrapper averages the model's gradients over them,
-            `loss.backward()` still leaves the whole batch's.
+            `loss.backward()` still leaves the whole batch's. A group that lies on several of them is computed on one.
         **keywords: Those of `linear_grpo_loss`, such as `advantages`, `beta`, `kl_estimator` and `temperature`.
     """
     named = {"completion_mask": completion_mask, "old_logps": old_logps, "rewards": rewards}
@@ -121,9 +122,16 @@ def model_grpo_loss(
         request = check_loss(policy, batch, given, ref_model is not None)
         if ref_model is not None:
             check_ref_model(ref_model, policy, batch)
-        return (policy, batch, given, request), {"rewards": [] if rewards is None or ranks.alone else rewards.tolist()}
+        if ranks.alone:
+            return (policy, batch, given, request), {}
+        prompts = Prompts.of(batch, keywords.get("samples_per_prompt"))
+        return (policy, batch, given, request), {
+            "rewards": [] if rewards is None else rewards.tolist(),
+            "prompts": prompts,
+        }
 
-    if ranks.alone:
+    mover = None
+    if ranks.handle is None or ranks.alone:
         (policy, batch, given, request), _ = read()
         all_rewards, first = given["rewards"], 0
     else:  # so that all ranks raise if one would, and know the rewards of a group that spans them
@@ -131,11 +139,13 @@ def model_grpo_loss(
             read, lambda report: {f"DP rank {rank}": x for rank, x in enumerate(ranks.gather_objects(report))}
         )
         all_rewards, first = (None, 0) if rewards is None else _whole_batch(reports.values(), ranks.rank, batch.device)
+        if groups_span([cast(Prompts, report["prompts"]) for report in reports.values()]):
+            mover = Mover(ranks.handle, batch.device)
 
     silent = silent_rows(request, batch, given, all_rewards, first) if torch.is_grad_enabled() else None
     averaged = 1 if ranks.handle is None else Wrapping(policy).averaged_ranks(ranks.handle)
     exact = request.objective.kl_is_exact
-    reference = None if ref_model is None else run_reference(ref_model, policy, batch, given, layout, exact)
+    reference = None if ref_model is None else run_reference(ref_model, policy, batch, given, layout, exact, mover)
 
     def loss(scorer: Scorer) -> GRPOLossResult[Tensor]:
         return scorer.loss(given) if reference is None else loss_against(reference, scorer, given)
@@ -143,7 +153,7 @@ def model_grpo_loss(
     compared = [name for name in ("old_logps", "ref_logps") if given.get(name) is not None]
     compared += [] if ref_model is None else ["ref_model"]
     random_state = RandomState(batch.device) if compared else None
-    scored = score_model(policy, batch, loss, layout=layout, silent=silent)
+    scored = score_model(policy, batch, loss, layout=layout, silent=silent, mover=mover)
     if random_state is not None and random_state.has_advanced():
         _refuse_noise(policy, scored.probe.noise, compared[0])
     provenance = {

@@ -17,6 +17,7 @@ from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.forward import probe_model, score_model
 from grpo_torch.models.loss.adapters import adapters_off, check_base
 from grpo_torch.models.model import Model
+from grpo_torch.models.moving import Mover
 from grpo_torch.models.packing import Keywords, moved
 from grpo_torch.models.passes import LayoutName
 from grpo_torch.models.randomness import active_rates
@@ -137,7 +138,13 @@ def _frozen(
 
 
 def run_reference(
-    ref_model: RefModel, policy: Model, batch: ModelBatch, keywords: Keywords, layout: LayoutName | None, exact: bool
+    ref_model: RefModel,
+    policy: Model,
+    batch: ModelBatch,
+    keywords: Keywords,
+    layout: LayoutName | None,
+    exact: bool,
+    mover: Mover | None,
 ) -> Reference:
     with _naming_the_argument(), _frozen(ref_model, policy, batch, layout) as (model, own):
 
@@ -149,7 +156,7 @@ def run_reference(
                 scorer = scorer.with_copied_head()
             return Reference(scorer, scorer.columns)
 
-        scored = score_model(model, own, keep, layout=layout)
+        scored = score_model(model, own, keep, layout=layout, mover=mover)
     provenance: dict[str, object] = {"ref_layout": scored.layout.name, "ref_layout_reason": scored.layout.reason}
     return dataclasses.replace(scored.scores, provenance=provenance)
 

@@ -128,9 +128,10 @@ def _structure(model: Model) -> object:
 
 @dataclasses.dataclass
 class ProbeCache:
-    """The first four fields are what real passes have shown."""
+    """The first five fields are what real passes have shown."""
 
     transform: LogitTransform | str = dataclasses.field(default_factory=LogitTransform)  # or why logits are needed
+    has_built_logits: bool = False
     reports_router_loss: bool = False  # although its config does not say so
     may_skip_hooks: bool = False  # `torch.compile` has a graph from a call that was not ours
     has_run: bool = False
