@@ -35,7 +35,7 @@ from grpo_torch.models.randomness import RandomState
 from grpo_torch.models.rotary import original_frequencies
 from grpo_torch.models.scorers import HeadScorer, LogitsScorer, Scorer
 from grpo_torch.models.snapshot import restoring
-from grpo_torch.models.wrappers import needs_every_backward
+from grpo_torch.models.wrappers import Wrapping, needs_every_backward
 from grpo_torch.tree.gather import gather
 
 R = TypeVar("R", covariant=True)
@@ -228,7 +228,7 @@ def _tell_of_lost_savings(plan: Passes, layout: Layout, asked: LayoutName | None
         )
 
 
-def _move(mover: Mover, plan: Passes, silent: Flags | None) -> Moved | None:
+def _can_move(plan: Passes) -> bool:
     model, known = plan.model, cache_of(plan.model)
     causes = {
         "the batch has pictures": plan.batch.pictures,
@@ -242,7 +242,17 @@ def _move(mover: Mover, plan: Passes, silent: Flags | None) -> Moved | None:
             f"{model.name} computes a prompt on each rank that has samples of it, and cannot move them to one, because "
             f"{cause}. The result is right, but it is faster to give each rank whole groups.",
         )
-    return mover.move(plan, silent, plan.is_tree and cause is None)
+    return cause is None
+
+
+def _rehearsal(model: Model, is_collective: bool) -> contextlib.AbstractContextManager[object] | None:
+    """The mode of a call that first shows any wrong guess, where the real call could not be repeated."""
+    modes, with_gradient = cache_of(model).grad_modes, torch.is_grad_enabled()
+    if with_gradient and not modes and needs_every_backward(model):
+        return torch.no_grad()
+    if is_collective and with_gradient not in modes and not Wrapping(model).peers:  # so each rank guesses by itself
+        return _NOTHING
+    return None
 
 
 def _refuse_to_repeat(batch: ModelBatch) -> None:
@@ -299,6 +309,7 @@ def score_model(
     scheduled: bool = False,
     float32: bool = False,
     mover: Mover | None = None,
+    is_collective: bool = False,
 ) -> Scored[R]:
     """Runs the model on the batch, and `score` on what gives the scored tokens' logits.
 
@@ -311,19 +322,22 @@ def score_model(
         scheduled: The rows come from `schedule_rows`, and so stay together.
         float32: The output layer is one that TRL has cast.
         mover: For ranks that have samples of the same prompts, and all make this call.
+        is_collective: `score` waits for other ranks.
     """
     known, random_state, transforms = cache_of(model), RandomState(batch.device), set()
-    if torch.is_grad_enabled() and not (known.has_run or batch.changeable_inputs) and needs_every_backward(model):
-        with torch.no_grad():  # so that any wrong guess shows now
-            score_model(model, batch, score, layout=layout, budget=budget, scheduled=scheduled, float32=float32)
+    if (mode := _rehearsal(model, is_collective or mover is not None)) is not None and not batch.changeable_inputs:
+        with mode:
+            score_model(
+                model, batch, lambda x: x.logps({}), layout=layout, silent=silent, budget=budget, float32=float32
+            )
         random_state.restore()
-    examples = examples_for(model, batch)
+    examples, moved = examples_for(model, batch), None
     for _ in range(_MOST_ATTEMPTS):
         with probed(model, batch, _wants_tree(layout), examples) as found, contextlib.suppress(_LearntError):
             plan = _plan(model, batch, examples, found.result, layout, budget or Budget())
-            if (moved := None if mover is None else _move(mover, plan, silent)) is None:
-                mover = None  # as a further attempt need not be every rank's
-            else:
+            if mover is not None:  # only once, as a further attempt need not be every rank's
+                moved, mover = mover.move(plan, silent, _can_move(plan) and plan.is_tree), None
+            if (moved := moved if moved is not None and _can_move(plan) else None) is not None:
                 plan = _plan(model, moved.batch, examples, found.result, layout, plan.budget)
             chosen, passes = plan.layout, plan.for_one_call(silent if moved is None else moved.silent, scheduled)
             transforms.add(known.transform)
@@ -332,7 +346,8 @@ def score_model(
             with _learning(model, known, found, chosen, examples):
                 scores, output = _Attempt(plan, passes, score, float32, moved).run()
             if plan.routes or output.aux_loss is None:
-                found.has_run = known.has_run = True
+                found.has_run = True
+                known.grad_modes.add(torch.is_grad_enabled())
                 _tell_of_lost_savings(plan, chosen, layout, silent)
                 backward = sum(each.size for each in passes if torch.is_grad_enabled() and not each.silent)
                 tokens = sum(each.size for each in passes)

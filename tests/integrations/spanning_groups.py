@@ -1,6 +1,7 @@
 """Run by `test_transformers.py` as each of three ranks: with `dp_group`, a group is computed on one of them."""
 
 import copy
+import itertools
 import sys
 import warnings
 
@@ -98,6 +99,35 @@ def check_rows_that_stay(wrap):
     assert not check(tiny_model(), wrap, whole, [6, 6, 6], share=1)
 
 
+def scaled_model(learns_its_scale):
+    model = tiny_model("granite", logits_scaling=3.0)
+    if learns_its_scale:  # which only a pass with a gradient shows
+        model.log_scale = torch.nn.Parameter(torch.tensor(0.5))
+        model.register_forward_hook(lambda own, _, out: type(out)(logits=out.logits * own.log_scale.exp()))
+    return model.to(DEVICE)
+
+
+def check_ranks_that_guess_apart():
+    """Without a wrapper, each rank makes its own passes, and may have met the model's scale before the others."""
+    whole = {**GROUPS, "advantages": torch.where(torch.arange(16, device=DEVICE) < 2, 0, GROUPS["advantages"] + 0.1)}
+    for learns, evaluates_first, layout in itertools.product((False, True), (False, True), ("tree", "padded")):
+        model, own = scaled_model(learns), own_part(whole)
+        _, loss, wanted = expected(model, whole)
+        ref_model = copy.deepcopy(model)
+        for each in (model, ref_model) if evaluates_first and dist.get_rank() == 0 else ():
+            with torch.no_grad():
+                our_loss(each, own, layout=layout)
+        call = {"dp_group": dist.group.WORLD, "layout": layout}
+        result = our_loss(model, own, **call)
+        result.loss.backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        assert result.loss.item() == pytest.approx(loss.item(), rel=1e-4)
+        assert_gradients(gradients_of(model), wanted, 3e-4)
+        against_itself = our_loss(model, own, ref_model=ref_model, beta=0.5, **call)
+        assert against_itself.loss.item() == pytest.approx(loss.item(), rel=1e-4)
+
+
 def check_a_routers_loss():
     """Each rank's term is that of its own rows."""
     sizes, own = {"num_experts_per_tok": 2, "num_local_experts": 4}, own_part(GROUPS)
@@ -115,5 +145,6 @@ if __name__ == "__main__":
         for case in (check_models, check_idle_ranks, check_references, check_rows_that_stay):
             print(case.__name__, wrap.__name__, flush=True)
             case(wrap)
+    check_ranks_that_guess_apart()
     check_a_routers_loss()
     leave()

@@ -153,7 +153,7 @@ def model_grpo_loss(
     compared = [name for name in ("old_logps", "ref_logps") if given.get(name) is not None]
     compared += [] if ref_model is None else ["ref_model"]
     random_state = RandomState(batch.device) if compared else None
-    scored = score_model(policy, batch, loss, layout=layout, silent=silent, mover=mover)
+    scored = score_model(policy, batch, loss, layout=layout, silent=silent, mover=mover, is_collective=not ranks.alone)
     if random_state is not None and random_state.has_advanced():
         _refuse_noise(policy, scored.probe.noise, compared[0])
     provenance = {

@@ -134,7 +134,7 @@ class ProbeCache:
     has_built_logits: bool = False
     reports_router_loss: bool = False  # although its config does not say so
     may_skip_hooks: bool = False  # `torch.compile` has a graph from a call that was not ours
-    has_run: bool = False
+    grad_modes: set[bool] = dataclasses.field(default_factory=set)  # in which it has run
     probed: dict[object, dict[Conditions, Probed]] = dataclasses.field(default_factory=dict)
 
 
