@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from grpo_jax.semantics.tree.builder import Flags, Ints
-from grpo_jax.semantics.tree.packers import PaddedPacker, TreePacker, round_up
+from grpo_jax.semantics.tree.packers import MixedPacker, PaddedPacker, TreePacker, round_up
 from grpo_jax.semantics.tree.scheduler import Budget, Cost, Packer, Schedule, schedule
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.layouts import (
@@ -118,20 +118,24 @@ class Passes:
     def _agree(self, values: Sequence[float]) -> list[float]:
         return self.wrapping.greatest(values, self.batch.device)
 
+    def _packer(self, kinds: Ints, budget: Budget, by_length: bool) -> Packer[Ints]:
+        padded = PaddedPacker(self.widths, kinds, budget, self.cost if by_length else None)
+        if not self.is_tree:
+            return padded
+        repeated = max((_REPEATED[mixer.route.way] for mixer in self.probe.mixers), default=0)
+        tree = TreePacker(self.batch.keyed_rows, self.lengths, budget, repeated)
+        return MixedPacker(tree, padded, self.cost) if by_length and repeated == math.inf else tree
+
     def _schedule(
         self, kinds: Ints, budget: Budget, by_length: bool, silent: Flags | None, varies: bool
     ) -> Schedule[Ints]:
-        repeated = max((_REPEATED[mixer.route.way] for mixer in self.probe.mixers), default=0)
-        packer: Packer[Ints] = TreePacker(self.batch.keyed_rows, self.lengths, budget, repeated)
-        if not self.is_tree:
-            packer = PaddedPacker(self.widths, kinds, budget, self.cost if by_length else None)
         agree = self._agree if self.wrapping.peers and (varies or silent is not None) else None
         may_split, needed = self.can_part and not self.probe.harmed_without_gradient, self.needed
         for own in self.batch.pictures:  # one row gives the vision tower its gradient, which may be zeros
             if not np.isin(own.rows, needed if silent is None else needed[~silent[needed]]).any():
                 needed = np.union1d(needed, row := own.rows[self.lengths[own.rows].argmin()])
                 silent = None if silent is None else silent & (np.arange(len(silent)) != row)
-        return schedule(packer, needed, silent, self.cost, agree, may_split)
+        return schedule(self._packer(kinds, budget, by_length), needed, silent, self.cost, agree, may_split)
 
     def for_calls(self, silent: Flags | None) -> Schedule[Ints]:
         """Rows for several calls, each within the budget, and each with its own backward pass."""

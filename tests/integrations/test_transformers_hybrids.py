@@ -17,7 +17,7 @@ from own_logits import DEVICE, assert_gradients, attributes, expected, gradients
 from tiny_models import assert_right
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
-from grpo_jax.semantics.tree.scheduler import Budget
+from grpo_jax.semantics.tree.scheduler import Budget, Cost
 from grpo_torch.models import Model, probe_model, read_batch, schedule_rows
 from grpo_torch.models.mixers import delta_rule
 from grpo_torch.models.mixers.routes import Way
@@ -73,14 +73,16 @@ def like_fla(own, calls):
 
 
 @pytest.mark.parametrize("kind", HYBRIDS)
-def test_each_hybrid_takes_its_route(kind):
+def test_each_hybrid_takes_its_route(kind, monkeypatch):
     if kind == "nemotron_h" and transformers.__version__.startswith("5.9."):  # whose scan reads later chunks
         assert "read later ones" in assert_right(hybrid(kind), AROUND_CHUNKS, "padded").provenance["layout_reason"]
         return
     model = hybrid(kind)
     model.gradient_checkpointing_enable()
-    assert assert_right(model, AROUND_CHUNKS, "tree").provenance["model_tokens"] == 211
     assert_right(model, GROUPS, "tree")
+    if kind not in ROUTES:  # where passes are cheap, mixers on whole rows get one for each length
+        monkeypatch.setattr("grpo_torch.models.passes.cost_of", lambda *_: Cost(least_tokens=4000))
+    assert assert_right(model, AROUND_CHUNKS, "tree").provenance["model_tokens"] == 211
     assert [way.name.endswith(ROUTES.get(kind, "ROWS")) for way in ways_of(model)] == [True]
 
 

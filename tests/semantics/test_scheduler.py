@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from grpo_jax.semantics.tree.builder import Branches, offsets_of
-from grpo_jax.semantics.tree.packers import PaddedPacker, TreePacker, _cuts, round_up
+from grpo_jax.semantics.tree.packers import MixedPacker, PaddedPacker, TreePacker, _cuts, round_up
 from grpo_jax.semantics.tree.rows import TextRows
 from grpo_jax.semantics.tree.scheduler import Budget, Cost, schedule
 
@@ -65,6 +65,28 @@ def test_padded_passes_never_take_longer_than_sorted_micro_batches(seed, rows):
     sizes = [packer.size(each) for each in passes]
     assert sorted(np.concatenate(passes)) == list(range(4 * rows)) and max(sizes) <= rows * widths.max()
     assert GPU.of(sizes).sum() <= GPU.of(rows * np.sort(widths)[rows - 1 :: rows]).sum()
+
+
+def mixed(prompt, longest, seed, budget):
+    """Four groups of eight, whose completions are of very different lengths."""
+    rng = np.random.default_rng(seed)
+    prompts = rng.integers(100, size=(4, prompt)).repeat(8, 0)
+    rows = [np.append(own, rng.integers(100, size=1 + int(longest * rng.random() ** 3))) for own in prompts]
+    offsets, none = offsets_of([len(row) for row in rows]), np.zeros(0, int)
+    text = TextRows(np.concatenate(rows), offsets, none, none, np.zeros_like(offsets), none)
+    return MixedPacker(TreePacker(text, text.lengths, budget, np.inf), padded(text.lengths, budget), GPU)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("tokens", [70_000, np.inf])
+@pytest.mark.parametrize(("prompt", "longest", "winner"), [(50, 8000, "padded"), (8000, 200, "tree")])
+def test_mixers_on_whole_rows_are_packed_by_length_unless_the_prompts_are_long(prompt, longest, winner, tokens, seed):
+    packer, rows = mixed(prompt, longest, seed, Budget(tokens=tokens, rows=8)), np.arange(32)
+    passes = packer.passes(rows, 1)
+    assert [x.tolist() for x in passes] == [x.tolist() for x in getattr(packer, winner).passes(rows, 1)]
+    without_a_tree = sum(packer.padded.time(each, GPU) for each in packer.padded.passes(rows, 1))
+    assert sum(packer.time(each, GPU) for each in passes) < without_a_tree
+    assert all(len(packer.passes(rows, least)) == least for least in range(len(passes), 40))
 
 
 @pytest.mark.parametrize("seed", range(10))

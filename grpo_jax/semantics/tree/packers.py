@@ -4,6 +4,7 @@ import functools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -122,3 +123,21 @@ class PaddedPacker:
         kinds, cost = self.kinds[chosen], self.cost
         groups = [chosen[kinds == kind] for kind in np.unique(kinds)]
         return _filled(groups if cost is None else [rows for x in groups for rows in self._by_length(x, cost)], least)
+
+
+class MixedPacker(NamedTuple):
+    """For a model that is half on the tree and half on padded rows. It takes whichever packer's passes are faster."""
+
+    tree: TreePacker
+    padded: PaddedPacker
+    cost: Cost
+
+    def time(self, rows: Ints, cost: Cost) -> float:
+        return (self.tree.time(rows, cost) + self.padded.time(rows, cost)) / 2
+
+    def passes(self, chosen: Ints, least: int) -> list[Ints]:
+        """The choice ignores `least`, so that a rank makes no more passes than it has told the others."""
+        by_prefix, by_length = (
+            sum(self.time(rows, self.cost) for rows in packer.passes(chosen, 0)) for packer in (self.tree, self.padded)
+        )
+        return (self.tree if by_prefix <= by_length else self.padded).passes(chosen, least)
