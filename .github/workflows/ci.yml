@@ -18,7 +18,7 @@ concurrency:
 jobs:
   run:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - name: Make room for the CUDA libraries of several environments
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from batches import batch
+from processes import LIMIT_SECONDS
 
 import grpo_jax
 
@@ -18,7 +19,7 @@ def main(address, index):
         index,
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
-        initialization_timeout=100,
+        initialization_timeout=LIMIT_SECONDS,
     )
     case = batch((4, 256, 64), vocab_size=61, samples_per_prompt=4)
     logits = case.pop("policy_logits")

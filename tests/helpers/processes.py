@@ -9,9 +9,11 @@ from pathlib import Path
 
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
+# This is for a hang, so it is far above what a script takes on a busy machine.
+LIMIT_SECONDS = 900
 
 
-def run_all(commands, seconds=240, **environment):
+def run_all(commands, **environment):
     """Runs `python <command>` for each at once, and returns their outputs. A value of None unsets a variable."""
     path = os.pathsep.join([str(ROOT), str(HELPERS), os.environ.get("PYTHONPATH", "")])
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -23,7 +25,7 @@ def run_all(commands, seconds=240, **environment):
         "XLA_FLAGS": None,
     }
     env = {name: value for name, value in {**os.environ, **settings, **environment}.items() if value is not None}
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + LIMIT_SECONDS
     with tempfile.TemporaryDirectory() as folder:
         logs, running = [Path(folder, f"{index}.log") for index in range(len(commands))], []
         try:
@@ -38,5 +40,6 @@ def run_all(commands, seconds=240, **environment):
             for process in running:
                 process.kill()
         codes, outputs = [process.wait() for process in running], [log.read_text() for log in logs]
-    assert not any(codes), f"exit codes {codes}\n" + "\n".join(output[-2500:] for output in outputs)
+    cause = f"exit codes {codes}" if time.monotonic() < deadline else f"still running after {LIMIT_SECONDS} s"
+    assert not any(codes), "\n".join([cause, *(output[-2500:] for output in outputs)])
     return outputs

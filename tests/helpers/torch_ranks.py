@@ -24,6 +24,7 @@ from batches import (
     without,
 )
 from grids import ARGS, NORMALIZERS, cuts, grid, on_device, own_sequences
+from processes import LIMIT_SECONDS
 from surrogates import quadratic
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate
@@ -361,7 +362,7 @@ def main():
     if ARGS.device == "cuda":
         torch.cuda.set_device(ARGS.rank if ARGS.transport == "nccl" else 0)
         torch.cuda.set_per_process_memory_fraction(min((7 << 30) / torch.cuda.mem_get_info()[1], 1.0))
-    limit = datetime.timedelta(seconds=200)
+    limit = datetime.timedelta(seconds=LIMIT_SECONDS)
     dist.init_process_group(ARGS.transport, f"file://{ARGS.store}", limit, ARGS.world, ARGS.rank)
     grids = [grid(tp, dp) for tp, dp in ((2, 1), (1, 2), (4, 1), (1, 4), (2, 2)) if tp * dp <= ARGS.world]
     for part in ARGS.parts.split(","):

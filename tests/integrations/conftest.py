@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from processes import LIMIT_SECONDS
 
 from grpo_jax.integrations.versions import SUPPORTED
 
@@ -40,7 +41,7 @@ def python():
     def run(*arguments, **env):
         env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/helpers")]), **env}
         command = [sys.executable, *map(str, arguments)]
-        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=LIMIT_SECONDS)
 
     return run
 

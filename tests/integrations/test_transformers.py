@@ -170,13 +170,13 @@ def test_two_ranks(tmp_path, script, wrapper):
     if wrapper in ("deepspeed", "zero3") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
     script = Path(__file__).with_name(f"{script}_two_ranks.py")
-    outputs = run_all([[script, rank, tmp_path, wrapper] for rank in range(2)], seconds=240)
+    outputs = run_all([[script, rank, tmp_path, wrapper] for rank in range(2)])
     assert all("all cases passed" in output for output in outputs)
 
 
 def test_groups_that_span_three_ranks(tmp_path):
     script = Path(__file__).with_name("spanning_groups.py")
-    outputs = run_all([[script, rank, tmp_path] for rank in range(3)], seconds=240)
+    outputs = run_all([[script, rank, tmp_path] for rank in range(3)])
     assert all("all cases passed" in output for output in outputs)
 
 

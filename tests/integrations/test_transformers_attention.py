@@ -17,6 +17,7 @@ from own_logits import (
     our_logps,
     our_loss,
 )
+from processes import LIMIT_SECONDS
 from tiny_models import assert_right
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -74,7 +75,7 @@ def test_the_kernels_themselves_in_a_model(monkeypatch, request):
             request.path.parent,
             f"{request.path}::{request.node.name}",
         ]
-        subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, check=True, timeout=600)
+        subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, check=True, timeout=LIMIT_SECONDS)
         return
     monkeypatch.setattr(attention, "attend", functools.partial(attention.attend, backend="triton"))
     for kind in ("qwen2", "gemma2", "gpt_oss"):

@@ -442,7 +442,7 @@ def test_two_ranks(tmp_path, wrapper):
     if wrapper == "deepspeed" and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
     script = Path(__file__).with_name("trl_two_ranks.py")
-    outputs = run_all([[script, rank, tmp_path, wrapper] for rank in range(2)], seconds=240)
+    outputs = run_all([[script, rank, tmp_path, wrapper] for rank in range(2)])
     assert all("all cases passed" in output for output in outputs)
 
 

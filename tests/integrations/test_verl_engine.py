@@ -23,9 +23,7 @@ PATH = os.pathsep.join(map(str, (ROOT, HELPERS, ROOT / "benchmarks")))
 def test_real_updates(tmp_path, ranks, cases):
     script = Path(__file__).with_name("verl_engine_cases.py")
     commands = [[script, rank, ranks, tmp_path, *cases.split()] for rank in range(ranks)]
-    assert all(
-        "all cases passed" in output for output in run_all(commands, 400, CUDA_VISIBLE_DEVICES="", PYTHONPATH=PATH)
-    )
+    assert all("all cases passed" in output for output in run_all(commands, CUDA_VISIBLE_DEVICES="", PYTHONPATH=PATH))
 
 
 @pytest.mark.parametrize(

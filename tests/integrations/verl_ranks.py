@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from processes import LIMIT_SECONDS
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -251,7 +252,7 @@ def check_fused_head_under_fsdp2(backend, mesh):
 
 def run_rank(rank, degree, folder):
     store = f"file://{folder}/{degree}"
-    dist.init_process_group("gloo", store, timedelta(seconds=60), degree, rank)
+    dist.init_process_group("gloo", store, timedelta(seconds=LIMIT_SECONDS), degree, rank)
     parallel_state.initialize_model_parallel(degree)
     torch.manual_seed(0)
     weight = torch.randn(V, 16)

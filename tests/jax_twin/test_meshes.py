@@ -271,7 +271,7 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    outputs = run_all([[HELPERS / "jax_processes.py", address, index] for index in (0, 1)], 150, JAX_PLATFORMS="cpu")
+    outputs = run_all([[HELPERS / "jax_processes.py", address, index] for index in (0, 1)], JAX_PLATFORMS="cpu")
     assert all("all scenarios passed" in output for output in outputs)
 
 

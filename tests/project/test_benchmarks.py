@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import ROOT, run_all
+from processes import LIMIT_SECONDS, ROOT, run_all
 
 from contenders import common
 from harness import chart, timing
@@ -32,7 +32,7 @@ def command(*arguments):
     environment.pop("TRITON_INTERPRET", None)
     environment["PYTHONPATH"] = str(SCRIPT.parents[1])
     line = [sys.executable, SCRIPT, *arguments]
-    return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=LIMIT_SECONDS, check=False)
 
 
 def small_rows(name, suites, last_only=False):

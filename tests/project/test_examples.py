@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import HELPERS, LIMIT_SECONDS
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
@@ -291,14 +292,14 @@ def ranks(tmp_path_factory):
     pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("ranks")
     env = os.environ | {
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(HELPERS)]),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
     with subprocess.Popen([sys.executable, __file__, folder], env=env, start_new_session=True) as launcher:
         try:
-            assert launcher.wait(240) == 0
+            assert launcher.wait(LIMIT_SECONDS) == 0
         finally:
             if launcher.poll() is None:
                 os.killpg(launcher.pid, signal.SIGKILL)
