@@ -1,13 +1,13 @@
 """The exchange of settings and checksums between JAX's processes, before anything compiles."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import TypeVar, cast
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax import arrays
 from grpo_jax.semantics.arguments.validators import flag
@@ -15,19 +15,30 @@ from grpo_jax.semantics.distributed.preflight import Report, checksums, require_
 
 T = TypeVar("T")
 
+_MESSAGE_UNIT = 4096  # bytes, so that a new checksum does not compile a new exchange
 
-def _exchange(report: Report) -> dict[str, Report]:
-    message = np.frombuffer(json.dumps(report).encode(), np.uint8)
+
+def _exchange(mesh: Mesh | None, report: Report) -> dict[str, Report]:
+    devices = np.array(jax.devices()) if mesh is None else mesh.devices.ravel()
+    one_each = NamedSharding(Mesh(devices, "devices"), PartitionSpec("devices"))
+
+    def gathered(own: np.ndarray) -> dict[int, np.ndarray]:
+        whole = jax.make_array_from_callback((len(devices), *own.shape), one_each, lambda _: own[None])
+        return dict(zip((device.process_index for device in devices), arrays.to_numpy(whole), strict=True))
+
+    message = json.dumps(report).encode()
     # Now, even under jit, and outside the caller's mesh.
     with jax.core.eval_context(), jax.set_mesh(None):
-        sizes = multihost_utils.process_allgather(np.int32(len(message)))
-        messages = multihost_utils.process_allgather(np.pad(message, (0, sizes.max() - len(message))))
-    reports = [json.loads(padded[:size].tobytes()) for padded, size in zip(messages, sizes, strict=True)]
-    return {f"process {index}": report for index, report in enumerate(reports)}
+        units = max(map(int, gathered(np.array(len(message) // _MESSAGE_UNIT + 1, np.int32)).values()))
+        messages = gathered(np.frombuffer(message.ljust(units * _MESSAGE_UNIT), np.uint8))
+    return {f"process {index}": json.loads(messages[index].tobytes()) for index in sorted(messages)}
 
 
-def agreed(step: Callable[[], tuple[T, Callable[[], Report]]], preflight: object) -> T:
-    """`step`'s value. If it raises in one process, or two give different reports, all of them raise."""
+def agreed(step: Callable[[], tuple[T, Callable[[], Report]]], preflight: object, among: Mesh | None = None) -> T:
+    """`step`'s value. If it raises in one process, or two give different reports, all of them raise.
+
+    Every process takes part, or else those that have a device `among` these.
+    """
     turned_off = isinstance(preflight, (bool, np.bool_)) and not preflight
     if turned_off or jax.process_count() == 1:
         flag("preflight", preflight)
@@ -38,7 +49,7 @@ def agreed(step: Callable[[], tuple[T, Callable[[], Report]]], preflight: object
         value, report = step()
         return value, report()
 
-    value, reports = run_and_exchange(reporting, _exchange)
+    value, reports = run_and_exchange(reporting, functools.partial(_exchange, among))
     require_agreement(reports)
     return value
 

@@ -14,6 +14,7 @@ from grpo_jax.linear import linear_grpo_loss, linear_token_logps
 from grpo_jax.models.forward import Model
 from grpo_jax.models.layouts import Forward, Head, PyTree, Slots, Trees, rows_of
 from grpo_jax.models.loss.arguments import Arguments, Keywords, on_host, parse
+from grpo_jax.models.loss.preflight import require_the_same_arguments
 from grpo_jax.models.loss.results import in_callers_order, whole_result
 from grpo_jax.models.placement import placement_of
 from grpo_jax.semantics import host
@@ -102,14 +103,16 @@ def model_grpo_loss_and_grad(
 
     Raises:
         ValueError: If `forward` mixes tokens outside `attend`, or numbers them itself.
+        LossContractError: If the mesh's processes were given different arguments.
     """
     _check_keywords(keywords, KNOWN_TO_LOSS["head"])
     if ref_forward is not None and ref_params is None:
         raise ValueError("ref_forward needs ref_params. If it has no parameters of its own, pass ref_params=().")
     batch = {"input_ids": input_ids, "attention_mask": attention_mask, "completion_mask": completion_mask}
-    given = on_host((forward, params, ref_params), {**batch, "old_logps": old_logps, "rewards": rewards, **keywords})
+    passed = {**batch, "old_logps": old_logps, "rewards": rewards, **keywords}
+    given, placement = on_host((forward, params, ref_params), passed), placement_of(params, input_ids, mesh, data_axes)
+    require_the_same_arguments(placement, {**passed, "max_tokens": max_tokens})
     rows = rows_of(*map(given.get, (*batch, "cu_seqlens")))
-    placement = placement_of(params, input_ids, mesh, data_axes)
     model, reference = Model(forward, params, placement, given.get("backend")), None
     if ref_params is not None:
         try:
@@ -154,9 +157,11 @@ def model_token_logps(
     """
     _check_keywords(keywords, KNOWN_TO_SCORING["head"])
     batch = {"input_ids": input_ids, "attention_mask": attention_mask, "completion_mask": completion_mask}
-    given = on_host((forward, params), {**batch, "cu_seqlens": cu_seqlens, **keywords})
+    passed = {**batch, "cu_seqlens": cu_seqlens, **keywords}
+    given, placement = on_host((forward, params), passed), placement_of(params, input_ids, mesh, data_axes)
+    require_the_same_arguments(placement, {**passed, "max_tokens": max_tokens})
     rows = rows_of(*map(given.get, (*batch, "cu_seqlens")))
-    model = Model(forward, params, placement_of(params, input_ids, mesh, data_axes), given.get("backend"))
+    model = Model(forward, params, placement, given.get("backend"))
     request = parse({**given, "advantages": np.zeros(given["completion_mask"].shape)}, model.vocabulary, False)
     arguments = Arguments.of(request, given, rows, False)
     run = model.run(_Logps(arguments.options), rows, arguments.for_scoring, max_tokens=max_tokens, differentiate=False)
