@@ -25,6 +25,7 @@ class Stock(transformer_impl.FSDPEngineWithLMHead):
 def use_the_cpu() -> None:
     """verl knows only accelerators, and FSDP1 expects one where it copies rank 0's weights."""
     mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states").start()
+    mock.patch.object(Tensor, "pin_memory", lambda self, *_, **__: self).start()
     stand_ins = {"get_device_name": lambda: "cpu", "get_device_id": lambda: "cpu", "device_name": "cpu"}
     stand_ins["log_gpu_memory_usage"] = lambda *_, **__: None
     for name, module in list(sys.modules.items()):

@@ -5,25 +5,33 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from processes import HELPERS, ROOT, run_all
 from verl.workers.engine import EngineRegistry
 
 PATH = os.pathsep.join(map(str, (ROOT, HELPERS, ROOT / "benchmarks")))
+CASES = Path(__file__).with_name("verl_engine_cases.py")
 
 
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [
         (1, "fsdp2 updates losses"),
-        (2, "fsdp2 updates settings models"),
-        (2, "fsdp updates settings models"),
+        (2, "fsdp2 updates offloading settings models"),
+        (2, "fsdp updates offloading settings models"),
         (4, "fsdp2 updates"),
     ],
 )
 def test_real_updates(tmp_path, ranks, cases):
-    script = Path(__file__).with_name("verl_engine_cases.py")
-    commands = [[script, rank, ranks, tmp_path, *cases.split()] for rank in range(ranks)]
+    commands = [[CASES, rank, ranks, tmp_path, *cases.split()] for rank in range(ranks)]
     assert all("all cases passed" in output for output in run_all(commands, CUDA_VISIBLE_DEVICES="", PYTHONPATH=PATH))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("cases", ["updates", "settings", "offloading", "models"])
+@pytest.mark.parametrize("strategy", ["fsdp2", "fsdp"])
+def test_real_updates_on_a_gpu(tmp_path, strategy, cases):
+    assert "all cases passed" in run_all([[CASES, 0, 1, tmp_path, strategy, cases]], PYTHONPATH=PATH)[0]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from hybrids import hybrid
+from own_logits import DEVICE
 from tiny_models import tiny_model
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from verl.trainer.ppo import core_algos
 from verl.utils import tensordict_utils
 from verl.workers.engine import FSDPEngineWithLMHead
@@ -122,9 +124,8 @@ def settings():
     assert_same_update(engines(scaled, "bf16"), data, ppo("gpg"), 0.05)
     assert_same_update(engines(path, engine={"reshard_after_forward": False}), data, ppo())
     pair = engines(path, "fp16")
-    for engine in pair:  # whose own is off without a GPU
-        engine.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-        engine.optimizer_step = lambda: 0.0
+    for engine in pair:  # verl's own would start by overflowing, and is for CUDA
+        engine.scaler = ShardedGradScaler(DEVICE, init_scale=64.0)
     assert_same_update(pair, data, ppo("gpg"), 0.02)
     warnings.filterwarnings("ignore", f".*{UNKNOWN_LOSS}")
     assert_same_update(pair, batch_of(rollouts(5, (8, 8), (60, 70))), ppo("geo_mean"), 0.02)
@@ -132,6 +133,20 @@ def settings():
     data = batch_of(rollouts(0), use_fused_kernels=True)
     assert_same_scores(pair, data)
     assert assert_same_update(pair, data, ppo())[0] < 0.75
+
+
+def offloading():
+    """The reference is always offloaded. On a CPU, FSDP's offloading runs but moves nothing, and verl's cannot run."""
+    path, data = saved(tiny_model(tie_word_embeddings=True), "tied"), batch_of(rollouts(0))
+    pair = engines(path, engine={"forward_only": True, "model_dtype": "fp32"})
+    for seed in (0, 1):
+        assert_same_scores(pair, batch_of(rollouts(seed)))
+    by_verl = [] if DEVICE == "cpu" else [{"param_offload": True, "optimizer_offload": True}]
+    for offloaded in ({"offload_policy": True}, *by_verl):
+        pair = engines(path, engine=offloaded)
+        for _ in range(2):
+            assert_same_scores(pair, data)
+            assert assert_same_update(pair, data, ppo())[0] < 0.75
 
 
 def with_pictures(model, kind, shown):
@@ -174,8 +189,10 @@ def models():
 
 if __name__ == "__main__":
     rank, size, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
-    dist.init_process_group("gloo", init_method=f"file://{FOLDER}/store", rank=rank, world_size=size)
-    use_the_cpu()
+    transport = "gloo" if DEVICE == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(transport, init_method=f"file://{FOLDER}/store", rank=rank, world_size=size)
+    if DEVICE == "cpu":
+        use_the_cpu()
     warnings.filterwarnings("error", ".*(grpo_torch|saves less|padded rows|full logits)")
     engines = functools.partial(engines, strategy=sys.argv[4])
     for case in sys.argv[5:]:

@@ -1,4 +1,4 @@
-"""verl's real FSDP engine and ours on a CPU, without Ray, and batches as verl's two trainers make them."""
+"""verl's real FSDP engine and ours, without Ray, and batches as verl's two trainers make them."""
 
 import functools
 import types
@@ -135,7 +135,7 @@ def assert_same_scores(pair, data, loss=None, tolerance=2e-4):
         for mine, theirs, prompt in zip(ours[name].unbind(), stock[name].unbind(), prompts, strict=True):
             assert mine.shape == theirs.shape
             np.testing.assert_allclose(
-                mine[len(prompt) - 1 : -1], theirs[len(prompt) - 1 : -1].float(), atol=5 * tolerance
+                mine[len(prompt) - 1 : -1].cpu(), theirs[len(prompt) - 1 : -1].float().cpu(), atol=5 * tolerance
             )
 
 
