@@ -29,7 +29,7 @@ class _Step:
         self.bounds, self.is_real = dict[str, Tensor](), None
         if packed:
             parents = np.stack([np.zeros_like(parents), parents], 1).ravel()
-            bounds = offsets_of(np.stack([np.full(self.count, lead), call.lengths], 1).ravel())
+            bounds = offsets_of(np.stack([np.full(self.count, lead), call.widths], 1).ravel())
             self.bounds = {"cu_seqlens": from_host(bounds, device), "cu_seqlens_cpu": torch.from_numpy(bounds)}
         elif call.hands_on:
             self.is_real = from_host((np.arange(call.widths[0]) < call.lengths[:, None])[..., None], device)
@@ -47,6 +47,8 @@ class _Step:
         first = torch.cat([torch.zeros_like(states[0][:1]), *states]).index_select(0, self.parents) if states else None
         own = {"initial_state": first, "output_final_state": self.hands_on, **self.bounds}
         output, final = rule(*heads, g=g, beta=beta, **{**options, **own})
+        if self.hands_on and len(final) != len(self.parents):  # on a GPU, an index out of range would end the process
+            raise ValueError(f"The delta rule gave {len(final)} final states for {len(self.parents)} sequences.")
         if self.bounds:
             return output, final[1::2] if self.hands_on else final
         return pad(output, (0, 0, 0, 0, self.lead, 0)).flatten(0, 1)[None], final

@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
 
 import torch
 import transformers
+from bad_indices import no_bad_index
 from hybrids import with_lasting_states
 from made_up_images import VISION_SIZES, rows_with_images
 from own_logits import DEVICE, V, assert_gradients, expected, gradients_of, make_groups, our_loss
@@ -128,7 +129,8 @@ def verdict(kind, images=False):
     except Exception as error:
         return "not built", f"{type(error).__name__}: {error}"
     try:
-        result = our_loss(model, batch, model_inputs=inputs)
+        with no_bad_index():
+            result = our_loss(model, batch, model_inputs=inputs)
         result.loss.backward()
     except Exception as error:
         return "refused", f"{type(error).__name__}: {error}"

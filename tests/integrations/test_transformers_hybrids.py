@@ -100,9 +100,9 @@ def test_a_rule_that_packs_gets_one_call_for_each_depth(with_rule):
     assert_right(model, AROUND_CHUNKS, "tree")
     assert ways_of(model) == {Way.PACKED_STATES}
     for forks, lengths in [
-        ([130, 131, 132], [[128], [12, 12, 11, 10]]),  # short forks add no depth
-        ([64, 200], [[64], [128], [16, 16, 8]]),
-        ([5, 63], [[71, 71, 13]]),
+        ([130, 131, 132], [[128], [12, 12, 11, 10 + 4]]),  # short forks add no depth, and the last is padded
+        ([64, 200], [[64], [128], [16, 16, 8 + 1]]),
+        ([5, 63], [[71, 71, 13 + 4]]),
     ]:
         calls.clear()
         assert_right(model, forking_at(forks), "tree")

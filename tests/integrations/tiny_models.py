@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from bad_indices import no_bad_index
 from own_logits import V, assert_gradients, expected, gradients_of, our_loss
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -83,7 +84,8 @@ def assert_matches(result, model, wanted, tolerance=2e-4):
 def assert_right(model, batch, taken, wanted=None, **keywords):
     """`taken` is the layout that the call must end up with."""
     logps, loss, gradients = wanted or expected(model, batch)
-    result = our_loss(model, batch, **keywords)
+    with no_bad_index():
+        result = our_loss(model, batch, **keywords)
     result.loss.backward()
     assert result.provenance["layout"] == taken, result.provenance["layout_reason"]
     assert result.loss.item() == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
