@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from grpo_torch.integrations.transformers import model_grpo_loss, model_token_logps
-from workloads.models import Family, random_model
+from workloads.models import IMAGE_TOKENS, Family, random_model
 from workloads.rollouts import DEVICE, GPU, LONG_PROMPT, REASONING, SHRINK, TEXT_IDS, Workload, draw
 
 BASE = Workload((900, 1100), 250, 1024)
@@ -54,6 +54,24 @@ def with_turns(count: int, seed: int) -> dict[str, Tensor]:
     return {"input_ids": ids, "attention_mask": ids > 0, "completion_mask": mask.to(DEVICE)}
 
 
+def with_images(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each group's prompt begins with an image, which has 1,024 tokens on a GPU."""
+    (start, end, pad, _), rows, side = IMAGE_TOKENS.values(), len(batch["input_ids"]), 64 if GPU else 8
+    image = torch.tensor([start, *[pad] * (side**2 // 4), end], device=DEVICE).expand(rows, -1)
+    ids = torch.cat([image, batch["input_ids"]], 1)
+    pixels = torch.randn(rows // BASE.group, side**2, 1536, device=DEVICE).repeat_interleave(BASE.group, 0)
+    grids = torch.tensor([[1, side, side]] * rows, device=DEVICE)
+    inputs = {"pixel_values": pixels, "image_grid_thw": grids, "mm_token_type_ids": (ids == pad).long()}
+    return {**batch, **inputs, "input_ids": ids, "attention_mask": ids > 0}
+
+
+def keywords(batch: dict[str, Tensor], rows: Tensor | slice = slice(None)) -> dict[str, object]:
+    inputs = {name: x[rows].flatten(0, int(name == "pixel_values")) for name, x in batch.items()}
+    return {name: inputs.pop(name) for name in ("input_ids", "attention_mask", "completion_mask")} | {
+        "model_inputs": inputs
+    }
+
+
 def step(model: nn.Module, batch: dict[str, Tensor]) -> str:
     model.zero_grad()
     advantages, held = torch.randn(len(batch["input_ids"]), device=DEVICE), 0
@@ -77,9 +95,9 @@ def bits(model: nn.Module, batch: dict[str, Tensor], rows_at_once: int, layout: 
     old_logps, mask = torch.zeros(batch["completion_mask"].shape, device=DEVICE), batch["completion_mask"]
     with torch.no_grad():
         for rows in torch.randperm(len(mask)).split(rows_at_once):
-            old_logps[rows] = model_token_logps(model, **{name: x[rows] for name, x in batch.items()}, layout=layout)
+            old_logps[rows] = model_token_logps(model, **keywords(batch, rows), layout=layout)
     gspo = {"advantages": torch.randn(len(mask), device=DEVICE), "ratio_level": "sequence", "clip_eps": 3e-4}
-    result = model_grpo_loss(model, **batch, old_logps=old_logps, layout=layout, **gspo)
+    result = model_grpo_loss(model, **keywords(batch), old_logps=old_logps, layout=layout, **gspo)
     gaps, clipped = result.logps - old_logps, result.clip_fraction_low + result.clip_fraction_high
     return (
         f"{int((gaps == 0).all(1).sum())} of {len(mask)} rows have the same bits; a token differs by at most "
@@ -91,7 +109,7 @@ def bits(model: nn.Module, batch: dict[str, Tensor], rows_at_once: int, layout: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--family", choices=get_args(Family), default="qwen2.5")
-    model = random_model(torch.bfloat16, parser.parse_args().family)
+    model = random_model(torch.bfloat16, family := parser.parse_args().family)
     model.gradient_checkpointing_enable()
     for seed, (name, workload) in enumerate(SIZES.items()):
         step(model, make_batch(workload, 100 + seed))  # so that the allocator has the memory
@@ -99,9 +117,10 @@ def main() -> None:
     for count in (5, 50):
         step(model, with_turns(count, 100))
         print(f"{f'{count} turns':26}{step(model, with_turns(count, 0))}", flush=True)
-    for name, workload in {"reasoning": REASONING, "long prompt": LONG_PROMPT}.items():
+    batches = {"reasoning": make_batch(REASONING, 0), "long prompt": make_batch(LONG_PROMPT, 0)}
+    for name, batch in ({"images": with_images(batches["reasoning"])} if family == "qwen3-vl" else batches).items():
         for layout, rows_at_once in (("tree", 8), ("tree", 1), ("padded", 8)):
-            found = bits(model, make_batch(workload, 0), rows_at_once, layout)
+            found = bits(model, batch, rows_at_once, layout)
             print(f"{name}, {layout}, old from {rows_at_once} rows at a time: {found}", flush=True)
 
 

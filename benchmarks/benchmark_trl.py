@@ -7,7 +7,8 @@ everything but the sampling: tokenising, rewards, forward, loss, backward, loggi
 for real. Both trainers run at their defaults, and first take as many steps as are timed. TRL takes those on the very
 lengths that it is then timed on, as a long run would have planned all its shapes. Ours takes them on others.
 
-Qwen 3.5 needs flash-linear-attention. Without a GPU it runs toy shapes. The exit status is 1 if the trainers disagree.
+Qwen 3.5 needs flash-linear-attention, and Mamba needs mamba-ssm and causal-conv1d. Without a GPU it runs toy shapes.
+The exit status is 1 if the trainers disagree.
 """
 
 import argparse
@@ -99,6 +100,7 @@ class Clock(TrainerCallback):
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         if GPU and len(self.steps_ms) == self.warm_up_steps:
+            gc.collect()  # or the garbage of compiling could cost a timed step half a second
             torch.cuda.reset_peak_memory_stats()
         self.start = synchronized_time()
 

@@ -87,6 +87,7 @@ def measure(kind: type, folder: str, names: list[str], steps: int) -> dict[str, 
         times, norms = [], []
         for seed in range(WARM_UP_STEPS + steps):
             if GPU and seed == WARM_UP_STEPS:
+                gc.collect()  # or the garbage of compiling could cost a timed step half a second
                 torch.cuda.reset_peak_memory_stats()
             data, start = batch_of(CASES[name], seed), time.perf_counter()
             norms.append(step(engine, data, CASES[name]))

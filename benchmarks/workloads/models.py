@@ -44,9 +44,9 @@ def _config(family: Family) -> PreTrainedConfig:
     if family == "lfm2":  # LFM2-1.2B
         kinds = ["full_attention" if layer in (2, 5, 8, 10, 12, 14) else "conv" for layer in range(16 if GPU else 4)]
         return _text_config("lfm2", 2048, 12288, 16, (32, 8), layer_types=kinds)
-    if family == "granite4":  # Granite 4.0 H 1B, with shorter chunks, as the scan may be transformers' own
+    if family == "granite4":  # Granite 4.0 H 1B
         kinds = ["attention" if layer % 10 == 2 else "mamba" for layer in range(40 if GPU else 4)]
-        mamba = {"mamba_n_heads": 48, "mamba_d_head": 64 // SHRINK, "mamba_d_state": head, "mamba_chunk_size": 64}
+        mamba = {"mamba_n_heads": 48, "mamba_d_head": 64 // SHRINK, "mamba_d_state": head, "mamba_chunk_size": 2 * head}
         dense = {"num_local_experts": 0, "shared_intermediate_size": 4096 // SHRINK, "layer_types": kinds}
         return _text_config("granitemoehybrid", 1536, 4096, 40, (12, 4), **mamba, **dense)
     if family == "latent":  # DeepSeek-V2-Lite's attention, in a dense model
