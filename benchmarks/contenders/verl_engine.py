@@ -15,7 +15,7 @@ from verl.workers.engine.fsdp import transformer_impl
 from grpo_torch.integrations import verl as adapter
 from grpo_torch.integrations.verl.fsdp import logprobs_from_logits
 
-PACKED_ATTENTION = "packed_flash"
+PACKED_ATTENTION = "packed_rows"  # transformers would look for a package if the name had "flash" in it
 
 
 class Stock(transformer_impl.FSDPEngineWithLMHead):

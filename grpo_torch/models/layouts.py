@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grpo_jax.semantics.tree.builder import Ints, build_tree, ranges
 from grpo_jax.semantics.tree.scheduler import NO_ROWS
-from grpo_jax.semantics.tree.segments import FREE_CALLS, CallCost, Leaves
+from grpo_jax.semantics.tree.segments import Leaves
 from grpo_torch.arrays import from_host
 from grpo_torch.models import attention
 from grpo_torch.models.attention import PassTree
@@ -62,7 +62,9 @@ class Pass(NamedTuple):
     def narrowed_to(self, places: Ints) -> tuple[Ints, Ints]:
         """Fewer columns that still hold these places, and the places among those. Padded rows keep their last ones."""
         rows, wanted = np.divmod(places, width := self.shape[1])
-        columns = np.unique(wanted) if self.is_tree else np.arange(wanted.min(initial=width - 1), width)
+        columns = (
+            np.flatnonzero(np.bincount(wanted)) if self.is_tree else np.arange(wanted.min(initial=width - 1), width)
+        )
         return columns, rows * len(columns) + np.searchsorted(columns, wanted)
 
 
@@ -86,10 +88,11 @@ def tree_pass(batch: ModelBatch, chosen: Ints, lengths: Ints, implementation: st
     return Pass({**batch.settings, **inputs}, (1, size), tokens, tree.places, walked)
 
 
-def with_mixers(tree: Pass, mixers: Sequence[Mixer], cost: CallCost = FREE_CALLS) -> Pass:
+def with_mixers(tree: Pass, mixers: Sequence[Mixer], call_tokens: float) -> Pass:
+    """`call_tokens` take as long as one more call of a recurrence."""
     if not mixers or tree.tree is None:
         return tree
-    layouts = layouts_of(Leaves(tree.tree.branches, tree.tree.paths), cost)
+    layouts = layouts_of(Leaves(tree.tree.branches, tree.tree.paths), call_tokens)
     return tree._replace(additions=(*tree.additions, functools.partial(steering, mixers=mixers, layouts=layouts)))
 
 

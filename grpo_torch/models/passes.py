@@ -10,7 +10,6 @@ import torch
 from grpo_jax.semantics.tree.builder import Flags, Ints
 from grpo_jax.semantics.tree.packers import MixedPacker, PaddedPacker, TreePacker, round_up
 from grpo_jax.semantics.tree.scheduler import Budget, Cost, Packer, Schedule, schedule
-from grpo_jax.semantics.tree.segments import CallCost
 from grpo_torch.models.batch import ModelBatch
 from grpo_torch.models.layouts import (
     Pass,
@@ -168,8 +167,7 @@ class Passes:
         if self.is_tree:
             built = tree_pass(batch, chosen, lengths, self.model.implementation, self.routes)
             built = with_pictures(built, self.model, batch, chosen, lengths)
-            least = self.cost.least_tokens
-            built = with_mixers(built, self.probe.mixers, CallCost(_CALL_SHARE * least, max(built.size - least, 0)))
+            built = with_mixers(built, self.probe.mixers, _CALL_SHARE * self.cost.least_tokens)
         else:
             built = self._padded(batch, chosen, int(widths.max()), inputs_of_rows(batch, chosen))
         built = with_plain_strays(built, self.model, batch)

@@ -13,6 +13,7 @@ from grpo_torch.integrations.transformers import model_grpo_loss, model_token_lo
 B, PROMPT, T, V = 4, 5, 6, 97
 BETA, TEMPERATURE = 0.1, 0.8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.backends.cudnn.allow_tf32 = False  # which a vision tower's convolution would use in float32
 
 
 def make_batch(seed=0):

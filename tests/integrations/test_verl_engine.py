@@ -9,7 +9,7 @@ import torch
 from processes import HELPERS, ROOT, run_all
 from verl.workers.engine import EngineRegistry
 
-PATH = os.pathsep.join(map(str, (ROOT, HELPERS, ROOT / "benchmarks")))
+PATH = os.pathsep.join(map(str, (ROOT, HELPERS, ROOT / "benchmarks", os.environ.get("PYTHONPATH", ""))))
 CASES = Path(__file__).with_name("verl_engine_cases.py")
 
 

@@ -32,6 +32,8 @@ from verl_engines import (
 from vision_models import IMAGE, picture, vision_model
 
 from contenders.verl_engine import jagged, use_the_cpu
+from grpo_jax.semantics.tree.scheduler import Cost
+from grpo_torch.models import passes
 
 FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2}
 UNKNOWN_LOSS = "does not know this loss"
@@ -193,6 +195,7 @@ if __name__ == "__main__":
     dist.init_process_group(transport, init_method=f"file://{FOLDER}/store", rank=rank, world_size=size)
     if DEVICE == "cpu":
         use_the_cpu()
+    passes.cost_of = lambda *_: Cost(64, always_splits=True)  # a GPU too then sets so few silent rows apart
     warnings.filterwarnings("error", ".*(grpo_torch|saves less|padded rows|full logits)")
     engines = functools.partial(engines, strategy=sys.argv[4])
     for case in sys.argv[5:]:

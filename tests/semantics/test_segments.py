@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from grpo_jax.semantics.tree.builder import build_tree, offsets_of
-from grpo_jax.semantics.tree.segments import BLANK, CallCost, Leaves
+from grpo_jax.semantics.tree.segments import BLANK, Leaves
 
 LEAD = 3
 
@@ -45,7 +45,7 @@ def test_whole_rows_and_leads():
 @pytest.mark.parametrize(("chunk", "call_tokens"), [(1, 0), (4, 0), (4, 30)])
 def test_states_are_handed_on(packed, chunk, call_tokens):
     for rows, tree, leaves in random_trees():
-        unrolled, calls = leaves.with_states(LEAD, chunk, packed, CallCost(call_tokens))
+        unrolled, calls = leaves.with_states(LEAD, chunk, packed, call_tokens)
         values, finals, start = window(values_of(tree, unrolled)[0]), [], 0
         assert not packed or unrolled.sources.size % 8 == 0
         for call in calls:
@@ -67,12 +67,6 @@ def turns(count, forks):
 
 def test_many_turns_trade_calls_for_repeated_tokens():
     size, leaves = turns(50, forks=True)
-    (_, finest), (unrolled, calls) = (leaves.with_states(LEAD, 64, True, CallCost(cost)) for cost in (0, 2000))
+    (_, finest), (unrolled, calls) = (leaves.with_states(LEAD, 64, True, cost) for cost in (0, 2000))
     assert len(finest) == 50 and len(calls) < 30 and unrolled.sources.size < 1.6 * size
-    assert len(turns(50, forks=False)[1].with_states(LEAD, 64, True, CallCost())[1]) == 1
-
-
-def test_a_short_prompt_gets_a_call_of_its_own_only_if_the_host_has_time_for_it():
-    tree = build_tree([np.append([1] * 130, [row] * 600) for row in range(2, 10)])
-    leaves = Leaves(tree.branches, tree.paths)
-    assert [len(leaves.with_states(LEAD, 64, True, CallCost(2000, slack))[1]) for slack in (0, 3000)] == [1, 2]
+    assert len(turns(50, forks=False)[1].with_states(LEAD, 64, True, 0)[1]) == 1

@@ -99,7 +99,7 @@ def read_rows(
     offsets, scored = np.searchsorted(columns, bounds), np.flatnonzero(wanted[present])
     ids, slots = xp.to_numpy(input_ids)[present].astype(np.int64), np.flatnonzero(wanted[:, length - width :])
     rows = TextRows(ids, offsets, columns, scored, np.searchsorted(scored, offsets), slots)
-    if firsts := np.intersect1d(scored, offsets).tolist():
+    if firsts := scored[np.isin(scored, offsets)].tolist():
         raise ValueError(
             f"completion_mask is 1 at input_ids{rows.place_of(firsts[0], length)}, the first token of its sequence, "
             "which nothing predicts. Pass the prompts and completions together as input_ids, and mask the prompts."

@@ -8,15 +8,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from grpo_jax.semantics.tree.builder import Branches, Ints, offsets_of, ranges
 from grpo_jax.semantics.tree.packers import round_up
 
 BLANK = -1  # the lead of a row's first token, and the parent of its first segment
 _WASTE = 1.25  # how much padding may enlarge a call
-_ALIGNMENT = 8  # a convolution takes the tokens as its last axis, and a matmul is three times slower if that is ragged
-_ON_THE_DEVICE = 0.25  # the share of a call's cost that no slack hides
+_ALIGNMENT = 8  # a convolution takes the tokens as its last axis, and a matmul is twice as slow if that is ragged
 _GROWTH = 1.5  # how much repeated tokens may enlarge the layout, to save calls
 
 
@@ -32,19 +30,6 @@ class Call(NamedTuple):
     widths: Ints  # with their padding
     parents: Ints  # among the segments of all calls
     hands_on: bool
-
-
-class CallCost(NamedTuple):
-    """Of one more call of a recurrence, counted in tokens."""
-
-    tokens: float = 0  # that take the device as long as the call takes the host
-    slack: float = 0  # by which the device lags behind the host, which can meanwhile queue calls
-
-    def of(self, calls: Ints) -> NDArray[np.float64]:
-        return np.maximum(self.tokens * calls - self.slack, _ON_THE_DEVICE * self.tokens * calls)
-
-
-FREE_CALLS = CallCost()
 
 
 def _aligned(widths: Ints, lead: int) -> Ints:
@@ -100,21 +85,23 @@ class Leaves:
         table[-1, table[2] == self.branches.lengths[table[0]]] = table[-1].max()  # no segment waits for a leaf's last
         return table
 
-    def _best_cut(self, chunk: int, cost: CallCost) -> Ints:
+    def _best_cut(self, chunk: int, call_tokens: float) -> Ints:
         """Coarser cuts repeat more tokens, but need fewer levels."""
         tables = [self._cut(chunk)]
         while tables[-1][-1].any():
             tables.append(self._cut(chunk << len(tables)))
         sizes = np.array([(stops - starts).sum() for _, starts, stops, *_ in tables])
-        costs = sizes + cost.of(np.array([table[-1].max() for table in tables]))
+        costs = sizes + call_tokens * np.array([table[-1].max() for table in tables])
         return tables[np.where(sizes <= _GROWTH * sizes[0], costs, np.inf).argmin()]
 
-    def with_states(self, lead: int, chunk: int, packed: bool, cost: CallCost) -> tuple[Unrolled, list[Call]]:
+    def with_states(self, lead: int, chunk: int, packed: bool, call_tokens: float) -> tuple[Unrolled, list[Call]]:
         """Segments for a recurrence that works in chunks. They begin at multiples, so a row's chunks are its own.
 
-        If they are `packed`, one call can take segments of different lengths without padding.
+        Args:
+            packed: Whether one call can take segments of different lengths without padding.
+            call_tokens: How many tokens take as long as one more call.
         """
-        table = self._best_cut(chunk, cost)
+        table = self._best_cut(chunk, call_tokens)
         order = np.lexsort((table[1] - table[2], table[-1]))
         leaves, starts, stops, parents, levels = table[:, order]
         parents, lengths, calls = np.append(order.argsort(), BLANK)[parents], stops - starts, []

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from grpo_jax.semantics.tree.segments import BLANK, CallCost, Leaves, Unrolled
+from grpo_jax.semantics.tree.segments import BLANK, Leaves, Unrolled
 from grpo_torch.arrays import from_host
 from grpo_torch.models.attention import TreeMask, UnfitForTreeError
 from grpo_torch.models.mixers import delta_rule
@@ -67,11 +67,11 @@ class Layout:
         self._recurrence = recurrence
 
     @classmethod
-    def of(cls, route: Route, leaves: Leaves, device: torch.device, cost: CallCost, chunk: int = CHUNK) -> "Layout":
+    def of(cls, route: Route, leaves: Leaves, device: torch.device, call_tokens: float, chunk: int = CHUNK) -> "Layout":
         packed = route.way is Way.PACKED_STATES
         if route.way in (Way.ROWS, Way.PREDECESSORS):
             return cls(leaves.as_rows() if route.way is Way.ROWS else leaves.after_leads(route.lead), device)
-        unrolled, calls = leaves.with_states(route.lead, chunk, packed, cost)
+        unrolled, calls = leaves.with_states(route.lead, chunk, packed, call_tokens)
         return cls(unrolled, device, Recurrence(calls, route.lead, packed, device))
 
     def _unroll(self, x: object) -> object:
@@ -105,6 +105,6 @@ class Layout:
 Layouts: TypeAlias = Callable[[Route, torch.device], Layout]
 
 
-def layouts_of(leaves: Leaves, cost: CallCost) -> Layouts:
+def layouts_of(leaves: Leaves, call_tokens: float) -> Layouts:
     """A model's layers may lie on several devices."""
-    return functools.cache(lambda route, device: Layout.of(route, leaves, device, cost))
+    return functools.cache(lambda route, device: Layout.of(route, leaves, device, call_tokens))

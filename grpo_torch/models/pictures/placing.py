@@ -85,7 +85,7 @@ def _embedding_strays(model: Model, sources: Tensor) -> Iterator[dict[str, objec
 
 def with_plain_strays(layout: Pass, model: Model, batch: ModelBatch) -> Pass:
     """The model sees another id there. Its embedding gets what it gets at a real placeholder, as the sampler's did."""
-    held = {medium: np.intersect1d(strays, layout.tokens) for medium, strays in batch.strays.items()}
+    held = {medium: strays[np.isin(strays, layout.tokens)] for medium, strays in batch.strays.items()}
     if not any(map(len, held.values())):
         return layout
     inputs, sources = dict(layout.inputs), np.arange(layout.shape[0] * layout.shape[1])

@@ -134,5 +134,5 @@ def find_pictures(
     if offsets is not None:
         for tokens, bounds in ways(offsets):
             if bounds is not None and (found := _placed(medium, rows, tokens, bounds, offsets, like)):
-                return found, np.setdiff1d(readings[0], tokens)
+                return found, np.setdiff1d(readings[0], tokens, assume_unique=True)
     return None, np.setdiff1d(readings[0], readings[:2][-1] if len(readings[-1]) else readings[0])

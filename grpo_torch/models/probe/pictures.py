@@ -57,7 +57,7 @@ def picture_obstacle(prober: Prober, example: Example, mixers: tuple[Mixer, ...]
     tree = with_pictures(
         tree_pass(batch, everyone, lengths, model.implementation, False), model, batch, everyone, lengths
     )
-    found, positions = _run(prober, with_mixers(tree, mixers), batch)
+    found, positions = _run(prober, with_mixers(tree, mixers, 0), batch)
     if (positions != right_positions).any():
         return "it gives its pictures positions that get_rope_index does not tell"
     return "on made-up rows with a picture, the tree changes its logits" if prober.error(found, wanted) >= 1 else None

@@ -72,7 +72,7 @@ def check_tree(prober: Prober, in_hook: Callable[[], bool]) -> TreeFit:
         return TreeFit()
     with _poisoning(prober, batch, tree):
         fit = find_mixers(prober, tree, MixingWatch(tree.size, tree.inputs, in_hook))
-    return fit._replace(obstacle=check(with_mixers(tree, fit.mixers)) if fit.mixers else fit.obstacle or obstacle)
+    return fit._replace(obstacle=check(with_mixers(tree, fit.mixers, 0)) if fit.mixers else fit.obstacle or obstacle)
 
 
 def _obstacle(

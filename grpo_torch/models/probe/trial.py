@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from grpo_jax.semantics.tree.builder import build_tree
-from grpo_jax.semantics.tree.segments import FREE_CALLS, Leaves, Unrolled
+from grpo_jax.semantics.tree.segments import Leaves, Unrolled
 from grpo_torch.arrays import from_host
 from grpo_torch.models.mixers.routes import Arguments, Layout, Route, faster_routes
 
@@ -85,7 +85,7 @@ class Trial:
         return Causality.UNKNOWN if is_in_doubt else Causality.HOLDS
 
     def _on_a_tree(self, route: Route) -> Tensor:
-        layout, shape = Layout.of(route, _nested_tree(self.size), self.device, FREE_CALLS, _SMALL_CHUNK), (1, self.size)
+        layout, shape = Layout.of(route, _nested_tree(self.size), self.device, 0, _SMALL_CHUNK), (1, self.size)
         args, kwargs = layout.enter(self.module, *with_states(_drawn, self.arguments, shape))
         return states_among(layout.leave(kwargs, self.module.forward(*args, **kwargs)), shape)[0][0].flatten(1).float()
 
