@@ -16,7 +16,7 @@ HYBRIDS = {
     "bamba": {"attn_layer_indices": [1], **MAMBA},
     "granitemoehybrid": {
         "layer_types": ["mamba", "attention"],
-        "num_local_experts": 2,
+        "num_local_experts": 4,
         "shared_intermediate_size": 8,
         **MAMBA,
     },
