@@ -76,7 +76,7 @@ def measure(kind: type, folder: str, names: list[str], steps: int) -> dict[str, 
     gc.collect()
     attention = {"attn_implementation": PACKED_ATTENTION if GPU and kind is Stock else "sdpa"}
     engine = kind(
-        configs.HFModelConfig(path=folder, load_tokenizer=False, override_config=attention),
+        configs.HFModelConfig(path=folder, load_tokenizer=False, override_config=attention, use_fused_kernels=False),
         configs.FSDPEngineConfig(strategy="fsdp2", use_torch_compile=GPU),
         configs.FSDPOptimizerConfig(lr=0.0, total_training_steps=1),
         None,

@@ -24,7 +24,7 @@ class Supported(NamedTuple):
 SUPPORTED = {
     "trl": Supported("trl", "1.20", "1.22"),
     "tunix": Supported("google-tunix", "0.1.8", "0.1.9"),
-    "verl": Supported("verl", "0.9.1", "0.9.2"),
+    "verl": Supported("verl", "0.9.1", "0.10.1"),
 }
 OLDEST_TRANSFORMERS = "5.9"
 

@@ -48,7 +48,7 @@ SIZES = {
     "num_experts_per_token attn_layer_period linear_num_heads",
     1: "n_group topk_group first_k_dense_replace attn_layer_offset n_groups mamba_n_groups depth",
     0: "num_kv_shared_layers num_nextn_predict_layers",
-    V: "vocab_size vocab_size_per_layer_input",
+    V: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 BATCH = make_groups(prompts=(9, 5, 70))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from processes import HELPERS, ROOT, run_all
 from verl.workers.engine import EngineRegistry
+from verl_helpers import IS_0_10
 
 PATH = os.pathsep.join(map(str, (ROOT, HELPERS, ROOT / "benchmarks", os.environ.get("PYTHONPATH", ""))))
 CASES = Path(__file__).with_name("verl_engine_cases.py")
@@ -20,6 +21,7 @@ CASES = Path(__file__).with_name("verl_engine_cases.py")
         (2, "fsdp2 updates offloading settings models"),
         (2, "fsdp updates offloading settings models"),
         (4, "fsdp2 updates"),
+        pytest.param(2, "fsdp2 since_0_10", marks=pytest.mark.skipif(not IS_0_10, reason="needs verl 0.10")),
     ],
 )
 def test_real_updates(tmp_path, ranks, cases):

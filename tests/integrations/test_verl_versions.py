@@ -12,6 +12,7 @@ from verl.utils.kernel import linear_cross_entropy as kernel
 from verl.workers.engine.fsdp import transformer_impl
 from verl_helpers import (
     EVERYTHING,
+    IS_0_10,
     assert_engine_is_exact,
     assert_table_is_exact,
     make_engine,
@@ -57,7 +58,11 @@ def test_verls_method_names_only_keys_that_the_adapter_knows():
     }
     results = {"distillation_losses", "entropy", "log_probs", "student_mass", "sum_pi_squared", "teacher_mass"}
     quoted = set(re.findall(r"""["'](\w+)["']""", inspect.getsource(adapter.verl_prepare_model_outputs)))
-    assert quoted == settings | inputs | results | {"fused_linear_aux"}  # which only verl's own route reads
+    if IS_0_10:
+        settings |= {"score_centering", "pad_to_length_bucket", "data"}
+        results = {"entropy", "log_probs", "sum_pi_squared"}
+    of_fused_heads = {"topk_log_probs" if IS_0_10 else "fused_linear_aux"}  # which only verl's own route reads
+    assert quoted == settings | inputs | results | of_fused_heads
 
 
 def test_an_older_version_is_refused(load_again, pretend_installed):
@@ -108,12 +113,14 @@ def test_a_function_whose_parameters_changed_is_not_replaced(load_again, monkeyp
     assert kernel.linear_cross_entropy is changed
 
 
-def test_an_unknown_argument_reaches_verl(load_again, monkeypatch):
+def test_an_unknown_argument_reaches_verl(load_again, monkeypatch, pretend_installed):
+    pretend_installed("verl", "0.9.1")
+
     def with_bias(hidden, weight, labels, temperature=1.0, reduction="none", dist_process_group=None, bias=None):
         return bias
 
     monkeypatch.setattr(kernel, "linear_cross_entropy", with_bias)
-    assert load_again() == []
+    assert not any("linear_cross_entropy" in message for message in load_again())
     assert kernel.linear_cross_entropy(*HEAD)[0].exp().tolist() == pytest.approx([0.2] * 3)
     with pytest.warns(UserWarning, match="the argument bias, verl's own code"):
         assert kernel.linear_cross_entropy(*HEAD, bias="by name") == "by name"

@@ -15,8 +15,10 @@ from hybrids import hybrid
 from own_logits import DEVICE
 from tiny_models import tiny_model
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from verl.trainer.config.algorithm import RolloutCorrectionConfig
 from verl.trainer.ppo import core_algos
 from verl.utils import tensordict_utils
+from verl.workers import config as configs
 from verl.workers.engine import FSDPEngineWithLMHead
 from verl_engines import (
     TOP_K,
@@ -86,7 +88,7 @@ def losses():
         assert_same_update(pair := engines(FOLDER / "llama"), data, ppo(loss_agg_mode=mode))
     assert_same_update(pair, data, ppo(loss_agg_mode="seq-mean-token-sum-norm", loss_scale_factor=12))
     assert_same_update(
-        pair, batch_of(rollouts(1), True, teacher=1), distilling(loss_mode="k3", use_policy_gradient=True)
+        pair, batch_of(rollouts(1), True, teacher=1), distilling(loss_mode="k1", use_policy_gradient=True)
     )
     only = {"teacher": TOP_K, "distillation_use_topk": True, "distillation_only": True}
     plain = {"loss_mode": "forward_kl_topk", "use_policy_gradient": False, "use_task_rewards": False}
@@ -137,6 +139,25 @@ def settings():
     assert assert_same_update(pair, data, ppo())[0] < 0.75
 
 
+def since_0_10():
+    from verl.trainer.ppo.score_centering import score_centering_ppo_loss
+
+    pair = engines(saved(tiny_model(), "llama"))
+    tail = distilling(loss_mode="forward_kl_topk_tail", use_policy_gradient=False, log_prob_min_clamp=None)
+    assert assert_same_update(pair, batch_of(rollouts(4), teacher=TOP_K, distillation_use_topk=True), tail)[0] < 0.75
+    data = batch_of(rollouts(4), teacher=TOP_K, score_centering=True)
+    data["rollout_topk_ids"], data["rollout_topk_log_probs"] = data.pop("teacher_ids"), data.pop("teacher_logprobs")
+    correction = RolloutCorrectionConfig(bypass_mode=True, loss_type="reinforce", rollout_is=None, score_centering=True)
+    policy_loss = configs.PolicyLossConfig(loss_mode="bypass_mode", rollout_correction=correction)
+    actor = configs.ActorConfig(strategy="fsdp2", rollout_n=4, use_dynamic_bsz=True, policy_loss=policy_loss)
+    with pytest.warns(UserWarning, match="score_centering"):
+        assert assert_same_update(pair, data, functools.partial(score_centering_ppo_loss, config=actor)) == [1, 1]
+    for engine in pair:  # its kernels are vLLM's, but the method that scores also runs without them
+        object.__setattr__(engine.engine_config, "batch_invariant", True)
+    with pytest.warns(UserWarning, match="batch_invariant"):
+        assert assert_same_update(pair, batch_of(rollouts(0)), ppo()) == [1, 1]
+
+
 def offloading():
     """The reference is always offloaded. On a CPU, FSDP's offloading runs but moves nothing, and verl's cannot run."""
     path, data = saved(tiny_model(tie_word_embeddings=True), "tied"), batch_of(rollouts(0))
@@ -183,6 +204,8 @@ def models():
             assert_same_scores(pair, data := with_pictures(model, kind, shown))
             assert assert_same_update(pair, data, ppo())[0] < 1.2
     pair = [engines(FOLDER / kind, use_remove_padding=packs)[0] for packs in (False, True)]  # verl replaces attention
+    assert_same_scores(pair, with_pictures(model, kind, [1, None, 2, 2]))
+    pair[1] = engines(FOLDER / kind, use_remove_padding=True, use_fused_kernels=True)[0]  # the defaults of verl 0.10
     assert_same_scores(pair, with_pictures(model, kind, [1, None, 2, 2]))
     with pytest.warns(UserWarning, match="not on the tree, because it does not attend"):
         pair = engines(saved(tiny_model("lfm2", layer_types=["conv"]), "conv"))

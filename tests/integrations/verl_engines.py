@@ -23,7 +23,8 @@ def engines(path, dtype="fp32", engine=None, strategy="fsdp2", **model):
     built = []
     for kind in (EngineRegistry.get_engine_cls("language_model", strategy), Stock):
         torch.manual_seed(0)
-        given = {"override_config": {"attn_implementation": "sdpa"}, "use_remove_padding": False, **model}
+        given = {"override_config": {"attn_implementation": "sdpa"}, "use_remove_padding": False}
+        given |= {"use_fused_kernels": False, **model}
         settings = {"use_torch_compile": False, "mixed_precision": {"param_dtype": dtype}, **(engine or {})}
         optimizer = {"optimizer": "SGD", "lr": 0.05, "weight_decay": 0.1, "total_training_steps": 9, "clip_grad": 1e9}
         one = kind(

@@ -13,6 +13,9 @@ from verl.utils import tensordict_utils, torch_functional
 from verl.workers.config import ActorConfig, DistillationConfig, DistillationLossConfig, FSDPEngineConfig
 from verl.workers.engine import EngineRegistry
 
+from grpo_jax.integrations.versions import is_at_least
+
+IS_0_10 = is_at_least("verl", "0.10")
 V = 97
 PROMPTS, RESPONSES = [3, 1, 5, 2], [6, 1, 2, 9]
 EACH = torch.tensor([0.5, 1, 2, 1.3])  # a temperature for each sample

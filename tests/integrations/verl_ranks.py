@@ -17,7 +17,7 @@ from processes import LIMIT_SECONDS
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
-from verl.models.mcore import model_forward_1f1b_overlap, model_forward_fused
+from verl.models.mcore import model_forward_fused
 from verl.models.transformers.monkey_patch import patch_forward_with_backends
 from verl.utils import ulysses
 from verl.utils.megatron import tensor_parallel
@@ -28,6 +28,7 @@ from verl_helpers import (
     EACH,
     EVERYTHING,
     FLOOR,
+    IS_0_10,
     V,
     as_float64,
     assert_near,
@@ -63,8 +64,7 @@ def summed(x, group=None):
 
 
 def check_modules_that_came_first_call_ours():
-    for module in (model_forward_fused, model_forward_1f1b_overlap):
-        assert module.linear_cross_entropy is adapter.linear_cross_entropy
+    assert model_forward_fused.linear_cross_entropy.__module__ == adapter.__name__
     for name in ("log_probs_from_logits", "entropy", "entropy_with_chunking"):
         assert getattr(transformer_impl, f"vocab_parallel_{name}").__module__ == adapter.__name__
 
@@ -126,7 +126,7 @@ class Model(torch.nn.Module):
     """An embedding and this rank's rows of a head, called as Megatron's `GPTModel` is, which needs a GPU."""
 
     pre_process = post_process = True
-    config = SimpleNamespace(fp8=None, sequence_parallel=True)
+    config = SimpleNamespace(fp8=None, fp4=None, sequence_parallel=True)
     _verl_fused_forward_mode = "hook"
 
     def __init__(self, embedding, weight):
@@ -150,6 +150,7 @@ class Model(torch.nn.Module):
 def forward_step(model, batch, processor=None, **settings):
     engine = object.__new__(transformer_impl.MegatronEngineWithLMHead)
     engine.engine_config, engine.enable_routing_replay = McoreEngineConfig(**settings), False
+    engine.tf_config = Model.config
     engine.model_config = SimpleNamespace(
         hf_config=SimpleNamespace(architectures=["LlamaForCausalLM"]),
         tokenizer=SimpleNamespace(pad_token_id=0),
@@ -179,6 +180,10 @@ def check_engine(batch, floor=FLOOR, **settings):
 
 def check_distillation():
     """verl's own method must meet the same float64 values, which shows that they follow its definitions."""
+    for packed in (True, False):
+        check_engine(micro_batch(EACH, calculate_sum_pi_squared=True), use_remove_padding=packed)
+    if IS_0_10:  # whose Megatron engine keeps its own distillation
+        return
     engine = transformer_impl.MegatronEngineWithLMHead
     ours = engine._lm_head_logits_processor
     for method, packed, floor in itertools.product([ours, ours.verl_function], [True, False], [FLOOR, None]):
@@ -187,7 +192,6 @@ def check_distillation():
             for more in ({"calculate_entropy": True}, {"distillation_only": True}):
                 check_engine(with_teacher(micro_batch(EACH, **DISTIL, **more)), floor, use_remove_padding=packed)
     for packed in (True, False):
-        check_engine(micro_batch(EACH, calculate_sum_pi_squared=True), use_remove_padding=packed)
         check_engine(with_teacher(micro_batch(EACH, **EVERYTHING)), use_remove_padding=packed)
     check_engine(with_teacher(micro_batch(**DISTIL, forced_max_seqlen=16)), use_remove_padding=False)
     check_engine(with_teacher(micro_batch(**DISTIL), count=60))  # more than a shard has
@@ -197,11 +201,11 @@ def check_distillation():
 
 
 def check_a_users_logits_processor():
-    def total(student_logits, data, data_format):
+    def total(student_logits, data, data_format, **_):
         return {"total": summed(student_logits.detach().sum(-1))}
 
     batch, embedding, weight = micro_batch(0.7, **DISTIL), torch.randn(V, 16), torch.randn(PADDED, 16)
-    with pytest.warns(UserWarning, match="a logits processor other than verl's, verl's own code"):
+    with pytest.warns(UserWarning, match="distillation_use_topk.*, verl's own code"):
         outputs = forward_step(Model(embedding, weight), batch, total)
     logits = embedding[batch["input_ids"].values()].double() @ weight.double().T / 0.7
     assert_near([outputs["total"].values()], [logits.sum(-1)])

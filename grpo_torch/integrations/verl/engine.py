@@ -16,7 +16,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from grpo_torch.integrations.verl.forwards import always_runs_its_tower, original_forwards, remember_forwards
 from grpo_torch.integrations.verl.losses import Traits, traits_of
-from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, loss_config_of
+from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, loss_config_of, only_verl_knows
 from grpo_torch.integrations.verl.rows import Row, UnfitBatchError, rows_of
 from grpo_torch.integrations.verl.scoring import Outputs, Scoring, Wanted
 from grpo_torch.integrations.verl.update import Source, Update, as_jagged
@@ -187,6 +187,8 @@ class TreeEngine(FSDPEngineWithLMHead):
                 raise UnfitBatchError("Ulysses splits each row between ranks")
             if self.model_config.enable_activation_offload:
                 raise UnfitBatchError("enable_activation_offload expects a backward pass after every forward pass")
+            if settings := only_verl_knows(self.engine_config, call.setting("score_centering")):
+                raise UnfitBatchError(f"{settings[0]} is on")
             steps = ((name, getattr(owner, name)) for name in _STEPS for owner in (self, FSDPEngineWithLMHead))
             if replaced := [name for name, method in steps if not _is_as_written(method)]:
                 raise UnfitBatchError(f"the engine's {replaced[0]} has been replaced")

@@ -9,7 +9,7 @@ from torch import Tensor
 from grpo_torch.integrations.verl.distillation import Teacher, check_teacher_ids
 from grpo_torch.integrations.verl.logits import MIN_TEMPERATURE, Logits
 from grpo_torch.integrations.verl.outputs import token_outputs
-from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, LossConfig, loss_config_of
+from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, LossConfig, loss_config_of, only_verl_knows
 from grpo_torch.integrations.verl.replacing import original, warn_left_to_verl
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ _KNOWN_OUTPUT_ARGS = {"input_ids_rmpad_rolled", "pad_size", "temperature", "temp
 
 
 class _Engine(Protocol):
+    engine_config: object
+
     def _gather_and_unpad_packed(self, tensor: Tensor, pad_size: Tensor | int) -> Tensor: ...
 
 
@@ -101,6 +103,7 @@ def prepare_model_outputs(
     """Takes the place of the engine's method of this name."""
     if not _is_set(micro_batch, "use_fused_kernels"):  # with which the model's head has scored the tokens already
         reasons = [f"the input {name}" for name in sorted(output_args.keys() - _KNOWN_OUTPUT_ARGS)]
+        reasons += only_verl_knows(self.engine_config, _is_set(micro_batch, "score_centering"))
         distillation = None
         if _is_set(micro_batch, "distillation_use_topk"):
             distillation = loss_config_of(logits_processor_func, "fsdp")

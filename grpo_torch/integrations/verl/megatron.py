@@ -24,7 +24,7 @@ class _EngineConfig(Protocol):
     entropy_from_logits_with_chunking: bool
 
 
-class _Engine(Protocol):
+class Engine(Protocol):
     engine_config: _EngineConfig
 
 
@@ -89,7 +89,7 @@ def _teacher(batch: "TensorDict", data_format: str, config: LossConfig) -> Teach
 
 
 def process_logits(
-    self: _Engine,
+    self: Engine,
     logits: Tensor,
     label: Tensor,
     temperature: Tensor,

@@ -1,4 +1,4 @@
-"""Recognises verl's own logits processor, the only one whose results we can compute without calling it."""
+"""Recognises the logits processor and the settings whose results we can compute without verl's code."""
 
 import functools
 import importlib
@@ -10,6 +10,12 @@ _ENGINES = {"fsdp": "fsdp", "fsdp2": "fsdp", "veomni": "fsdp", "megatron": "mega
 
 class LossConfig(Protocol):
     log_prob_min_clamp: float | None
+
+
+def only_verl_knows(engine_config: object, score_centering: bool) -> list[str]:
+    """The settings of verl 0.10 that are on. One needs the sampler's own kernels, and the other reads all logits."""
+    flags = {"batch_invariant": getattr(engine_config, "batch_invariant", False), "score_centering": score_centering}
+    return [name for name, is_on in flags.items() if is_on]
 
 
 def is_unpatched(module: str, name: str) -> bool:
