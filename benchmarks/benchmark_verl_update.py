@@ -3,7 +3,8 @@
     python benchmarks/benchmark_verl_update.py    # needs the `verl` extra
 
 The model has Qwen2.5-1.5B's shape and random weights. Lengths change at every step, and two steps are not timed.
-Without a GPU it runs toy shapes. The exit status is 1 if the gradients' norms disagree.
+Nor is one in which either engine compiles a kernel. Without a GPU it runs toy shapes. The exit status is 1 if the
+gradients' norms disagree.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton
 from tensordict import TensorDict
 from verl.utils import tensordict_utils
 from verl.workers import config as configs
@@ -25,6 +27,7 @@ from verl.workers.utils.losses import ppo_loss
 
 from contenders.verl_engine import PACKED_ATTENTION, Stock, jagged, stand_in_for_flash_attn, use_the_cpu
 from grpo_torch.integrations.verl.engine import TreeEngine
+from harness.timing import host_speed
 from workloads.models import random_model
 from workloads.rollouts import GPU, LONG_PROMPT, LONG_REASONING, REASONING, SHRINK, Workload, draw
 
@@ -71,8 +74,14 @@ def step(engine: BaseEngine, data: TensorDict, case: Case) -> float:
         return engine.train_batch(data, functools.partial(ppo_loss, config=actor))["metrics"]["grad_norm"]
 
 
-def measure(kind: type, folder: str, names: list[str], steps: int) -> dict[str, tuple[float, float, list[float]]]:
-    """Each case's time in ms, peak in MiB, and gradients' norms. With a learning rate of 0, the weights stay."""
+class Measured(NamedTuple):
+    steps_ms: np.ndarray  # NaN where a step is not timed
+    peak_mib: float
+    gradient_norms: list[float]
+
+
+def measure(kind: type, folder: str, names: list[str], steps: int) -> dict[str, Measured]:
+    """With a learning rate of 0, the weights stay."""
     gc.collect()
     attention = {"attn_implementation": PACKED_ATTENTION if GPU and kind is Stock else "sdpa"}
     engine = kind(
@@ -82,21 +91,19 @@ def measure(kind: type, folder: str, names: list[str], steps: int) -> dict[str, 
         None,
     )
     engine._build_model_optimizer()
-    found = {}
+    found, compiled = {}, list[object]()
+    triton.knobs.runtime.jit_post_compile_hook = lambda key, **_: compiled.append(key)
     for name in names:
         times, norms = [], []
         for seed in range(WARM_UP_STEPS + steps):
             if GPU and seed == WARM_UP_STEPS:
                 gc.collect()  # or the garbage of compiling could cost a timed step half a second
                 torch.cuda.reset_peak_memory_stats()
-            data, start = batch_of(CASES[name], seed), time.perf_counter()
+            data, known, start = batch_of(CASES[name], seed), len(compiled), time.perf_counter()
             norms.append(step(engine, data, CASES[name]))
-            times.append(1e3 * (time.perf_counter() - start))
-        found[name] = (
-            float(np.mean(times[WARM_UP_STEPS:])),
-            torch.cuda.max_memory_allocated() / 2**20 if GPU else 1,
-            norms,
-        )
+            is_timed = seed >= WARM_UP_STEPS and len(compiled) == known
+            times.append(1e3 * (time.perf_counter() - start) if is_timed else np.nan)
+        found[name] = Measured(np.array(times), torch.cuda.max_memory_allocated() / 2**20 if GPU else 1, norms)
     return found
 
 
@@ -113,8 +120,10 @@ def main() -> int:
         random_model(torch.bfloat16).save_pretrained(folder)
         stock, ours = (measure(kind, folder, arguments.cases, arguments.steps) for kind in (Stock, TreeEngine))
         torch.distributed.destroy_process_group()
+    print(host_speed())
     for name in arguments.cases:
-        (their_ms, their_peak, their_norms), (ms, peak, norms) = stock[name], ours[name]
+        (their_times, their_peak, their_norms), (times, peak, norms) = stock[name], ours[name]
+        their_ms, ms = (x[np.isfinite(times + their_times)].mean() for x in (their_times, times))
         gaps.append(np.abs(np.divide(norms, their_norms) - 1).max())
         misses = GPU and (round(ms / their_ms, 2) > CASES[name].target or peak > MEMORY_TARGET * their_peak)
         print(

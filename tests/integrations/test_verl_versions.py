@@ -76,15 +76,16 @@ def test_a_newer_version_keeps_its_methods_and_gets_our_functions(load_again, pr
     processor = megatron.MegatronEngineWithLMHead._lm_head_logits_processor.verl_function
     monkeypatch.setattr(megatron.MegatronEngineWithLMHead, "_lm_head_logits_processor", processor)
     pretend_installed("verl", "99.0")
-    (warning,) = load_again()
-    assert "verl 99.0 is newer" in warning
+    warning, *of_older_functions = load_again()
+    assert "verl 99.0 is newer" in warning and len(of_older_functions) == (0 if IS_0_10 else 2)
     assert ENGINE.prepare_model_outputs is adapter.verl_prepare_model_outputs
     assert megatron.MegatronEngineWithLMHead._lm_head_logits_processor is processor
     functions = kernel.linear_cross_entropy, transformer_impl.logprobs_from_logits, megatron.vocab_parallel_entropy
-    assert {function.__module__ for function in functions} == {adapter.__name__}
-    for packed in (True, False):
-        assert_engine_is_exact(make_engine(), micro_batch(use_remove_padding=packed, calculate_entropy=True))
-    assert_table_is_exact(ENGINE.prepare_model_outputs, make_engine(), with_teacher(micro_batch(**EVERYTHING)))
+    assert {function.__module__ for function in functions[len(of_older_functions) :]} == {adapter.__name__}
+    if IS_0_10:  # whose parameters a newer verl will have
+        for packed in (True, False):
+            assert_engine_is_exact(make_engine(), micro_batch(use_remove_padding=packed, calculate_entropy=True))
+        assert_table_is_exact(ENGINE.prepare_model_outputs, make_engine(), with_teacher(micro_batch(**EVERYTHING)))
 
 
 def test_internals_that_moved_are_left_with_a_warning(load_again, pretend_installed, monkeypatch):

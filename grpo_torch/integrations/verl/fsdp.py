@@ -115,6 +115,15 @@ def prepare_model_outputs(
     return original(prepare_model_outputs)(self, output, output_args, micro_batch, logits_processor_func)
 
 
-def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
-    """For a newer verl, whose own method calls this on logits that it has prepared."""
+def logprobs_from_logits(
+    logits: Tensor,
+    labels: Tensor,
+    inplace_backward: bool = True,
+    batch_invariant: bool = False,
+    temperature: Tensor | None = None,
+) -> Tensor:
+    """For a newer verl, whose method has already divided the logits by the temperature unless `batch_invariant`."""
+    if batch_invariant:
+        warn_left_to_verl(["batch_invariant"])
+        return original(logprobs_from_logits)(logits, labels, inplace_backward, batch_invariant, temperature)
     return Logits(logits).score(labels, overwrite=inplace_backward)["log_probs"]

@@ -73,9 +73,9 @@ class Scoring:
     backward_tokens: int = 0
 
     def read(self, rows: Sequence[Row], to_run: bool = False) -> ModelBatch:
-        """The pictures go to the device only `to_run`."""
+        """On the host, so that no pass waits for the one before. The pictures go to the device only `to_run`."""
         rows, model = rows or [_NO_ROW], self.model
-        ids, mask = (from_host(x[None], self.device) for x in (np.concatenate([x.ids for x in rows]), _scored(rows)))
+        ids, mask = (torch.from_numpy(x[None]) for x in (np.concatenate([x.ids for x in rows]), _scored(rows)))
         same = _same_pictures(rows)
         listed = [rows[number].pictures for number in sorted(set(same.tolist()))]
         inputs: dict[str, object] = {"output_router_logits": False} if model.reports_router_loss({}) else {}
@@ -84,7 +84,8 @@ class Scoring:
         if any(listed) and model.places_pictures:  # verl drops the types, once it has made its positions from them
             kinds = enumerate(model.placeholders.values(), 1)
             inputs["mm_token_type_ids"] = sum(kind * (ids == token) for kind, token in kinds)
-        return read_batch(model, ids, None, mask, inputs, np.cumsum([0, *(len(row.ids) for row in rows)]), same)
+        batch = read_batch(model, ids, None, mask, inputs, np.cumsum([0, *(len(row.ids) for row in rows)]), same)
+        return batch._replace(input_ids=from_host(ids.numpy(), self.device), device=self.device)
 
     def _teacher(self, rows: Sequence[Row], config: LossConfig) -> Teacher:
         names = "teacher_ids", "teacher_logprobs"

@@ -49,7 +49,7 @@ class Update:
     def __init__(self, engine: Engine, scoring: Scoring, own: list[Row], regrouping: Regrouping, budget: int) -> None:
         self.engine, self.scoring, self.own, self.regrouping = engine, scoring, own, regrouping
         self.rows, self.budget = regrouping.to_workers(own), Budget(budget, budget)
-        self.batch, self.table = scoring.read(self.rows), [RowOutputs() for _ in self.rows]
+        self.batch, self._kept = scoring.read(self.rows), list[tuple[Ints, Outputs]]()
 
     def _schedule(self, silent: Flags | None) -> tuple[list[Ints], list[Ints]]:
         """The silent and the live passes."""
@@ -63,17 +63,20 @@ class Update:
             outputs = self.scoring(rows)
         return rows, outputs
 
-    def _keep(self, numbers: Ints, rows: list[Row], outputs: Outputs) -> None:
-        for number, own in zip(numbers, by_row(rows, outputs), strict=True):
-            self.table[number] = own
+    def _keep(self, numbers: Ints, outputs: Outputs) -> None:
+        """On the device until all passes are queued, so that the host can run ahead of a backward pass."""
+        self._kept.append((numbers, {name: x.detach() for name, x in outputs.items()}))
 
     @torch.no_grad()
     def _only_score(self, passes: list[Ints]) -> None:
         for numbers in passes:
-            self._keep(numbers, *self._score(numbers))
+            self._keep(numbers, self._score(numbers)[1])
 
     def _from_the_table(self) -> Source:
-        table = self.regrouping.to_owners(self.table)
+        computed = dict[int, RowOutputs]()
+        for numbers, outputs in self._kept:
+            computed |= zip(numbers.tolist(), by_row([self.rows[n] for n in numbers], outputs), strict=True)
+        table = self.regrouping.to_owners([computed.get(number, {}) for number in range(len(self.rows))])
         return lambda numbers: end_to_end(
             [self.own[n] for n in numbers], [table[n] for n in numbers], self.scoring.device
         )
@@ -92,7 +95,7 @@ class Update:
                     self.engine.backward(batch_of(rows, data, self.scoring.device), as_jagged(rows, outputs))
                 else:
                     _nothing_of(outputs).backward()
-            self._keep(numbers, rows, outputs)
+            self._keep(numbers, outputs)
         return self.engine.judge(self._from_the_table(), True)
 
     def by_slopes(self) -> dict[str, Any]:
