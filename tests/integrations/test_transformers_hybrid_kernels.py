@@ -63,10 +63,5 @@ def test_a_row_has_the_same_bits_in_any_batch(model):
 def test_the_gradient(model, monkeypatch):
     with torch.autocast("cuda", torch.bfloat16):
         loss = our_loss(model, BATCH, layout="tree").loss
-    try:
-        loss.backward()
-    except RuntimeError as error:
-        if "3.7.1" not in str(error):
-            raise
-        pytest.skip("fla refuses its backward pass on this GPU with this Triton")
+    loss.backward()
     assert_gradients(gradients_of(model), in_float64(model, monkeypatch)[2], 0.1)
