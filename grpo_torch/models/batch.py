@@ -45,6 +45,7 @@ class ModelBatch(NamedTuple):
     unknown: tuple[str, ...] = ()  # those of the others that may refer to columns
     beyond_text: tuple[str, ...] = ()  # the inputs that a tree has no place for
     reaches: Ints | None = None  # with the caller's own positions: each row's greatest, plus 1
+    types_agree: bool = False  # every rank's batch is known to have the same token types
 
     @property
     def token_types(self) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ from vision_models import IMAGE, picture, vision_model
 
 from contenders.verl_engine import jagged, use_the_cpu
 from grpo_jax.semantics.tree.scheduler import Cost
-from grpo_torch.models import passes
+from grpo_torch.models import Wrapping, passes
 
 FIXED = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2}
 UNKNOWN_LOSS = "does not know this loss"
@@ -77,6 +77,16 @@ def updates():
     data["position_ids"] = jagged([x + (dist.get_rank() == 0) for x in data["position_ids"].unbind()])
     with pytest.warns(UserWarning, match="not on the tree, because its position_ids"):
         assert assert_same_update(pair, data, ppo()) == [1, 1]
+
+
+def collectives():
+    """Each one that the host waits for keeps it from queueing a pass during the one before."""
+    pair, counts = engines(saved(tiny_model(), "llama")), []
+    for budget in (1000, 1000, 100):
+        with mock.patch.object(Wrapping, "greatest", autospec=True, side_effect=Wrapping.greatest) as greatest:
+            assert_same_update(pair, batch_of(rollouts(0), max_token_len_per_gpu=budget), ppo())
+        counts.append(greatest.call_count)
+    assert counts[1] == counts[2] > 0, counts
 
 
 def losses():

@@ -85,7 +85,8 @@ class Scoring:
             kinds = enumerate(model.placeholders.values(), 1)
             inputs["mm_token_type_ids"] = sum(kind * (ids == token) for kind, token in kinds)
         batch = read_batch(model, ids, None, mask, inputs, np.cumsum([0, *(len(row.ids) for row in rows)]), same)
-        return batch._replace(input_ids=from_host(ids.numpy(), self.device), device=self.device)
+        on_device = from_host(ids.numpy(), self.device)
+        return batch._replace(input_ids=on_device, device=self.device, types_agree=not model.places_pictures)
 
     def _teacher(self, rows: Sequence[Row], config: LossConfig) -> Teacher:
         names = "teacher_ids", "teacher_logprobs"

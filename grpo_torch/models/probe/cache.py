@@ -184,7 +184,7 @@ def probed(model: Model, batch: ModelBatch, for_tree: bool, examples: Examples) 
             return
     with turn(model.inner, alone=True):
         known, own = look_up()
-        for conditions in _of_all_ranks(model, own):
+        for conditions in [own] if batch.types_agree else _of_all_ranks(model, own):  # which waits for the device
             if conditions not in known or not known[conditions].holds(model):
                 result = _probe(model, conditions, hooks := Hooks())
                 known[conditions] = Probed(result, hooks, hooks.acting(model.modules))
