@@ -82,10 +82,9 @@ def test_a_newer_version_keeps_its_methods_and_gets_our_functions(load_again, pr
     assert megatron.MegatronEngineWithLMHead._lm_head_logits_processor is processor
     functions = kernel.linear_cross_entropy, transformer_impl.logprobs_from_logits, megatron.vocab_parallel_entropy
     assert {function.__module__ for function in functions[len(of_older_functions) :]} == {adapter.__name__}
-    if IS_0_10:  # whose parameters a newer verl will have
-        for packed in (True, False):
-            assert_engine_is_exact(make_engine(), micro_batch(use_remove_padding=packed, calculate_entropy=True))
-        assert_table_is_exact(ENGINE.prepare_model_outputs, make_engine(), with_teacher(micro_batch(**EVERYTHING)))
+    for packed in (True, False):
+        assert_engine_is_exact(make_engine(), micro_batch(use_remove_padding=packed, calculate_entropy=True))
+    assert_table_is_exact(ENGINE.prepare_model_outputs, make_engine(), with_teacher(micro_batch(**EVERYTHING)))
 
 
 def test_internals_that_moved_are_left_with_a_warning(load_again, pretend_installed, monkeypatch):
@@ -121,7 +120,7 @@ def test_an_unknown_argument_reaches_verl(load_again, monkeypatch, pretend_insta
         return bias
 
     monkeypatch.setattr(kernel, "linear_cross_entropy", with_bias)
-    assert not any("linear_cross_entropy" in message for message in load_again())
+    assert ["_lm_head_logits_processor to verl" in message for message in load_again()] == [True] * IS_0_10
     assert kernel.linear_cross_entropy(*HEAD)[0].exp().tolist() == pytest.approx([0.2] * 3)
     with pytest.warns(UserWarning, match="the argument bias, verl's own code"):
         assert kernel.linear_cross_entropy(*HEAD, bias="by name") == "by name"

@@ -17,7 +17,6 @@ from processes import LIMIT_SECONDS
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
-from verl.models.mcore import model_forward_fused
 from verl.models.transformers.monkey_patch import patch_forward_with_backends
 from verl.utils import ulysses
 from verl.utils.megatron import tensor_parallel
@@ -44,6 +43,10 @@ from verl_helpers import (
     with_teacher,
 )
 
+FUSED_FORWARDS = [
+    importlib.import_module(f"verl.models.mcore.model_forward_{name}")
+    for name in (["fused"] if IS_0_10 else ["fused", "1f1b_overlap"])
+]
 adapter = importlib.import_module("grpo_torch.integrations.verl")
 
 PADDED = V + 1  # its halves are odd
@@ -64,7 +67,10 @@ def summed(x, group=None):
 
 
 def check_modules_that_came_first_call_ours():
-    assert model_forward_fused.linear_cross_entropy.__module__ == adapter.__name__
+    installed = sys.modules["verl.utils.kernel.linear_cross_entropy"].linear_cross_entropy
+    assert installed.__module__ == adapter.__name__
+    for module in FUSED_FORWARDS:
+        assert module.linear_cross_entropy is installed
     for name in ("log_probs_from_logits", "entropy", "entropy_with_chunking"):
         assert getattr(transformer_impl, f"vocab_parallel_{name}").__module__ == adapter.__name__
 
@@ -205,7 +211,8 @@ def check_a_users_logits_processor():
         return {"total": summed(student_logits.detach().sum(-1))}
 
     batch, embedding, weight = micro_batch(0.7, **DISTIL), torch.randn(V, 16), torch.randn(PADDED, 16)
-    with pytest.warns(UserWarning, match="distillation_use_topk.*, verl's own code"):
+    cause = "With distillation_use_topk" if IS_0_10 else "a logits processor other than verl's"
+    with pytest.warns(UserWarning, match=f"{cause}, verl's own code"):
         outputs = forward_step(Model(embedding, weight), batch, total)
     logits = embedding[batch["input_ids"].values()].double() @ weight.double().T / 0.7
     assert_near([outputs["total"].values()], [logits.sum(-1)])
