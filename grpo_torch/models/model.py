@@ -87,6 +87,11 @@ class Model:
         return any(x.requires_grad and not x.is_inference() for x in self.outer.parameters())
 
     @functools.cached_property
+    def class_names(self) -> frozenset[str]:
+        """Of all its modules, with their base classes."""
+        return frozenset(base.__name__ for kind in set(map(type, self.modules)) for base in kind.__mro__)
+
+    @functools.cached_property
     def places_pictures(self) -> nn.Module | None:
         """The module that computes its positions, if a picture's tokens do not count one each."""
         return next((module for module in self.modules if hasattr(type(module), "get_rope_index")), None)

@@ -46,18 +46,14 @@ def _groups_of(wrapper: nn.Module) -> list["dist.ProcessGroup"] | None:
 
 def needs_every_backward(model: Model) -> bool:
     """With mixed precision, FSDP1 does not reduce its gradients after a forward pass whose graph was dropped."""
-    return (
-        dist.is_available()
-        and dist.is_initialized()
-        and any(_is_a(x, "FullyShardedDataParallel") for x in model.modules)
-    )
+    return "FullyShardedDataParallel" in model.class_names
 
 
 def is_sharded(model: Model) -> bool:
     """Whether FSDP or ZeRO-3 may hold a layer's weight only while that layer runs."""
     if not (dist.is_available() and dist.is_initialized()):
         return False
-    by_fsdp = any(_is_a(x, "FSDPModule") or _is_a(x, "FullyShardedDataParallel") for x in model.modules)
+    by_fsdp = not model.class_names.isdisjoint(("FSDPModule", "FullyShardedDataParallel"))
     return by_fsdp or any(hasattr(parameter, "ds_id") for parameter in model.inner.parameters())
 
 

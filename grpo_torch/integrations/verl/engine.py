@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from grpo_torch.integrations.verl.forwards import always_runs_its_tower, original_forwards, remember_forwards
 from grpo_torch.integrations.verl.losses import Traits, traits_of
 from grpo_torch.integrations.verl.processor import UNKNOWN_PROCESSOR, loss_config_of, only_verl_knows
-from grpo_torch.integrations.verl.rows import Row, UnfitBatchError, rows_of
+from grpo_torch.integrations.verl.rows import Row, UnfitBatchError, batch_of, rows_of, settings_of
 from grpo_torch.integrations.verl.scoring import Outputs, Scoring, Wanted
 from grpo_torch.integrations.verl.update import Source, Update, as_jagged
 from grpo_torch.models import FORWARD_SHARE, Model, Regrouping, Sketches, Wrapping, layout_of, probe_model
@@ -25,6 +25,7 @@ from grpo_torch.models import FORWARD_SHARE, Model, Regrouping, Sketches, Wrappi
 LossFunction = Callable[..., tuple[Tensor, dict[str, Any]]] | None
 
 _ROW_NUMBER = "grpo_row"  # a column that follows the rows into verl's micro-batches
+_FOR_THE_LOOP = "input_ids", "loss_mask"  # by which verl cuts its micro-batches, and counts their tokens
 _SHARES = "computed_tokens/forward", "computed_tokens/backward"
 _STEPS = "prepare_model_inputs", "prepare_model_outputs", "forward_step"  # which the tree does not call
 
@@ -51,7 +52,9 @@ class _Call:
         self.group = engine.get_data_parallel_group()
         self.traits: Traits = traits_of(loss_function)
         self.keeps_outputs = forward_only or self.setting("return_model_output")
+        self.by_pass = self.traits.is_a_sum_over_rows and not forward_only  # each pass has a loss of its own
         self.own: list[Row] = []
+        self.counts: dict[str, int] = {}  # over all ranks
 
     def setting(self, name: str, default: object = False) -> Any:
         return tensordict_utils.get_non_tensor_data(self.data, name, default)
@@ -64,24 +67,33 @@ class _Call:
         return self.engine._gradient_sync_context(is_last_micro_batch=is_last)
 
     def _loss(self, batch: TensorDict, outputs: Outputs) -> tuple[Tensor, dict[str, Any]]:
-        if self.loss_function is None:
-            return torch.ones(()), {}
+        assert self.loss_function is not None
         with self.autocast():
             return self.loss_function(model_output=outputs, data=batch, dp_group=self.group)
 
-    def backward(self, batch: TensorDict, outputs: Outputs) -> None:
-        loss, scaler = self._loss(batch, outputs)[0], self.engine.scaler
+    def _batch_of(self, rows: Sequence[Row]) -> TensorDict:
+        return batch_of(rows, self.data, self.device, self.counts)
+
+    def backward(self, rows: Sequence[Row], outputs: Outputs) -> None:
+        loss, scaler = self._loss(self._batch_of(rows), outputs)[0], self.engine.scaler
         (loss if scaler is None else scaler.scale(loss)).backward()
 
     def _step(self, source: Source, micro_batch: TensorDict) -> tuple[Tensor, dict[str, Any]]:
         numbers = np.array(micro_batch[_ROW_NUMBER].tolist(), np.int64)
-        outputs = as_jagged([self.own[number] for number in numbers], source(numbers))
-        loss, metrics = self._loss(micro_batch if self.loss_function is None else micro_batch.to(self.device), outputs)
+        rows = [self.own[number] for number in numbers]
+        outputs = as_jagged(rows, source(numbers))
+        if self.loss_function is None:
+            loss, metrics = torch.ones(()), dict[str, Any]()
+        else:
+            loss, metrics = self._loss(self._batch_of(rows) if self.by_pass else micro_batch.to(self.device), outputs)
         kept = {name: x.detach() for name, x in outputs.items() if self.keeps_outputs}
         return loss, {"model_output": kept, "loss": loss.item(), "metrics": metrics}
 
     def judge(self, source: Source, forward_only: bool) -> dict[str, Any]:
-        numbered = self.data.copy().set(_ROW_NUMBER, torch.arange(len(self.data), device=self.data.device))
+        """The device is idle while verl cuts each column into micro-batches, so it gets only those that are read."""
+        reads_columns = self.loss_function is not None and not self.by_pass
+        data = self.data.copy() if reads_columns else self.data.select(*_FOR_THE_LOOP, *settings_of(self.data))
+        numbered = data.set(_ROW_NUMBER, torch.arange(len(data), device=data.device))
         self.engine.in_place_of_the_model = functools.partial(self._step, source)
         try:
             return FSDPEngineWithLMHead.forward_backward_batch(self.engine, numbered, self.loss_function, forward_only)  # type: ignore[arg-type,return-value]
@@ -97,7 +109,7 @@ class _Call:
 
     def _reports(self, model: Model) -> list[_Report]:
         """Of all ranks, which all leave the tree if one must."""
-        by_pass, obstacle = self.traits.is_a_sum_over_rows and not self.forward_only, None
+        by_pass, obstacle = self.by_pass, None
         try:
             self.own = rows_of(model, self.data, self.traits.reads_prompts, by_pass)
         except UnfitBatchError as error:
@@ -155,9 +167,9 @@ class _Call:
                 "twice, or shares prompts only within a micro-batch, which saves less."
             )
             return update.by_micro_batches if stays else update.by_slopes
-        counts = {"batch_num_tokens": sum(report.tokens for report in reports), "dp_size": self.group.size()}
-        data = tensordict_utils.assign_non_tensor(self.data.copy(), sp_size=1, **counts)
-        return functools.partial(update.pass_by_pass, data, self.traits.needs_an_advantage)
+        tokens = sum(report.tokens for report in reports)
+        self.counts = {"batch_num_tokens": tokens, "dp_size": self.group.size(), "sp_size": 1}
+        return functools.partial(update.pass_by_pass, self.traits.needs_an_advantage)
 
 
 class TreeEngine(FSDPEngineWithLMHead):
@@ -207,9 +219,8 @@ class TreeEngine(FSDPEngineWithLMHead):
         else:
             tokens = sum(len(row.ids) for row in call.own)
             shares = call.scoring.tokens / tokens, call.scoring.backward_tokens / tokens
-            for parameter in (
-                self.module.parameters() if not forward_only and always_runs_its_tower(self.module) else ()
-            ):
+            fills_gradients = not forward_only and always_runs_its_tower(call.scoring.model.modules)
+            for parameter in self.module.parameters() if fills_gradients else ():
                 if parameter.requires_grad and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
         if result["metrics"]:  # a trainer whose loss has none expects only numbers here

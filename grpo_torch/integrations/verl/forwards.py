@@ -5,7 +5,7 @@ The tree needs neither, and follows transformers' own code. So that is put back 
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
 
@@ -37,6 +37,6 @@ def original_forwards() -> Iterator[None]:
             kind.forward = forward  # type: ignore[attr-defined]
 
 
-def always_runs_its_tower(model: nn.Module) -> bool:
+def always_runs_its_tower(modules: Iterable[nn.Module]) -> bool:
     """verl's forward for a vision model gives the tower a gradient of zeros in a batch without images."""
-    return any(_is_verls(type(module).forward) and hasattr(module, "visual") for module in model.modules())
+    return any(_is_verls(type(module).forward) and hasattr(module, "visual") for module in modules)

@@ -17,6 +17,7 @@ _BY_RESPONSE = ("response_mask", "advantages", "old_log_probs", "ref_log_prob", 
 _BY_TOKEN = ("teacher_ids", "teacher_logprobs")
 _FOR_COUNTING = "images_seqlens"  # verl's count of operations reads it, and no model does
 _SAMPLES = 61  # of a picture's values, by which the ranks tell it from others
+_HOST = torch.device("cpu")
 
 
 class UnfitBatchError(Exception):
@@ -114,13 +115,24 @@ def rows_of(model: Model, data: TensorDict, with_prompts: bool, with_fields: boo
     ]
 
 
-def batch_of(rows: Sequence[Row], like: TensorDict, device: torch.device) -> TensorDict:
-    """What verl's own losses read of these rows, with the settings of `like`."""
-    tensors: dict[str, Any] = {}
-    for name in rows[0].fields:
-        values = jagged([row.fields[name] for row in rows], device).to(like[name].dtype)
-        tensors[name] = torch.nested.to_padded_tensor(values, 0) if name in _BY_RESPONSE else values
-    tensors["prompts"] = jagged([row.ids[: row.prompt] for row in rows], device)
-    tensors["responses"] = jagged([row.ids[row.prompt :] for row in rows], device)
-    settings: Mapping[str, Any] = {name: x.data for name, x in like.items() if isinstance(x, NonTensorData)}
-    return tensordict_utils.get_tensordict(tensors, {**settings, "max_response_len": -1})
+def _padded(rows: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    lengths = np.array(list(map(len, rows)))
+    values = np.zeros((len(rows), lengths.max()), rows[0].dtype)
+    values[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(rows)
+    return from_host(values, device)
+
+
+def settings_of(data: TensorDict) -> dict[str, Any]:
+    return {name: x.data for name, x in data.items() if isinstance(x, NonTensorData)}
+
+
+def batch_of(rows: Sequence[Row], like: TensorDict, device: torch.device, counts: Mapping[str, int]) -> TensorDict:
+    """What verl's own losses read of these rows, with the dtypes and settings of `like`."""
+    tensors: dict[str, Any] = {
+        name: (_padded if name in _BY_RESPONSE else jagged)([x.fields[name] for x in rows], device).to(like[name].dtype)
+        for name in rows[0].fields
+    }
+    # A loss only slices by their lengths, which on a device would cost several syncs for each row.
+    tensors["prompts"] = jagged([row.ids[: row.prompt] for row in rows], _HOST)
+    tensors["responses"] = jagged([row.ids[row.prompt :] for row in rows], _HOST)
+    return tensordict_utils.get_tensordict(tensors, {**settings_of(like), **counts, "max_response_len": -1})

@@ -10,10 +10,9 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
-from grpo_torch.integrations.verl.rows import Row, batch_of
+from grpo_torch.integrations.verl.rows import Row
 from grpo_torch.integrations.verl.scoring import Outputs, RowOutputs, Scoring, by_row, end_to_end
 from grpo_torch.models import Budget, Flags, Ints, Regrouping, from_host, schedule_rows
 
@@ -26,7 +25,7 @@ class Engine(Protocol):
 
     def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[object]: ...
 
-    def backward(self, batch: TensorDict, outputs: Outputs) -> None:
+    def backward(self, rows: Sequence[Row], outputs: Outputs) -> None:
         """Of the loss."""
 
     def judge(self, source: Source, forward_only: bool) -> dict[str, Any]:
@@ -85,14 +84,14 @@ class Update:
         self._only_score(self._schedule(None)[1])
         return self.engine.judge(self._from_the_table(), True)
 
-    def pass_by_pass(self, data: TensorDict, skips_silent_rows: bool) -> dict[str, Any]:
+    def pass_by_pass(self, skips_silent_rows: bool) -> dict[str, Any]:
         silent, live = self._schedule(np.array([x.is_silent for x in self.rows], bool) if skips_silent_rows else None)
         self._only_score(silent)
         for count, numbers in enumerate(live, 1):
             with self.engine.accumulating(count == len(live)):
                 rows, outputs = self._score(numbers)
                 if any(row.fields["response_mask"].any() for row in rows):
-                    self.engine.backward(batch_of(rows, data, self.scoring.device), as_jagged(rows, outputs))
+                    self.engine.backward(rows, as_jagged(rows, outputs))
                 else:
                     _nothing_of(outputs).backward()
             self._keep(numbers, outputs)

@@ -163,7 +163,7 @@ def _of_all_ranks(model: Model, own: Conditions) -> list[Conditions]:
 
 def _only_reads(model: Model, found: Probed) -> bool:
     """Whether a call would neither probe the model nor change it."""
-    changes = model.rotary_limit is not None or found.result.harmed_without_gradient or is_sharded(model)
+    changes = model.rotary_limit is not None or found.result.harmed_without_gradient
     return not changes and found.has_run and found.hooks.knows(model.modules) and found.holds(model)
 
 
@@ -177,11 +177,12 @@ def probed(model: Model, batch: ModelBatch, for_tree: bool, examples: Examples) 
         known = cache_of(model).probed.setdefault(_structure(model), {})
         return known, _conditions(model, batch, for_tree, known)
 
-    with turn(model.inner, alone=False):
-        known, own = look_up()
-        if own in known and _only_reads(model, known[own]) and not known[own].result.unprobed(examples):
-            yield known[own]
-            return
+    if not is_sharded(model):  # or each pass changes it, by gathering its weights
+        with turn(model.inner, alone=False):
+            known, own = look_up()
+            if own in known and _only_reads(model, known[own]) and not known[own].result.unprobed(examples):
+                yield known[own]
+                return
     with turn(model.inner, alone=True):
         known, own = look_up()
         for conditions in [own] if batch.types_agree else _of_all_ranks(model, own):  # which waits for the device
