@@ -65,6 +65,11 @@ class PassTree:
         branches = Branches(np.arange(rows), np.zeros(rows, np.int64), np.full(rows, width))
         return cls(branches, branches.paths(), device, implementation)
 
+    @property
+    def has_gathered_keys(self) -> bool:
+        """In any layer so far, as all attention but the kernels' does."""
+        return any(paths_of(schedule).were_gathered for schedule in (self.schedule, *self._copies.values()))
+
     def schedule_on(self, device: torch.device) -> Schedule[Tensor]:
         """A model's layers may lie on several devices."""
         if device == self.schedule.ends.device:

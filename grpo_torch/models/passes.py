@@ -123,7 +123,7 @@ class Passes:
         if not self.is_tree:
             return padded
         repeated = max((_REPEATED[mixer.route.way] for mixer in self.probe.mixers), default=0)
-        tree = TreePacker(self.batch.keyed_rows, self.lengths, budget, repeated)
+        tree = TreePacker(self.batch.keyed_rows, self.lengths, budget, repeated, self.probe.gathers_keys)
         return MixedPacker(tree, padded, self.cost) if by_length and repeated == math.inf else tree
 
     def _schedule(

@@ -71,6 +71,10 @@ class Paths:
         self._paths, self._device, self._rectangles = paths, device, dict[int | None, Rectangles]()
         self.size = int(self._branches.stop.max(initial=0))
 
+    @property
+    def were_gathered(self) -> bool:
+        return bool(self._rectangles)
+
     def rectangles(self, implementation: str) -> Rectangles:
         """`implementation` is transformers' name for the attention function."""
         if (per_doubling := _SIZES_PER_DOUBLING.get(implementation)) not in self._rectangles:

@@ -22,7 +22,7 @@ from tiny_models import assert_right
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from grpo_torch.models import attention
+from grpo_torch.models import Budget, Model, attention, read_batch, schedule_rows
 
 
 @pytest.fixture
@@ -65,6 +65,12 @@ def test_which_attention_takes_the_kernels(kernel_calls, kind, layout):
     assert set(kernel_calls) == (set() if is_eager and layout == "padded" else {(kind == "gemma2", kind == "gpt_oss")})
 
 
+def passes_in_a_budget_of_the_distinct_tokens(module):
+    groups, model = make_groups(prompts=(64, 64), samples=4), Model(module)
+    batch = read_batch(model, groups["input_ids"], groups["attention_mask"], groups["completion_mask"])
+    return len(schedule_rows(model, batch, Budget(128 + int(groups["completion_mask"].sum()))).live)
+
+
 def test_the_kernels_themselves_in_a_model(monkeypatch, request):
     if DEVICE == "cpu" and "TRITON_INTERPRET" not in os.environ:  # which must be set before Triton is imported
         command = [
@@ -82,6 +88,13 @@ def test_the_kernels_themselves_in_a_model(monkeypatch, request):
         model = tiny_model(kind).train()
         model.gradient_checkpointing_enable()
         assert_right_in_half_precision(model, "tree")
+        with torch.autocast(DEVICE, torch.float16):
+            assert passes_in_a_budget_of_the_distinct_tokens(model) == 1
+
+
+def test_keys_that_are_gathered_count_towards_a_budget(monkeypatch):
+    monkeypatch.setattr(attention, "attend", functools.partial(attention.attend, backend="native"))
+    assert passes_in_a_budget_of_the_distinct_tokens(tiny_model("qwen2")) == 2
 
 
 def test_a_cap_that_the_models_attention_ignores_is_left_out(kernel_calls, monkeypatch):

@@ -49,11 +49,14 @@ class TreePacker:
     """In sorted order, a prompt's samples are neighbours, and so are prompts that begin alike.
 
     Some layers compute `repeated` tokens of each row's shared prefix again. If that is all of it, they also pad the
-    rows.
+    rows. Attention that `gathers_keys` holds a copy of that prefix's keys and values for each row.
     """
 
-    def __init__(self, rows: TextRows, lengths: Ints, budget: Budget, repeated: float = 0) -> None:
-        self.rows, self.lengths, self.budget, self.repeated = rows, lengths, budget, repeated
+    def __init__(
+        self, rows: TextRows, lengths: Ints, budget: Budget, repeated: float = 0, gathers_keys: bool = True
+    ) -> None:
+        self.rows, self.lengths, self.budget = rows, lengths, budget
+        self.repeated, self.gathers_keys = repeated, gathers_keys
 
     @functools.cached_property
     def _sorted(self) -> Branches:
@@ -70,7 +73,8 @@ class TreePacker:
         if not len(chosen) or (budget.tokens == math.inf and least <= 1):
             return _filled([chosen] if len(chosen) else [], least)
         branches = self._sorted.only(chosen)
-        again = np.maximum(branches.shared // _KEYS_PER_TOKEN, np.minimum(branches.shared, self.repeated))
+        for_keys = branches.shared // _KEYS_PER_TOKEN if self.gathers_keys else 0
+        again = np.maximum(for_keys, np.minimum(branches.shared, self.repeated))
         taken = offsets_of(branches.own + again.astype(np.int64))
         scored = offsets_of(self.rows.scored_counts[branches.rows])
         tokens_per_logit = 0 if budget.scored_tokens == math.inf else budget.tokens / max(budget.scored_tokens, 1)

@@ -38,6 +38,7 @@ class ProbeResult(NamedTuple):
     harmed_without_gradient: bool = False  # such a pass leaves a change, as by repacking weights for inference
     raised: bool = False
     mixers: tuple[Mixer, ...] = ()
+    gathers_keys: bool = True  # on the tree, its attention copies each row's keys
     with_pictures: tuple[tuple[frozenset[str], str | None], ...] = ()  # the obstacle for each example's inputs
 
     def obstacle_with(self, examples: Examples) -> str | None:
@@ -90,7 +91,9 @@ def _probe(model: Model, conditions: Conditions, hooks: Hooks) -> ProbeResult:
                 return result._replace(obstacle="its rotary frequencies depend on the longest row of a pass")
             fit = check_tree(prober, hooks.is_running) if conditions.for_tree else TreeFit()
             padding = PADDING_MATTERS if fit.padding_matters else result.padding
-            return result._replace(obstacle=fit.obstacle, mixers=fit.mixers, padding=padding)
+            return result._replace(
+                obstacle=fit.obstacle, mixers=fit.mixers, padding=padding, gathers_keys=fit.gathers_keys
+            )
         except Exception as error:  # whatever the model raises on a real batch still reaches the caller
             return result._replace(obstacle=_failure(error), raised=True)
 

@@ -23,6 +23,7 @@ class TreeFit(NamedTuple):
     obstacle: str | None = None
     mixers: tuple[Mixer, ...] = ()
     padding_matters: bool = False  # on longer rows than the other checks have
+    gathers_keys: bool = True
 
 
 class _Before(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from grpo_jax.semantics.records import present
 from grpo_jax.semantics.tree.builder import Flags, Ints
 from grpo_torch.arrays import from_host
 from grpo_torch.models.batch import ModelBatch
@@ -68,11 +69,12 @@ def check_tree(prober: Prober, in_hook: Callable[[], bool]) -> TreeFit:
     wanted = prober.run(padded := padded_pass(batch, everyone, int(lengths.max()), {}))
     tree = tree_pass(batch, everyone, lengths, prober.model.implementation, wanted.aux_loss is not None)
     check = functools.partial(_obstacle, prober, batch, padded, wanted, in_hook)
-    if (obstacle := check(tree)) is None:
-        return TreeFit()
-    with _poisoning(prober, batch, tree):
-        fit = find_mixers(prober, tree, MixingWatch(tree.size, tree.inputs, in_hook))
-    return fit._replace(obstacle=check(with_mixers(tree, fit.mixers, 0)) if fit.mixers else fit.obstacle or obstacle)
+    fit = TreeFit()
+    if (obstacle := check(tree)) is not None:
+        with _poisoning(prober, batch, tree):
+            fit = find_mixers(prober, tree, MixingWatch(tree.size, tree.inputs, in_hook))
+        obstacle = check(with_mixers(tree, fit.mixers, 0)) if fit.mixers else fit.obstacle or obstacle
+    return fit._replace(obstacle=obstacle, gathers_keys=present(tree.tree).has_gathered_keys)
 
 
 def _obstacle(
