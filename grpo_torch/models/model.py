@@ -83,6 +83,11 @@ class Model:
         return [x for name, x in given if type(x) is int and name.endswith(_SPECIAL) and not name.startswith(_TEXT)]
 
     @property
+    def attended_per_token(self) -> int:
+        """A layer has 24·width² operations for each token, and 2·width for each pair of a row's tokens."""
+        return 12 * (self.width or 1024)
+
+    @property
     def is_trained(self) -> bool:
         return any(x.requires_grad and not x.is_inference() for x in self.outer.parameters())
 

@@ -63,7 +63,8 @@ def choose_layout(
 def cost_of(model: Model, device: torch.device, is_plain: bool) -> Cost:
     if device.type == "cpu":
         return Cost(_LEAST_TOKENS_ON_A_CPU, always_splits=True)
-    return Cost((_WORK_OF_QUEUEING if is_plain else _WORK_OF_QUEUEING_A_HYBRID) / (model.width or 1024) ** 2)
+    queueing = _WORK_OF_QUEUEING if is_plain else _WORK_OF_QUEUEING_A_HYBRID
+    return Cost(queueing / (model.width or 1024) ** 2, attended_per_token=model.attended_per_token)
 
 
 class Passes:
@@ -123,7 +124,7 @@ class Passes:
         if not self.is_tree:
             return padded
         repeated = max((_REPEATED[mixer.route.way] for mixer in self.probe.mixers), default=0)
-        tree = TreePacker(self.batch.keyed_rows, self.lengths, budget, repeated, self.probe.gathers_keys)
+        tree = TreePacker(self.batch.keyed_rows, self.lengths, budget, self.cost, repeated, self.probe.gathers_keys)
         return MixedPacker(tree, padded, self.cost) if by_length and repeated == math.inf else tree
 
     def _schedule(

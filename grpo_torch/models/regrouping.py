@@ -16,8 +16,6 @@ from grpo_torch.models.model import Model
 
 T = TypeVar("T")
 
-_ATTENDED_PER_WIDTH = 12  # a layer has 24·width² operations for each token, and 2·width for each pair of a row's tokens
-
 
 def _exchanged(parcels: list[list[T]], group: "dist.ProcessGroup", device: torch.device) -> list[list[T]]:
     """Parcel r goes to rank r. A rank's own stays as it is."""
@@ -64,7 +62,7 @@ class Regrouping(NamedTuple):
         least_gain: float = LEAST_GAIN,
     ) -> "Regrouping":
         owners = np.arange(len(of_ranks)).repeat([len(own.lengths) for own in of_ranks])
-        dealt = deal_to_ranks(of_ranks, _ATTENDED_PER_WIDTH * (model.width or 1024), least_gain)
+        dealt = deal_to_ranks(of_ranks, model.attended_per_token, least_gain)
         return cls(group, device, owners, *dealt)
 
     def _moved(self, items: Sequence[T], sources: Ints, targets: Ints) -> list[T]:

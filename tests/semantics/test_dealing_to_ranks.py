@@ -39,6 +39,13 @@ def test_rows_stay_where_nothing_is_gained():
     assert dealt(rows, 3).tolist() == [0] * 4 + [1] * 4 + [2] * 4
 
 
+def test_rows_stay_where_less_work_would_take_more_passes():
+    """Each long row alone would be less work than the first rank has, but leave the last one 23,000 tokens."""
+    lengths = [16_000, 3000, 1000, 16_000, 3000, 1000, 5000, 5000, 5000]
+    rows = [np.full(length, row) for row, length in enumerate(lengths)]
+    assert dealt(rows, 3).tolist() == [0] * 3 + [1] * 3 + [2] * 3
+
+
 def test_each_picture_s_rows_meet_although_all_have_the_same_prompt():
     rows, salts = [np.append(np.arange(500), [row] * 10) for row in range(16)], np.arange(16) % 4
     assert [len(set(dealt(rows, 4, salts)[salts == salt])) for salt in range(4)] == [1] * 4

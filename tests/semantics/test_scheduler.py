@@ -38,10 +38,43 @@ def test_trees_hold_each_row_once_within_the_budget(seed):
     rows, _ = random_rows(seed, 30)
     offsets, none = offsets_of([len(row) for row in rows]), np.zeros(0, int)
     text = TextRows(np.concatenate(rows), offsets, none, none, np.zeros_like(offsets), none)
-    packer = TreePacker(text, text.lengths, Budget(tokens=15))
+    packer = TreePacker(text, text.lengths, Budget(tokens=15), GPU)
     passes = packer.passes(np.arange(30), 2)
     assert sorted(np.concatenate(passes)) == list(range(30))
     assert all(packer.size(each) == distinct_prefixes([rows[row] for row in each]) <= 15 for each in passes)
+
+
+def groups_of(prompt, completions, budget):
+    """Of four rows each."""
+    rows = [np.array([row // 4] * prompt + [row] * length) for row, length in enumerate(completions)]
+    offsets, none = offsets_of([len(row) for row in rows]), np.zeros(0, int)
+    text = TextRows(np.concatenate(rows), offsets, none, none, np.zeros_like(offsets), none)
+    return TreePacker(text, text.lengths, budget, GPU, gathers_keys=False)
+
+
+def test_long_rows_are_packed_by_length_unless_their_prompt_is_worth_more():
+    completions, rows = [2000, 15000, 1000, 14000, 9000, 8000, 7000, 8000], np.arange(8)
+    packer = groups_of(100, completions, Budget(tokens=16200))
+    assert sorted(x.tolist() for x in packer.passes(rows, 1)) == [[0, 3], [1, 2], [4, 6], [5, 7]]
+    packer = groups_of(4000, [1000, 2000, 3000, 4000] * 2, Budget(tokens=16200))
+    assert [x.tolist() for x in packer.passes(rows, 1)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_pass_of_one_long_row_is_more_work_than_as_many_tokens_in_short_ones():
+    packer = groups_of(1, [15000, 5300, 5300, 5300], Budget(tokens=16000))
+    packer.cost = Cost(4000, attended_per_token=18_000)
+    assert [x.tolist() for x in packer.passes(np.arange(4), 1)] == [[1, 2, 3], [0]]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_long_rows_make_as_many_passes_as_were_agreed_in_ascending_size(seed):
+    completions = np.random.default_rng(seed).lognormal(np.log(600), 0.6, 16).astype(int)
+    packer, rows = groups_of(20, completions, Budget(tokens=1600)), np.arange(16)
+    for least in range(len(packer.passes(rows, 1)), 19):
+        passes = packer.passes(rows, least)
+        sizes = [packer.size(each) for each in passes]
+        assert len(passes) == least and sorted(np.concatenate(passes)) == list(rows) and sizes == sorted(sizes)
+        assert all(size <= 1600 or len(each) == 1 for size, each in zip(sizes, passes, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -74,7 +107,7 @@ def mixed(prompt, longest, seed, budget):
     rows = [np.append(own, rng.integers(100, size=1 + int(longest * rng.random() ** 3))) for own in prompts]
     offsets, none = offsets_of([len(row) for row in rows]), np.zeros(0, int)
     text = TextRows(np.concatenate(rows), offsets, none, none, np.zeros_like(offsets), none)
-    return MixedPacker(TreePacker(text, text.lengths, budget, np.inf), padded(text.lengths, budget), GPU)
+    return MixedPacker(TreePacker(text, text.lengths, budget, GPU, np.inf), padded(text.lengths, budget), GPU)
 
 
 @pytest.mark.parametrize("seed", range(3))

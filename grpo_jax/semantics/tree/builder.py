@@ -57,6 +57,11 @@ class Branches(NamedTuple):
         shared = np.minimum.reduceat(np.append(self.shared, 0), np.append(0, kept + 1))[:-1]
         return Branches(self.rows[kept], shared, self.lengths[kept])
 
+    def with_attention(self, attended_per_token: float) -> "Branches":
+        """Counted in work, where a row of `attended_per_token` tokens has twice as much as without attention."""
+        work = ((x + x * x / attended_per_token).astype(np.int64) for x in (self.shared, self.lengths))
+        return Branches(self.rows, *work)
+
     def paths(self) -> list[Ints]:
         """Where each row's tokens are in the tree."""
         paths, starts = [np.zeros(0, np.int64)], offsets_of(self.own)

@@ -1,6 +1,8 @@
 """Filling passes: trees by the prefixes that rows share, and padded rows by their lengths."""
 
+import dataclasses
 import functools
+import heapq
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
@@ -45,22 +47,43 @@ def _cuts(size: Callable[[int, int], float], shared: Ints, room: float, least: i
     return cuts[1:]
 
 
+def _evenly(sizes: Ints, room: float, counts: range) -> list[Ints] | None:
+    """Into the least of these counts that fits. The largest goes first, and each goes where there is most room."""
+
+    def dealt(count: int) -> list[tuple[float, list[int]]]:
+        parts = [(0.0, list[int]()) for _ in range(count)]
+        for place in np.argsort(-sizes, kind="stable").tolist():
+            size, places = parts[0]
+            heapq.heapreplace(parts, (size + min(sizes[place], room), [*places, place]))
+        return parts
+
+    best = bisect_left(counts, True, key=lambda count: max(dealt(count))[0] <= room)
+    return [np.array(places) for _, places in dealt(counts[best]) if places] if best < len(counts) else None
+
+
+@dataclasses.dataclass
 class TreePacker:
-    """In sorted order, a prompt's samples are neighbours, and so are prompts that begin alike.
+    """Its passes ascend in work, so that those which ranks make together are alike.
 
     Some layers compute `repeated` tokens of each row's shared prefix again. If that is all of it, they also pad the
     rows. Attention that `gathers_keys` holds a copy of that prefix's keys and values for each row.
     """
 
-    def __init__(
-        self, rows: TextRows, lengths: Ints, budget: Budget, repeated: float = 0, gathers_keys: bool = True
-    ) -> None:
-        self.rows, self.lengths, self.budget = rows, lengths, budget
-        self.repeated, self.gathers_keys = repeated, gathers_keys
+    rows: TextRows
+    lengths: Ints
+    budget: Budget
+    cost: Cost
+    repeated: float = 0
+    gathers_keys: bool = True
 
     @functools.cached_property
     def _sorted(self) -> Branches:
         return Branches.of(self.rows.cut(np.arange(len(self.lengths)), self.lengths))
+
+    @property
+    def _tokens_per_logit(self) -> float:
+        tokens, scored = self.budget.tokens, self.budget.scored_tokens
+        return 0 if math.inf in (tokens, scored) else tokens / max(scored, 1)
 
     def size(self, rows: Ints) -> int:
         return int(self._sorted.only(rows).own.sum())
@@ -68,23 +91,43 @@ class TreePacker:
     def time(self, rows: Ints, cost: Cost) -> float:
         return float(cost.of(self.size(rows)))
 
-    def passes(self, chosen: Ints, least: int) -> list[Ints]:
-        budget = self.budget
-        if not len(chosen) or (budget.tokens == math.inf and least <= 1):
-            return _filled([chosen] if len(chosen) else [], least)
-        branches = self._sorted.only(chosen)
+    def _by_prefix(self, chosen: Ints, least: int) -> list[Ints]:
+        """In sorted order, a prompt's samples are neighbours, and so are prompts that begin alike."""
+        branches, tokens_per_logit = self._sorted.only(chosen), self._tokens_per_logit
         for_keys = branches.shared // _KEYS_PER_TOKEN if self.gathers_keys else 0
         again = np.maximum(for_keys, np.minimum(branches.shared, self.repeated))
         taken = offsets_of(branches.own + again.astype(np.int64))
         scored = offsets_of(self.rows.scored_counts[branches.rows])
-        tokens_per_logit = 0 if budget.scored_tokens == math.inf else budget.tokens / max(budget.scored_tokens, 1)
 
         def size(start: int, stop: int) -> float:
             tokens = branches.lengths[start] + taken[stop] - taken[start + 1]
             padded = (stop - start) * branches.lengths[start:stop].max() if self.repeated == math.inf else 0
             return float(max(tokens, padded, tokens_per_logit * (scored[stop] - scored[start])))
 
-        return _filled(np.split(branches.rows, _cuts(size, branches.shared, budget.tokens, least)), least)
+        return np.split(branches.rows, _cuts(size, branches.shared, self.budget.tokens, least))
+
+    def _by_length(self, chosen: Ints, least: int, most: int) -> list[Ints] | None:
+        """Rows that are long beside the budget fit it badly in sorted order, and their prompts matter little."""
+        sizes, room = (
+            np.maximum(self.lengths, self._tokens_per_logit * self.rows.scored_counts)[chosen],
+            self.budget.tokens,
+        )
+        fewest = max(math.ceil(sizes.clip(max=room).sum() / room), least, 2)
+        parts = None if self.repeated == math.inf else _evenly(sizes, room, range(fewest, most + 1))
+        return parts and [chosen[places] for places in parts]
+
+    def _price(self, passes: list[Ints]) -> float:
+        sizes = np.array(list(map(self.size, passes)))
+        return float(self.cost.of(sizes).sum() + _IMBALANCE * abs(sizes - sizes.mean()).sum())
+
+    def passes(self, chosen: Ints, least: int) -> list[Ints]:
+        if not len(chosen) or (self.budget.tokens == math.inf and least <= 1):
+            return _filled([chosen] if len(chosen) else [], least)
+        passes = self._by_prefix(chosen, least)
+        if even := self._by_length(chosen, least, len(passes)):  # no more than `least`, which this rank may have named
+            passes = min(passes, even, key=lambda option: (len(option) > least, self._price(option)))
+        work = self._sorted.with_attention(self.cost.attended_per_token)
+        return _filled(sorted(passes, key=lambda rows: work.only(rows).own.sum()), least)
 
 
 class PaddedPacker:

@@ -73,22 +73,21 @@ def deal_to_ranks(of_ranks: Sequence[Sketches], attended_per_token: float, least
     """
     hashes, counts, lengths, silent = map(np.concatenate, zip(*of_ranks, strict=True))
     order, marks, _ = Branches.of(np.split(hashes, offsets_of(counts)[1:-1]))
-    costs = ((x + x * x / attended_per_token).astype(np.int64) for x in (_marks(lengths.max())[marks], lengths[order]))
-    branches = Branches(order, *costs)
-    kinds = [
-        (branches.only(np.flatnonzero(silent == kind)), share) for kind, share in ((False, 1), (True, FORWARD_SHARE))
-    ]
+    tokens = Branches(order, _marks(lengths.max())[marks], lengths[order])
+    work, kinds = tokens.with_attention(attended_per_token), [np.flatnonzero(~silent), np.flatnonzero(silent)]
 
-    def dealt(ranks: Ints) -> Dealt:
-        each = [np.flatnonzero(ranks == rank) for rank in range(len(of_ranks))]
-        return Dealt(
-            ranks, float(sum(share * max(kind.only(rows).own.sum() for rows in each) for kind, share in kinds))
+    def busiest(measure: Branches, ranks: Ints) -> float:
+        live, quiet = (
+            max(measure.only(rows[ranks[rows] == rank]).own.sum() for rank in range(len(of_ranks))) for rows in kinds
         )
+        return float(live + FORWARD_SHARE * quiet)
 
     owners = np.arange(len(of_ranks)).repeat([len(own.lengths) for own in of_ranks])
     ranks = owners.copy()
-    for kind, _ in kinds:
-        for rank, rows in enumerate(_evenly(kind, len(ranks), len(of_ranks)) if len(kind.rows) else ()):
+    for kind in filter(len, kinds):
+        for rank, rows in enumerate(_evenly(work.only(kind), len(ranks), len(of_ranks))):
             ranks[rows] = rank
-    staying, moving = dealt(owners), dealt(ranks)
-    return moving if moving.busiest < least_gain * staying.busiest else staying
+    staying, moving = (Dealt(x, busiest(work, x)) for x in (owners, ranks))
+    # Many short rows can be as little work as a long one, but they take more passes, which all ranks must make.
+    gains = moving.busiest < least_gain * staying.busiest and busiest(tokens, ranks) <= busiest(tokens, owners)
+    return moving if gains else staying

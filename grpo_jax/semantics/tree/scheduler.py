@@ -24,6 +24,7 @@ class Cost(NamedTuple):
 
     least_tokens: float  # a smaller pass takes as long, because the device waits for the host
     always_splits: bool = False  # silent rows get passes of their own, whatever the estimate
+    attended_per_token: float = math.inf  # at this length, a row's attention costs as much as all else
 
     def of(self, tokens: ArrayLike) -> NDArray[np.float64]:
         return np.maximum(tokens, self.least_tokens) + _IDLE_SHARE * self.least_tokens
