@@ -46,6 +46,8 @@ CASES = {
     "reasoning_half_silent": Case(REASONING, 0.70, True),
     "long_prompt_half_silent": Case(LONG_PROMPT, 0.23, True),
     "long_reasoning": Case(LONG_REASONING, 1.00),
+    "many_long_prompts": Case(LONG_PROMPT._replace(rows=96), 0.29),
+    "small": Case(Workload((20, 40), 48, 96, rows=8), 1.00),
 }
 
 
@@ -91,8 +93,8 @@ def measure(kind: type, folder: str, names: list[str], steps: int) -> dict[str, 
         None,
     )
     engine._build_model_optimizer()
-    found, compiled = {}, list[object]()
-    triton.knobs.runtime.jit_post_compile_hook = lambda key, **_: compiled.append(key)
+    found, compiled = {}, list[str]()
+    triton.knobs.compilation.listener = lambda src, **_: compiled.append(src.name)
     for name in names:
         times, norms = [], []
         for seed in range(WARM_UP_STEPS + steps):

@@ -41,6 +41,7 @@ class Driver:
         torch.version.hip = "7.0" if target == "gfx942" else None  # read when the kernels are imported
         triton.runtime.driver.set_active(self)
         triton.knobs.runtime.kernel_load_start_hook.add(self.note)
+        triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # as vLLM sets one for its whole process
         BACKENDS.rows[0] = dataclasses.replace(BACKENDS.rows[0], obstacle=lambda device: None)
 
     def note(self, module, function, name, files, hash):

@@ -101,6 +101,8 @@ class Kernel:
         run_time = sorted([*self.strided, *self.dense, *self.descriptors, *integers])
         assert run_time == list(range(len(kinds) - len(self.constants))), "a parameter's type would not be in the key"
         self.function = triton.jit(function, do_not_specialize=[*integers, *self.strided])
+        # For a compilation hook, such as vLLM's, Triton would write our constants as JSON, and fail at a record.
+        self.function._call_hook = lambda *_, **__: None
 
     def configured(
         self, threads: int, registers: Hashable = None, stages: Hashable = None, **constants: Hashable
