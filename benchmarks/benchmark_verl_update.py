@@ -129,7 +129,7 @@ def main() -> int:
         gaps.append(np.abs(np.divide(norms, their_norms) - 1).max())
         misses = GPU and (round(ms / their_ms, 2) > CASES[name].target or peak > MEMORY_TARGET * their_peak)
         print(
-            f"{name:25}{ms:.0f} ms over {their_ms:.0f}: {ms / their_ms:.3f}{', misses its target' * misses}; "
+            f"{name:25}{ms:.0f} ms over {their_ms:.0f}: {ms / their_ms:.3f}{', misses its target' * bool(misses)}; "
             f"peak {peak:,.0f} MiB over {their_peak:,.0f}; gradient norm within {gaps[-1]:.1e}"
         )
     return int(not max(gaps) < TOLERANCE)
