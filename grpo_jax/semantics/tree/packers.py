@@ -47,7 +47,7 @@ def _cuts(size: Callable[[int, int], float], shared: Ints, room: float, least: i
     return cuts[1:]
 
 
-def _evenly(sizes: Ints, room: float, counts: range) -> list[Ints] | None:
+def _evenly(sizes: NDArray[np.float64], room: float, counts: range) -> list[Ints] | None:
     """Into the least of these counts that fits. The largest goes first, and each goes where there is most room."""
 
     def dealt(count: int) -> list[tuple[float, list[int]]]:
@@ -108,10 +108,8 @@ class TreePacker:
 
     def _by_length(self, chosen: Ints, least: int, most: int) -> list[Ints] | None:
         """Rows that are long beside the budget fit it badly in sorted order, and their prompts matter little."""
-        sizes, room = (
-            np.maximum(self.lengths, self._tokens_per_logit * self.rows.scored_counts)[chosen],
-            self.budget.tokens,
-        )
+        room = self.budget.tokens
+        sizes = np.maximum(self.lengths, self._tokens_per_logit * self.rows.scored_counts)[chosen]
         fewest = max(math.ceil(sizes.clip(max=room).sum() / room), least, 2)
         parts = None if self.repeated == math.inf else _evenly(sizes, room, range(fewest, most + 1))
         return parts and [chosen[places] for places in parts]
@@ -124,7 +122,8 @@ class TreePacker:
         if not len(chosen) or (self.budget.tokens == math.inf and least <= 1):
             return _filled([chosen] if len(chosen) else [], least)
         passes = self._by_prefix(chosen, least)
-        if even := self._by_length(chosen, least, len(passes)):  # no more than `least`, which this rank may have named
+        if even := self._by_length(chosen, least, len(passes)):
+            # This rank may have told the others that `least` passes will do, so an option that keeps to that wins.
             passes = min(passes, even, key=lambda option: (len(option) > least, self._price(option)))
         work = self._sorted.with_attention(self.cost.attended_per_token)
         return _filled(sorted(passes, key=lambda rows: work.only(rows).own.sum()), least)
