@@ -18,7 +18,7 @@ CASES = Path(__file__).with_name("verl_engine_cases.py")
     ("ranks", "cases"),
     [
         (1, "fsdp2 updates losses"),
-        (2, "fsdp2 updates collectives offloading settings models"),
+        (2, "fsdp2 updates worker collectives offloading settings models"),
         (2, "fsdp updates offloading settings models"),
         (4, "fsdp2 updates"),
         pytest.param(2, "fsdp2 since_0_10", marks=pytest.mark.skipif(not IS_0_10, reason="needs verl 0.10")),

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from hybrids import hybrid
-from own_logits import DEVICE
+from own_logits import DEVICE, whole
 from tiny_models import tiny_model
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from verl.trainer.config.algorithm import RolloutCorrectionConfig
@@ -87,6 +87,29 @@ def collectives():
             assert_same_update(pair, batch_of(rollouts(0), max_token_len_per_gpu=budget), ppo())
         counts.append(greatest.call_count)
     assert counts[1] == counts[2] > 0, counts
+
+
+def worker():
+    """Its own loop cuts the mini-batches, adds settings to them, and joins the ranks' metrics."""
+    from verl.workers import engine_workers  # which needs a web server's packages, though it starts none
+
+    metrics, weights = [], []
+    for engine in engines(saved(tiny_model(), "llama"), engine={"max_token_len_per_gpu": 200}):
+        engine.lr_scheduler = mock.Mock(get_last_lr=lambda: [0.05])
+        own = object.__new__(engine_workers.TrainingWorker)  # whose constructor needs Ray
+        vars(own).update(engine=engine, engine_config=engine.engine_config, model_config=engine.model_config)
+        vars(own).update(device_name=DEVICE, loss_fn=ppo(), flops_counter=None, profiler=mock.MagicMock())
+        own.profiler.check_enable.return_value = False
+        data = batch_of(rollouts(0), per_row={"uid": list("abcd" * 4)}, mini_batch_size=8, epochs=2)
+        del data["max_token_len_per_gpu"]
+        with mock.patch.object(engine_workers, "get_torch_device", mock.MagicMock()):
+            metrics.append(tensordict_utils.get(own.train_mini_batch(data), "metrics"))
+        weights.append(torch.cat([whole(x).flatten() for x in engine.module.parameters()]))
+    for name in ("loss", "grad_norm", "actor/pg_loss", "actor/ppo_kl", "actor/pg_clipfrac"):
+        np.testing.assert_allclose(metrics[0][name], metrics[1][name], rtol=1e-3, atol=1e-5, err_msg=name)
+    assert len(metrics[0]["grad_norm"]) == 4 and np.mean(metrics[0]["computed_tokens/forward"]) < 0.9
+    moved = weights[1] - torch.cat([x.flatten() for x in tiny_model().parameters()])
+    assert (weights[0] - weights[1]).norm() < 1e-3 * moved.norm()
 
 
 def losses():
